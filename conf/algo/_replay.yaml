@@ -1,0 +1,3 @@
+replay_capacity: 100000  # transitions kept per policy
+num_steps_sampled_before_learning_starts: 1000  # env steps before the first update
+n_step: 1  # rewards summed before bootstrapping; at most a slot's steps per round

@@ -1,0 +1,47 @@
+defaults:
+  - _self_
+  - tasks: none
+  - env: single
+  - parallel: vector
+  - gpu: none
+  - algo: ppo
+  - policy: mlp
+  - cluster: local
+  - experiment: null
+
+seed: 0  # the same seed and config repeat a run
+sampler: array  # array: the fast one; rllib: RLlib's stock runner, for per-step callbacks and connectors
+resume: null  # a run folder or MLflow run id to continue
+dry_run: false  # print the plan and start nothing
+
+# Which agents share a policy, such as +policies.red.agents=[red_*]. Empty: one policy per agent.
+# An entry also takes frozen, load (an earlier run), load_policy and network (keys of policy).
+policies: {}
+
+stop:  # the first one reached ends the run; null turns one off
+  env_steps: 500000  # steps of all slots together
+  return_mean: auto  # mean of the last 100 episodes; auto: the built-in example's, and off for your env
+  minutes: null  # training time
+
+run:
+  dir: null  # the run's folder; null: a new one under ./runs
+  name: null  # its name in MLflow; null: made from the env and algorithm
+  log_every_s: 1  # the least time between two points on a curve
+
+tracking:
+  uri: null  # null: MLFLOW_TRACKING_URI, else the SQLite store ./runs/mlflow.db
+  experiment: rlops  # the MLflow experiment
+  tags: {}  # MLflow tags, such as +tracking.tags.team=vision
+  parent_run_id: null  # nest the run under this MLflow run; a sweep sets it
+
+checkpoint:
+  every_s: 300  # null: only at the end
+  keep: 3  # how many of the newest stay; the best stays too
+
+evaluation:  # during training; its score then chooses the best checkpoint
+  every_steps: null  # env steps between evaluations; null: never
+  episodes: 10  # episodes in each
+
+watchdog:
+  stall_s: 600  # one env call that takes longer counts as hung; null: never
+  max_restarts: 5  # dead, hung or raising workers replaced in any ten minutes before the run fails

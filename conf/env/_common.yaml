@@ -1,0 +1,10 @@
+id: null  # a Gymnasium id; wins over the example
+target: null  # your class or factory, as pkg.module:Name or path/file.py:Name; wins over id
+kwargs: {}  # passed to the env, such as +env.kwargs.size=8
+normalize_obs: false  # keep a running mean and variance, merged exactly across workers
+max_episode_steps: null  # truncate episodes at this length; null: the env's own limit
+model:  # the env's network, handed to the env as `model`
+  target: null  # a factory that returns a torch module
+  kwargs: {}  # passed to the factory
+  host: worker  # worker: a copy in each; shared: one for all
+  max_wait_ms: 2  # shared only: how long a request may wait for others to join its forward pass

@@ -1,0 +1,20 @@
+"""Run RLlib on your own env: fast, on all your hardware, tracked in MLflow.
+
+The names in `__all__` are the public Python API. Every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import Any
+
+# Loaded on first use, so that `--help` and refusals never wait for torch.
+_HOMES = {
+    "BatchedEnv": "rlops.envs.batched",
+    "BatchedMultiAgentEnv": "rlops.envs.batched",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'rlops' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,1 @@
+"""The env contract, and an adapter to it for each kind of user env."""

@@ -1,0 +1,1 @@
+"""The env that each choice of the env group runs when the user names none."""

@@ -1,0 +1,49 @@
+"""The ways a command ends badly, and their exit codes."""
+
+import difflib
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+EXIT_FAILED = 1
+EXIT_REFUSED = 2
+
+_PACKAGE = str(Path(__file__).parent)
+
+
+class Refusal(Exception):
+    """Input that cannot work. The message names the key, the value and the remedy."""
+
+
+class Failure(Exception):
+    """Work began and could not go on. The message is complete, so no traceback is shown."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence with the nearest known name, or with all of them when none is near."""
+    choices = sorted(known)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def user_traceback(error: BaseException) -> str:
+    """The traceback of `error` without the leading frames that belong to rlops."""
+    report = traceback.TracebackException.from_exception(error)
+    own = [frame.filename.startswith((_PACKAGE, "<frozen")) for frame in report.stack]
+    if not all(own):
+        del report.stack[: own.index(False)]
+    return "".join(report.format()).rstrip()
+
+
+def run_command(main: Callable[[list[str]], int]) -> None:
+    """Run a command's `main` on the process's arguments, and exit with its code."""
+    try:
+        code = main(sys.argv[1:])
+    except (Refusal, Failure) as error:
+        print(f"rlops: {error}", file=sys.stderr)
+        code = EXIT_REFUSED if isinstance(error, Refusal) else EXIT_FAILED
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
+    sys.exit(code)

@@ -1,0 +1,1 @@
+"""Which process does what, as a pure function of config and capacity."""

@@ -1,0 +1,77 @@
+"""The plan and the capacity it is made for."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: int = 0
+
+
+@dataclass(frozen=True)
+class Capacity:
+    nodes: tuple[Node, ...]
+    """The driver runs on the first."""
+    elastic: bool = False
+    """More nodes can come: the cluster autoscales, or is made to fit the plan."""
+
+    @property
+    def cpus(self) -> float:
+        return sum(node.cpus for node in self.nodes)
+
+    @property
+    def gpus(self) -> int:
+        return sum(node.gpus for node in self.nodes)
+
+
+Role = Literal["learner", "worker", "env", "model"]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """What one Ray actor reserves on one node. A worker's includes its child processes."""
+
+    role: Role
+    index: int
+    cpus: float
+    gpus: float = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    strategy: str
+    workers: int
+    remote_workers: bool
+    """False: the one worker is the driver itself."""
+    envs_per_worker: int
+    env_processes: int
+    """Child processes or env actors of each worker; 0: it steps its own slots."""
+    fragment_lengths: tuple[int, ...]
+    """Steps that each worker takes, on all of its slots, per iteration."""
+    overlap: bool
+    worker_threads: int
+    learner_threads: int
+    learner_gpu: float
+    policy_gpu: float
+    env_gpu: float
+    model_copies: int
+    bundles: tuple[Bundle, ...]
+    """Reserved together or not at all. Empty: the job needs no Ray."""
+    driver_cpus: float
+    driver_gpus: float
+    """What the driver itself uses, on its own node, for the learner and worker that live in it."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def slots(self) -> int:
+        return self.workers * self.envs_per_worker
+
+    @property
+    def steps_per_iteration(self) -> int:
+        return sum(self.fragment_lengths) * self.envs_per_worker
+
+    @property
+    def needs_ray(self) -> bool:
+        return bool(self.bundles)

@@ -1,0 +1,142 @@
+"""Checkpoints as folders that are either whole or ignored.
+
+A checkpoint is written under a hidden name and renamed. Its manifest holds a checksum of every file.
+"""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from rlops.errors import Refusal
+from rlops.runs.folder import RunFolder, require_format, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+_NAME = re.compile(r"step-(\d+)")
+
+
+class Damaged(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    env_steps: int
+    score: float | None
+    """What `best` compares: the evaluation's mean return if the run evaluates, else training's."""
+
+
+def save(run: RunFolder, env_steps: int, score: float | None, write: Callable[[Path], None]) -> Checkpoint:
+    """Let `write` fill a new folder, then publish it. A failed save leaves the others as they were."""
+    final = run.checkpoints / f"step-{env_steps:012d}"
+    partial = run.checkpoints / ".partial"
+    shutil.rmtree(partial, ignore_errors=True)
+    try:
+        partial.mkdir(parents=True)
+        write(partial)
+        files = {file.name: _checksum(file) for file in sorted(partial.iterdir())}
+        manifest = {"format_version": FORMAT_VERSION, "env_steps": env_steps, "score": score, "files": files}
+        write_json(partial / MANIFEST, manifest)
+        for path in [*partial.iterdir(), partial]:
+            _sync(path)
+        # Only a damaged checkpoint, which a resumed run has passed over, can hold this name.
+        _remove(final)
+        partial.rename(final)
+        _sync(run.checkpoints)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return Checkpoint(final, env_steps, score)
+
+
+def find(run: RunFolder, which: str | int = "last") -> Checkpoint:
+    """The whole checkpoint that is `last`, `best`, or at a given env step."""
+    candidates = _listed(run)[::-1]
+    if which == "best":
+        candidates.sort(key=_rank, reverse=True)
+    elif which != "last":
+        steps = ", ".join(str(each.env_steps) for each in candidates[::-1]) or "none"
+        candidates = [each for each in candidates if str(each.env_steps) == str(which)]
+        if not candidates:
+            raise Refusal(f"checkpoint={which}: choose last, best, or a step that {run.path} has: {steps}.")
+    for candidate in candidates:
+        try:
+            _verify(candidate.path)
+            return candidate
+        except Damaged as damage:
+            print(f"rlops: passing over the damaged checkpoint {candidate.path}: {damage}", file=sys.stderr)
+    raise Refusal(f"{run.path} has no whole checkpoint. Name another run, or train again.")
+
+
+def prune(run: RunFolder, keep: int, newest: Checkpoint) -> list[Path]:
+    """Remove all but the last `keep` and the best. Returns what was removed."""
+    listed = _listed(run)
+    # Any that lie beyond the newest are damaged ones that a resumed run passed over.
+    history = [each for each in listed if each.env_steps <= newest.env_steps]
+    kept = [*history[-keep:], max(history, key=_rank)]
+    removed = [each.path for each in listed if each not in kept]
+    for path in removed:
+        _remove(path)
+    return removed
+
+
+def _rank(checkpoint: Checkpoint) -> tuple[float, int]:
+    return (float("-inf") if checkpoint.score is None else checkpoint.score, checkpoint.env_steps)
+
+
+def _listed(run: RunFolder) -> list[Checkpoint]:
+    found = []
+    for path in run.checkpoints.glob("step-*"):
+        if match := _NAME.fullmatch(path.name):
+            try:
+                score = _manifest(path)["score"]
+            except Damaged:
+                score = None
+            found.append(Checkpoint(path, int(match[1]), score))
+    return sorted(found, key=lambda each: each.env_steps)
+
+
+def _manifest(folder: Path) -> dict:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        require_format(folder / MANIFEST, manifest["format_version"], FORMAT_VERSION)
+        score = manifest["score"]
+        return {"score": None if score is None else float(score), "files": dict(manifest["files"])}
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{MANIFEST} cannot be read") from error
+
+
+def _verify(folder: Path) -> None:
+    for name, checksum in _manifest(folder)["files"].items():
+        if not (folder / name).is_file():
+            raise Damaged(f"{name} is missing")
+        if _checksum(folder / name) != checksum:
+            raise Damaged(f"{name} does not match its checksum")
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(folder: Path) -> None:
+    """Renamed first, so that a kill never leaves half of it under a checkpoint's name."""
+    doomed = folder.with_name(".removing")
+    shutil.rmtree(doomed, ignore_errors=True)
+    if folder.exists():
+        folder.rename(doomed)
+        shutil.rmtree(doomed)

@@ -1,0 +1,77 @@
+"""The layout of a run folder. A run's MLflow artifacts mirror it, so a download is one too."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlops.errors import Refusal
+
+RUNS_ROOT = Path("runs")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Nothing inside refers to the folder's own path, so it can be moved."""
+
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def plan(self) -> Path:
+        return self.path / "plan.txt"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def metrics(self) -> Path:
+        """One JSON object per point: `format_version`, `env_steps` and the metrics by name."""
+        return self.path / "metrics.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def spool(self) -> Path:
+        """What is on its way to MLflow."""
+        return self.path / "tracking"
+
+    @property
+    def lock(self) -> Path:
+        """Held, with `filelock`, by the one process that may write here."""
+        return self.path / "run.lock"
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old content or the new, even after a kill or a power cut."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, data: Any) -> None:
+    write_atomically(path, json.dumps(data, indent=2, allow_nan=False) + "\n")
+
+
+def require_format(path: Path, found: object, newest: int) -> None:
+    if not isinstance(found, int) or not 1 <= found <= newest:
+        raise Refusal(
+            f"{path} has format_version {found}, and this rlops reads up to {newest}. Upgrade rlops."
+        )

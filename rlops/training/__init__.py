@@ -1,0 +1,1 @@
+"""The job: its loop, checkpoints and watchdog."""
