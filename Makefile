@@ -5,7 +5,14 @@ PY := $(VENV)/bin/python
 WRAP ?=
 ARGS ?=
 
-.PHONY: install train test lint bench mlflow-ui
+# The image. ACCELERATOR is cpu or cuda; an empty BASE_IMAGE keeps the Dockerfile's.
+ACCELERATOR ?= cpu
+IMAGE ?= rlops:0.1.0$(if $(filter cuda,$(ACCELERATOR)),-cuda)
+BASE_IMAGE ?=
+BUILD_OPTIONS ?=
+ENGINE ?= $(shell docker info >/dev/null 2>&1 && echo docker || command -v podman)
+
+.PHONY: install train test test-cluster lint bench mlflow-ui image
 
 install: $(VENV)/.installed
 
@@ -24,6 +31,9 @@ train: install
 test: install
 	$(WRAP) $(PY) -m pytest -m 'not cluster' $(ARGS)
 
+test-cluster: install
+	$(WRAP) $(PY) -m pytest -m cluster --durations=15 $(ARGS)
+
 lint: install
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -35,3 +45,8 @@ bench: $(VENV)/.bench
 
 mlflow-ui: install
 	$(WRAP) $(PY) -m rlops.tracking ui $(ARGS)
+
+image:
+	@test -n "$(ENGINE)" || { echo "make image needs a running Docker, or Podman." >&2; exit 2; }
+	$(ENGINE) build --file docker/Dockerfile --tag $(IMAGE) --build-arg ACCELERATOR=$(ACCELERATOR) \
+		$(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) $(BUILD_OPTIONS) .

@@ -1,0 +1,60 @@
+# The image of every Ray node and of the MLflow server. Build it with `make image`.
+#
+# Any base with bash, Python 3.11 or later and its venv module will do. PyTorch's CUDA build
+# brings its own libraries, so the GPU image needs no CUDA base.
+ARG BASE_IMAGE=docker.io/library/python:3.11.13-slim-bookworm
+
+# Only the dependency lists leave this stage, so other edits to pyproject.toml rebuild nothing big.
+FROM ${BASE_IMAGE} AS requirements
+COPY pyproject.toml /
+RUN python3 -c "import tomllib; project = tomllib.load(open('/pyproject.toml', 'rb')); \
+print(*project['project']['dependencies'], *project['build-system']['requires'], sep='\n')" \
+    > /requirements.txt
+
+FROM ${BASE_IMAGE} AS dependencies
+# cpu or cuda
+ARG ACCELERATOR=cpu
+# For every pip install, such as a mirror's --index-url.
+ARG PIP_OPTIONS=
+# Where PyTorch comes from, in place of the accelerator's usual index.
+ARG TORCH_OPTIONS=
+ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin \
+    PIP_DISABLE_PIP_VERSION_CHECK=1 \
+    PIP_NO_CACHE_DIR=1
+COPY constraints.txt /opt/rlops/constraints.txt
+COPY --from=requirements /requirements.txt /opt/rlops/requirements.txt
+# boto3 and psycopg2 let the MLflow server use S3 and PostgreSQL.
+RUN case "$ACCELERATOR" in \
+      cpu) source="--no-deps --index-url=https://download.pytorch.org/whl/cpu" ;; \
+      cuda) source= ;; \
+      *) echo "ACCELERATOR=$ACCELERATOR: choose cpu or cuda." >&2; exit 2 ;; \
+    esac \
+    && python3 -m venv /opt/venv \
+    && pip install --quiet $PIP_OPTIONS ${TORCH_OPTIONS:-$source} -c /opt/rlops/constraints.txt torch \
+    && pip install --quiet $PIP_OPTIONS -c /opt/rlops/constraints.txt -r /opt/rlops/requirements.txt \
+       boto3 psycopg2-binary \
+    && useradd --uid 1000 --user-group --create-home rlops \
+    && install -d -o rlops -g rlops /data
+
+FROM dependencies AS wheel
+COPY pyproject.toml README.md /source/
+COPY conf /source/conf
+COPY rlops /source/rlops
+RUN pip wheel --quiet --no-deps --no-index --no-build-isolation --wheel-dir /wheel /source
+
+FROM dependencies
+ARG PIP_OPTIONS=
+COPY docker/requirements.txt /opt/rlops/extra.txt
+RUN pip install --quiet $PIP_OPTIONS -c /opt/rlops/constraints.txt -r /opt/rlops/extra.txt
+COPY --from=wheel /wheel /opt/rlops/wheel
+RUN pip install --quiet --no-deps --no-index /opt/rlops/wheel/*.whl
+# Nothing is written outside /tmp, /dev/shm, /data and the home folder, so the root can be read-only.
+ENV HOME=/home/rlops \
+    PYTHONUNBUFFERED=1 \
+    RAY_USAGE_STATS_ENABLED=0 \
+    MLFLOW_DISABLE_TELEMETRY=true \
+    DO_NOT_TRACK=true
+# A number, so that Kubernetes can tell that it is not root.
+USER 1000:1000
+WORKDIR /home/rlops
+CMD ["python", "-m", "rlops.launch", "--help"]
