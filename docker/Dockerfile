@@ -48,13 +48,16 @@ COPY docker/requirements.txt /opt/rlops/extra.txt
 RUN pip install --quiet $PIP_OPTIONS -c /opt/rlops/constraints.txt -r /opt/rlops/extra.txt
 COPY --from=wheel /wheel /opt/rlops/wheel
 RUN pip install --quiet --no-deps --no-index /opt/rlops/wheel/*.whl
-# Nothing is written outside /tmp, /dev/shm, /data and the home folder, so the root can be read-only.
-ENV HOME=/home/rlops \
-    PYTHONUNBUFFERED=1 \
-    RAY_USAGE_STATS_ENABLED=0 \
+# No telemetry. Ray reports even that its statistics are off, unless the report has nowhere to go.
+ENV RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=nowhere \
     MLFLOW_DISABLE_TELEMETRY=true \
-    DO_NOT_TRACK=true
-# A number, so that Kubernetes can tell that it is not root.
+    MLFLOW_MODEL_CATALOG_URI= \
+    DO_NOT_TRACK=true \
+    HOME=/home/rlops \
+    PYTHONUNBUFFERED=1
+# A number, so that Kubernetes can tell that it is not root. It writes only to /tmp, /dev/shm,
+# /data and its home, so the root can be read-only.
 USER 1000:1000
 WORKDIR /home/rlops
 CMD ["python", "-m", "rlops.launch", "--help"]

@@ -1,0 +1,45 @@
+# Nothing comes in but what is listed. Outbound stays open, for pip, databases and object stores.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: deny-ingress
+spec:
+  podSelector: {}
+  policyTypes: [Ingress]
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: ray
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/component: ray}
+  policyTypes: [Ingress]
+  ingress:
+    # Ray's nodes talk on ports that they choose as they go.
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/component: ray}
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/component: submitter}
+        # The operator reads a job's status from the dashboard.
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: kuberay-system}
+      ports:
+        - port: 8265
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: mlflow
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/component: mlflow}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {app.kubernetes.io/component: ray}
+      ports:
+        - port: 5000
