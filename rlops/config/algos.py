@@ -2,7 +2,17 @@
 
 from typing import Any, Literal
 
-from rlops.config.types import Count, Fraction, NonNegative, Positive, Schedule, Whole, section
+from rlops.config.types import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveFraction,
+    PositiveSchedule,
+    Schedule,
+    Whole,
+    section,
+)
 
 
 @section
@@ -17,7 +27,7 @@ class _AlgoConfig:
 
 @section
 class _OnPolicyConfig(_AlgoConfig):
-    lr: Schedule
+    lr: PositiveSchedule
     minibatch_size: Count
     num_epochs: Count
     clip_param: Positive
@@ -46,14 +56,14 @@ class _ReplayConfig(_AlgoConfig):
     replay_capacity: Count
     num_steps_sampled_before_learning_starts: Whole
     n_step: Count
-    tau: Fraction
+    tau: PositiveFraction
     target_network_update_freq: Whole
 
 
 @section
 class DQNConfig(_ReplayConfig):
     name: Literal["dqn"]
-    lr: Schedule
+    lr: PositiveSchedule
     epsilon: Schedule
     double_q: bool
     dueling: bool
@@ -62,7 +72,7 @@ class DQNConfig(_ReplayConfig):
 @section
 class SACConfig(_ReplayConfig):
     name: Literal["sac"]
-    lr: Schedule
+    lr: PositiveSchedule
     initial_alpha: Positive
     twin_q: bool
 

@@ -1,9 +1,10 @@
 """The value types that config keys are declared with."""
 
+from itertools import pairwise
 from typing import Annotated, Any, TypeVar, dataclass_transform
 
 import pydantic
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 T = TypeVar("T")
 
@@ -27,11 +28,21 @@ def _number(value: Any) -> Any:
     return value
 
 
-Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+def _from_step_zero(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
+    steps = [step for step, _ in points]
+    if len(steps) < 2 or steps[0] != 0 or any(early >= late for early, late in pairwise(steps)):
+        raise ValueError("Input should be two or more [env step, value] points, with steps that rise from 0")
+    return points
+
+
+Count = Annotated[int, Field(ge=1, lt=2**63), BeforeValidator(_number)]
+Whole = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_number)]
 Real = Annotated[float, BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
 NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, le=1), BeforeValidator(_number)]
+PositiveFraction = Annotated[float, Field(gt=0, le=1), BeforeValidator(_number)]
 # A constant, or [[env step, value], ...] with straight lines between the points.
-Schedule = NonNegative | list[tuple[Whole, NonNegative]]
+_Points = Annotated[list[tuple[Whole, NonNegative]], AfterValidator(_from_step_zero)]
+Schedule = NonNegative | _Points
+PositiveSchedule = Positive | _Points

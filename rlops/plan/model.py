@@ -8,6 +8,8 @@ from typing import Literal
 class Node:
     cpus: float
     gpus: int = 0
+    memory: int | None = None
+    """Bytes; None: not known."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,138 @@
+"""Hydra's part: the built-in conf/ and users' folders, composed for a choice in each group."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rlops.config.builtin import CONF_DIR
+from rlops.config.overrides import CommandLine, Override
+from rlops.config.secrets import redact_text
+from rlops.config.tree import Tree
+from rlops.config.values import parse_value
+from rlops.config.yaml_files import parse_yaml, read_text, scalar
+from rlops.errors import Refusal, did_you_mean
+
+GROUPS = ("env", "parallel", "gpu", "algo", "policy", "tasks", "cluster")
+EXPERIMENT = "experiment"
+
+
+class _UserFolder(FileConfigSource):
+    """Reads files as people save them. Hydra's own reader drops `# @package` after a BOM."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "rlops"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = Path(self.path, self._normalize_file_name(config_path))
+        text = read_text(path)
+        try:
+            header = self._get_header_dict(text)
+            config = OmegaConf.create(parse_yaml(text, path))
+        except (ValueError, OmegaConfBaseException) as error:
+            raise Refusal(f"{path}: {_first_lines(error)}") from None
+        if config_path.startswith(f"{EXPERIMENT}/"):
+            header["package"] = header["package"] or "_global_"
+        return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
+
+
+def group_options(group: str, config_dirs: Sequence[Path] = ()) -> list[str]:
+    names = set()
+    for folder in (CONF_DIR, *config_dirs):
+        files = (folder / group).rglob("[!_.]*.yaml")
+        names |= {file.relative_to(folder / group).with_suffix("").as_posix() for file in files}
+    return sorted(names)
+
+
+def is_group(key: str, config_dirs: Sequence[Path]) -> bool:
+    own = key.isidentifier() and any(any((folder / key).glob("*.yaml")) for folder in config_dirs)
+    return own or key in (*GROUPS, EXPERIMENT)
+
+
+def split_choices(line: CommandLine) -> tuple[dict[str, str], list[Override]]:
+    """The option chosen in each group, and the overrides that set single keys."""
+    choices, settings = {}, []
+    for override in line.overrides:
+        if is_group(override.key, line.config_dirs):
+            choices[override.key] = _option(override, line.config_dirs)
+        else:
+            settings.append(override)
+    return {group: option for group, option in choices.items() if option}, settings
+
+
+def _option(override: Override, config_dirs: Sequence[Path]) -> str:
+    group, known = override.key, group_options(override.key, config_dirs)
+    name = (parse_value(group, override.text, str) or "").strip().removesuffix(".yaml")
+    if name in known:
+        return name
+    if scalar(name) in (None, False) and (group not in GROUPS or "none" in known):
+        return "none" if group in GROUPS else ""
+    advice = did_you_mean(name, known) if known else "Add your own with --config-dir."
+    if any((folder / group / f"{name}.yml").exists() for folder in config_dirs):
+        advice = f"Rename {name}.yml to {name}.yaml."
+    elif group == "env":
+        advice += " A Gymnasium id goes in env.id, and your own class in env.target."
+    raise Refusal(f"{redact_text(str(override))} is not a choice. {advice}")
+
+
+def compose(choices: dict[str, str], config_dirs: Sequence[Path] = ()) -> Tree:
+    """The config as plain data, with its `${...}` left as they are."""
+    overrides = [
+        f"{'' if group in (*GROUPS, EXPERIMENT) else '+'}{group}={_quoted(option)}"
+        for group, option in choices.items()
+    ]
+    if not config_dirs:
+        return copy.deepcopy(_compose_builtin(tuple(sorted(overrides))))
+    _require_own_names(config_dirs)
+    Plugins.instance().register(_UserFolder)
+    folders = ",".join(_quoted(f"{_UserFolder.scheme()}://{folder}") for folder in config_dirs)
+    return _compose([*overrides, f"hydra.searchpath=[{folders}]"])
+
+
+@functools.cache
+def _compose_builtin(overrides: tuple[str, ...]) -> Tree:
+    return _compose(list(overrides))
+
+
+def _compose(overrides: list[str]) -> Tree:
+    try:
+        with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
+            tree: Any = OmegaConf.to_container(hydra.compose("config", overrides))
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        raise Refusal(
+            f"The config files do not fit together. {_first_lines(error.__cause__ or error)}"
+        ) from None
+    except RecursionError:
+        raise Refusal("A config file's defaults list leads back to that file. Remove the entry.") from None
+    return tree
+
+
+def _quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _first_lines(error: BaseException) -> str:
+    return redact_text(" ".join(str(error).split("Config search path:")[0].split()))
+
+
+def _require_own_names(config_dirs: Sequence[Path]) -> None:
+    """Hydra would take the built-in file of the same name, and say nothing."""
+    for builtin in CONF_DIR.rglob("*.yaml"):
+        for folder in config_dirs:
+            own = folder / builtin.relative_to(CONF_DIR)
+            if own.is_file() and own.read_bytes() != builtin.read_bytes():
+                raise Refusal(
+                    f"{own} has the name of a built-in file, so it would not be read. Rename it, "
+                    f"or move its settings to {folder / EXPERIMENT / 'NAME.yaml'} and pass experiment=NAME."
+                )

@@ -1,0 +1,117 @@
+"""A command line as overrides, and overrides applied to config data."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rlops.config.hints import child_hint, fields, hint_at
+from rlops.config.secrets import redact_text
+from rlops.config.tree import MAX_BYTES, MAX_DEPTH, KeyPath, Tree, dotted, merged, too_deep, too_large
+from rlops.config.values import parse_value
+from rlops.errors import Refusal, did_you_mean
+
+SWEEP_FLAGS = ("-m", "--multirun")
+SWEEP_FUNCTION = re.compile(r"(?:range|choice|glob|interval|sort|shuffle)\(.*\)")
+_DIR_FLAGS = ("--config-dir", "-cd")
+_OVERRIDE = re.compile(r"(\+\+|\+|~)?([^\s=.+~-][^=]*?)\s*(?:=(.*))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Override:
+    prefix: str
+    """`+` or `++` may add a key; `~` removes one."""
+    key: str
+    text: str
+
+    @property
+    def path(self) -> KeyPath:
+        return tuple(self.key.split("."))
+
+    def __str__(self) -> str:
+        return f"~{self.key}" if self.prefix == "~" else f"{self.prefix}{self.key}={self.text}"
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    overrides: tuple[Override, ...]
+    config_dirs: tuple[Path, ...]
+    sweep: bool
+
+    @property
+    def dir_flags(self) -> list[str]:
+        return [f"{_DIR_FLAGS[0]}={folder}" for folder in self.config_dirs]
+
+
+def parse_command_line(args: Sequence[str]) -> CommandLine:
+    if sum(map(len, args)) > MAX_BYTES:
+        raise too_large("The command line")
+    overrides, folders = [], []
+    remaining = iter(args)
+    for arg in remaining:
+        flag, equals, value = arg.partition("=")
+        if flag in _DIR_FLAGS:
+            folders.append(_config_dir(value if equals else next(remaining, "")))
+        elif arg not in SWEEP_FLAGS:
+            overrides.append(_parse_override(arg))
+    return CommandLine(tuple(overrides), tuple(folders), sweep=any(arg in SWEEP_FLAGS for arg in args))
+
+
+def absolute(path: str) -> Path:
+    try:
+        return Path(path).expanduser().resolve()
+    except (RuntimeError, OSError, ValueError) as error:
+        raise Refusal(f"{path} is not a usable path: {error}") from None
+
+
+def _config_dir(text: str) -> Path:
+    if not text or not absolute(text).is_dir():
+        raise Refusal(f"--config-dir {text}: no such folder. Name the one that holds experiment/ or env/.")
+    return absolute(text)
+
+
+def _parse_override(arg: str) -> Override:
+    shown = redact_text(arg)[:200].encode(errors="replace").decode()
+    if re.search("[\0\ud800-\udfff]", arg):
+        raise Refusal(f"{shown} is not valid UTF-8 text. Check the terminal's encoding.")
+    if arg.startswith("-"):
+        raise Refusal(f"Unknown option {shown}. Settings are written key=value, with no dashes; see --help.")
+    match = _OVERRIDE.fullmatch(arg.lstrip())
+    if not match or (match[3] is None and match[1] != "~") or "" in match[2].split("."):
+        raise Refusal(
+            f"{shown!r} is not key=value. Leave no space around the =, and quote a value that holds spaces."
+        )
+    override = Override(match[1] or "", match[2], match[3] or "")
+    if len(override.path) > MAX_DEPTH:
+        raise too_deep(shown)
+    return override
+
+
+def apply_override(tree: Tree, override: Override, schema: type) -> None:
+    hint = hint_at(schema, override.path)
+    parent, name = _parent_of(tree, override, schema)
+    if override.prefix == "~":
+        parent.pop(name, None)
+    elif SWEEP_FUNCTION.fullmatch(override.text):
+        raise Refusal(f"{override} is a sweep. Add -m to run it, or put it in quotes if it is text.")
+    else:
+        parent[name] = merged(parent.get(name), parse_value(override.key, override.text, hint))
+
+
+def _parent_of(tree: Tree, override: Override, schema: type) -> tuple[Tree, Any]:
+    """The dict that holds the override's key, and the key's name in it."""
+    node: Any = tree
+    hint: Any = schema
+    for depth, part in enumerate(override.path, 1):
+        names = {str(name): name for name in node}
+        if part not in names and not fields(hint) and "+" not in override.prefix:
+            near = f" {did_you_mean(part, names)}" if names else ""
+            remedy = "" if override.prefix else f" To add it, write +{override.key}=..."
+            raise Refusal(f"{dotted(override.path[:depth])} is not set.{near}{remedy}")
+        name = names.get(part, part)
+        if depth < len(override.path):
+            if not isinstance(node.get(name), dict):
+                node[name] = {}
+            node, hint = node[name], child_hint(hint, part)
+    return node, name

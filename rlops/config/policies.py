@@ -1,0 +1,57 @@
+"""Which policy acts for which agent, and with what network."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+
+from rlops.config.builtin import group_defaults
+from rlops.config.schema import Config, PolicyConfig
+from rlops.config.tree import merged
+from rlops.config.validation import validate
+from rlops.errors import Refusal
+
+SINGLE_AGENT = "agent"
+
+
+def network_of(config: Config, policy_name: str) -> PolicyConfig:
+    entry = config.policies.get(policy_name)
+    if entry is None or not entry.network:
+        return config.policy
+    path = ("policies", policy_name, "network")
+    network = validate(PolicyConfig, merged(asdict(config.policy), entry.network), path)
+    if network.name == config.policy.name:
+        return network
+    return validate(PolicyConfig, merged(group_defaults("policy", network.name), entry.network), path)
+
+
+def networks(config: Config) -> dict[str, PolicyConfig]:
+    """Every network that the config describes, by the key that sets it."""
+    own = [name for name, entry in config.policies.items() if entry.network]
+    return {"policy": config.policy} | {f"policies.{name}.network": network_of(config, name) for name in own}
+
+
+def map_agents(config: Config, agents: Sequence[str]) -> dict[str, str]:
+    """Each agent's policy. An agent that no entry of `policies` matches gets one of its own."""
+    listing = f"The env's agents are: {', '.join(agents)}."
+    mapping: dict[str, str] = {}
+    for name, entry in config.policies.items():
+        for pattern in entry.agents or [name]:
+            matched = [agent for agent in agents if agent == pattern or fnmatchcase(agent, pattern)]
+            if not matched:
+                raise Refusal(f"policies.{name}.agents: {pattern} matches no agent. {listing}")
+            for agent in matched:
+                if mapping.setdefault(agent, name) != name:
+                    raise Refusal(
+                        f"Agent {agent} is matched by both policies.{mapping[agent]} and policies.{name}. "
+                        f"Narrow the `agents` of one. {listing}"
+                    )
+    for agent in agents:
+        if agent not in mapping and agent in config.policies:
+            raise Refusal(
+                f"policies.{agent} is named after an agent that it does not match. "
+                f"Add {agent} to its `agents`, or rename it. {listing}"
+            )
+    mapping = {agent: mapping.get(agent, agent) for agent in agents}
+    if all(name in config.policies and config.policies[name].frozen for name in mapping.values()):
+        raise Refusal(f"Every policy is frozen, so nothing would learn. Unfreeze one. {listing}")
+    return mapping

@@ -1,0 +1,151 @@
+"""A Config as data: whole for a job, and without its secrets for a run folder or MLflow."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rlops.config.building import build_config
+from rlops.config.changes import with_changes
+from rlops.config.overrides import parse_command_line
+from rlops.config.schema import Config
+from rlops.config.secrets import MASK, redact
+from rlops.config.tree import KeyPath, Tree, as_text, dotted, leaves, map_leaves
+from rlops.config.validation import validate
+from rlops.config.yaml_files import read_yaml, scalar
+from rlops.errors import Refusal
+
+FORMAT_VERSION = 1
+# What it takes to build a run's env and policies again.
+ACTING_SECTIONS = ("env", "tasks", "policy", "policies")
+
+_FLOAT, _PAIRS = "$float", "$pairs"
+_FROM_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
+# A shorter secret could equal some variable by chance.
+_SHORTEST_MATCHED_SECRET = 6
+
+
+def to_dict(config: Config) -> Tree:
+    """JSON-safe and lossless, so it holds the secrets."""
+    return {"format_version": FORMAT_VERSION, **_encode(asdict(config))}
+
+
+def from_dict(data: Tree) -> Config:
+    return validate(Config, _decode(_without_version(data, "The job's config")))
+
+
+def _encode(value: Any) -> Any:
+    """JSON has no infinity, and no keys but text."""
+    if isinstance(value, dict):
+        if all(isinstance(name, str) and name not in (_FLOAT, _PAIRS) for name in value):
+            return {name: _encode(item) for name, item in value.items()}
+        return {_PAIRS: _encode(list(value.items()))}
+    if isinstance(value, list | tuple):
+        return [_encode(item) for item in value]
+    return {_FLOAT: str(value)} if isinstance(value, float) and math.isinf(value) else value
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decode(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if _FLOAT in value:
+        return float(value[_FLOAT])
+    return {name: _decode(item) for name, item in value.get(_PAIRS, value.items())}
+
+
+def _without_version(data: Tree, source: str) -> Tree:
+    version = data.get("format_version")
+    if version is None:
+        raise Refusal(f"{source} has no format_version, so it is not a config that rlops saved.")
+    if version not in range(1, FORMAT_VERSION + 1):
+        raise Refusal(
+            f"{source} has format_version {version}, and this rlops reads up to {FORMAT_VERSION}. Upgrade rlops."
+        )
+    return {name: value for name, value in data.items() if name != "format_version"}
+
+
+def flatten(config: Config) -> dict[str, str]:
+    """Dotted keys and their values as text, without secrets."""
+    return dict(_flat(redact(asdict(config)), ()))
+
+
+def _flat(value: Any, path: KeyPath) -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict) and value:
+        for name, item in value.items():
+            yield from _flat(item, (*path, name))
+    else:
+        yield dotted(path), as_text(value)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # PyYAML would leave the text 1e6 or 1,2 unquoted, and fold the rarer line breaks.
+        plain = scalar(text) is text and "," not in text and text.isprintable()
+        return self.represent_scalar(self.DEFAULT_SCALAR_TAG, text, None if plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def save_config(config: Config, path: Path) -> None:
+    """A secret is masked, or replaced by the name of the environment variable that holds it."""
+    tree = asdict(config)
+    real = dict(leaves(tree))
+    variables = {
+        value: name
+        for name, value in sorted(os.environ.items())
+        if len(value) >= _SHORTEST_MATCHED_SECRET and re.fullmatch(r"\w+", name, re.ASCII)
+    }
+
+    def stored(key: KeyPath, value: Any) -> Any:
+        if value != real[key] and real[key] in variables:
+            return f"${{oc.env:{variables[real[key]]}}}"
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+    data = {"format_version": FORMAT_VERSION, **map_leaves(stored, redact(tree))}
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8") as file:
+        yaml.dump(data, file, _Dumper, sort_keys=False, allow_unicode=True)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def load_saved_config(
+    path: Path, overrides: Sequence[str] = (), needs: Sequence[str] = ACTING_SECTIONS
+) -> Config:
+    """A secret that was left out of one of the sections in `needs` must be given again."""
+    saved = map_leaves(_mask_if_unset, _without_version(read_yaml(path), str(path)))
+    config = build_config(with_changes(saved, parse_command_line(overrides)), saved)
+    require_secrets(config, needs)
+    return config
+
+
+def _mask_if_unset(_: KeyPath, value: Any) -> Any:
+    variable = _FROM_VARIABLE.fullmatch(value) if isinstance(value, str) else None
+    return MASK if variable and variable[1] not in os.environ else value
+
+
+def require_secrets(config: Config, sections: Sequence[str]) -> None:
+    tree = {name: value for name, value in asdict(config).items() if name in sections}
+    # Stars that the user typed stay as they are when they are swapped out and redacted again.
+    swapped = map_leaves(lambda _, value: value.replace(MASK, "x") if isinstance(value, str) else value, tree)
+    masked = [
+        dotted(path)
+        for (path, value), (_, again) in zip(leaves(tree), leaves(redact(swapped)), strict=True)
+        if isinstance(value, str)
+        and MASK in value
+        and (value == again or (value == MASK and path[-1] == "uri"))
+    ]
+    if masked:
+        raise Refusal(
+            f"The saved config leaves out the secret in {', '.join(masked)}. Give it again, as "
+            f"{masked[0]}=VALUE or '{masked[0]}=${{oc.env:NAME}}'."
+        )

@@ -1,0 +1,146 @@
+"""Turn plain data into a typed section, or refuse it by key."""
+
+import functools
+import math
+import re
+from typing import Any, TypeVar
+
+import pydantic
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from pydantic_core import ErrorDetails
+
+from rlops.config.hints import fields, item_hint, kinds, options, unknown_key
+from rlops.config.secrets import redact_text
+from rlops.config.tree import KeyPath, Tree, dotted, leaves, require_modest, setting
+from rlops.errors import Refusal, did_you_mean
+
+T = TypeVar("T")
+
+# Here null means "never" or "no bound", so people also write off.
+_TURNED_OFF_BY_NULL = re.compile(
+    r"stop\..*|.*\.every_(s|steps)|watchdog\.stall_s|algo\.(grad_clip|vf_clip_param)"
+)
+
+
+def interpolate(tree: Tree) -> Tree:
+    """Fill in `${other.key}` and `${oc.env:NAME}`."""
+    require_modest(tree, "The config")
+    if not any(isinstance(value, str) and ("${" in value or value == "???") for _, value in leaves(tree)):
+        return tree
+    try:
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        raise Refusal(f"{error.full_key} is ???, which means that it needs a value. Give it one.") from None
+    except OmegaConfBaseException as error:
+        problem = redact_text(str(error).splitlines()[0])
+        raise Refusal(
+            f"{error.full_key}: {problem}. Write ${{oc.env:NAME}} for an environment variable, "
+            "${some.key} for another key, and \\${ for the text itself."
+        ) from None
+    except RecursionError:
+        raise Refusal("The config's ${...} references form a loop. Give one of them a value.") from None
+    require_modest(resolved, "The config")
+    return resolved
+
+
+@functools.cache
+def adapter(section: type) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(section)
+
+
+def validate(section: type[T], data: Any, path: KeyPath = ()) -> T:
+    """`path` is where the section sits, for messages."""
+    data = _conform(section, section, data, path)
+    try:
+        return adapter(section).validate_python(data)
+    except pydantic.ValidationError as error:
+        raise Refusal(_explain(error.errors(), data, path)) from None
+
+
+def _conform(root: type, hint: Any, value: Any, path: KeyPath) -> Any:
+    """Refuse unknown keys, and rewrite the spellings that have only one meaning."""
+    known, allowed = fields(hint, value), kinds(hint)
+    if value is None and (known or allowed == {dict}) and type(None) not in options(hint):
+        return {}
+    if isinstance(value, dict):
+        for name in value if known else ():
+            if name not in known:
+                raise _misplaced(root, hint, value, (*path, name))
+        rest = item_hint(hint, dict)
+        return {
+            name: _conform(root, known.get(name, rest), item, (*path, name)) for name, item in value.items()
+        }
+    if isinstance(value, list | tuple):
+        return [
+            _conform(root, item_hint(hint, list), item, (*path, index)) for index, item in enumerate(value)
+        ]
+    if allowed == {list} and value is not None:
+        return [value]
+    if (value is False or value in ("none", "None")) and _TURNED_OFF_BY_NULL.fullmatch(dotted(path)):
+        return None
+    _require_storable(value, allowed, dotted(path))
+    return value
+
+
+def _require_storable(value: Any, allowed: set[Any], key: str) -> None:
+    if isinstance(value, float) and math.isnan(value):
+        raise Refusal(f"{key}=nan: give a real number.")
+    if isinstance(value, bool) and allowed == {str}:
+        raise Refusal(f"{key} holds text, and YAML reads yes, no, on and off as true or false. Quote it.")
+    if not isinstance(value, str | int | float | None):
+        raise Refusal(
+            f"{key} is a {type(value).__name__}. Use text, numbers, true, false, lists and mappings."
+        )
+
+
+def _misplaced(root: type, hint: Any, section: Tree, path: KeyPath) -> Refusal:
+    if path[-1] in fields(hint):
+        choice = f"{dotted(path[:-1])}={section['name']}"
+        return Refusal(f"{dotted(path)} is not a setting of {choice}. Remove it, or make another choice.")
+    return unknown_key(root, path, fields(hint, section))
+
+
+def _explain(errors: list[ErrorDetails], data: Any, prefix: KeyPath) -> str:
+    by_key: dict[KeyPath, list[ErrorDetails]] = {}
+    for error in errors:
+        by_key.setdefault(_path_of(error, data), []).append(error)
+    # Each branch of a union complains. The one that got furthest is the one that was meant.
+    deepest = [path for path in list(by_key)[:20] if not any(_inside(other, path) for other in by_key)]
+    return "\n".join(_sentence(dotted((*prefix, *path)), by_key[path]) for path in deepest)
+
+
+def _inside(path: KeyPath, parent: KeyPath) -> bool:
+    return len(path) > len(parent) and path[: len(parent)] == parent
+
+
+def _path_of(error: ErrorDetails, data: Any) -> KeyPath:
+    """The error's location without the names that pydantic gives to a union's branches."""
+    path = []
+    for part in error["loc"]:
+        if part in (data if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ()):
+            path.append(part)
+            data = data[part]
+    return (*path, error["loc"][-1]) if error["type"] == "missing" else tuple(path)
+
+
+def _sentence(key: str, errors: list[ErrorDetails]) -> str:
+    first = errors[0]
+    if first["type"] == "missing":
+        return f"{key} is missing. Give it a value."
+    if first["type"] == "union_tag_not_found":
+        return f"{key}.name is missing. Start the file's defaults list with a built-in choice of {key}."
+    shown = setting(key, first["input"])
+    if len(errors) == 1 and first["type"] == "literal_error":
+        choices = re.findall("'(.*?)'", first["ctx"]["expected"])
+        return f"{shown} is not a choice. {did_you_mean(str(first['input']), choices)}"
+    # A value of the right type that is out of range needs no word about the other types.
+    specific = [error for error in errors if not error["type"].endswith("_type")] or errors
+    return f"{shown}: {', or '.join(dict.fromkeys(map(_demand, specific)))}."
+
+
+def _demand(error: ErrorDetails) -> str:
+    if error["type"] == "dataclass_type":
+        return "should be a group of keys"
+    text = re.sub(r"^(Value error, )?(Input )?|, unable to .*", "", error["msg"])
+    return text.replace("valid integer", "whole number").replace("valid boolean", "true or false value")

@@ -1,0 +1,201 @@
+"""The settings that do not combine, each with its reason. docs/combinations.md is the table."""
+
+from collections.abc import Iterator
+
+from rlops.config.algos import OnPolicyConfig, ReplayConfig
+from rlops.config.policies import networks
+from rlops.config.schema import Config
+from rlops.errors import Refusal, did_you_mean
+from rlops.plan.passthrough import passthrough_problems
+from rlops.plan.traits import ENV_PROCESS_STRATEGIES, has_model, is_batched, shares_model
+
+_FINEST_SHARE = 0.001
+
+
+def check_combinations(config: Config) -> None:
+    checks = (_networks, _algo, _strategy, _overlap, _model, _gpus, _stock_sampler, _tasks, _policies)
+    problems = [problem for check in (*checks, passthrough_problems) for problem in check(config)]
+    if problems:
+        raise Refusal("\n".join(problems))
+
+
+def _networks(config: Config) -> Iterator[str]:
+    algo = config.algo.name
+    for key, network in networks(config).items():
+        choice = f"{key}={network.name}" if key == "policy" else f"{key}.name={network.name}"
+        if network.name == "lstm" and isinstance(config.algo, ReplayConfig):
+            yield (
+                f"{choice} does not work with algo={algo}: it replays single steps, which carry no "
+                "recurrent state. Use algo=ppo or algo=appo, or policy=mlp."
+            )
+        if network.name == "cnn" and algo == "sac":
+            yield f"{choice} does not work with algo=sac: RLlib's SAC critics take only vectors. Use algo=ppo."
+        if network.filters == []:
+            yield f"{key}.filters=[] leaves no convolution. Give one or more, or use policy=mlp."
+
+
+def _algo(config: Config) -> Iterator[str]:
+    algo = config.algo
+    if algo.num_learners > 1 and algo.name != "ppo":
+        yield (
+            f"algo.num_learners={algo.num_learners} does not work with algo={algo.name}: only PPO's batch is "
+            "divided among learners. Set it to 0 or 1, or use algo=ppo."
+        )
+    if isinstance(algo, OnPolicyConfig):
+        if algo.minibatch_size > algo.train_batch_size:
+            yield (
+                f"algo.minibatch_size={algo.minibatch_size} is larger than "
+                f"algo.train_batch_size={algo.train_batch_size}. Lower the first or raise the second."
+            )
+        if algo.name == "ppo" and algo.minibatch_size % max(1, algo.num_learners):
+            yield (
+                f"algo.minibatch_size={algo.minibatch_size} does not divide among "
+                f"algo.num_learners={algo.num_learners}. Make it a multiple of {algo.num_learners}."
+            )
+    elif algo.replay_capacity < algo.train_batch_size:
+        yield (
+            f"algo.replay_capacity={algo.replay_capacity} cannot hold one batch of "
+            f"algo.train_batch_size={algo.train_batch_size}. Raise it."
+        )
+    epsilon = getattr(algo, "epsilon", 0)
+    if max([value for _, value in epsilon] if isinstance(epsilon, list) else [epsilon]) > 1:
+        yield f"algo.epsilon={epsilon} is a probability. Keep it between 0 and 1."
+
+
+def _strategy(config: Config) -> Iterator[str]:
+    parallel, name = config.parallel, config.parallel.name
+    if name == "serial":
+        for key, better in (("workers", "workers"), ("envs_per_worker", "vector")):
+            if (count := getattr(parallel, key) or 1) > 1:
+                yield f"parallel=serial steps one env, so parallel.{key}={count} cannot be. Use parallel={better}."
+    if name not in ENV_PROCESS_STRATEGIES:
+        if parallel.env_processes is not None and name != "auto":
+            yield (
+                f"parallel.env_processes={parallel.env_processes} would be ignored with parallel={name}. "
+                "Remove it, or use parallel=subprocess or parallel=remote_envs."
+            )
+    elif is_batched(config):
+        yield (
+            f"parallel={name} spreads separate env objects over processes, and this env steps all of its "
+            "slots in one call. Use parallel=workers, which gives each process a batched env of its own."
+        )
+    elif parallel.envs_per_worker == 1:
+        yield (
+            f"parallel={name} with parallel.envs_per_worker=1 has nothing to step at once. "
+            "Raise that count, or use parallel=workers."
+        )
+    elif parallel.envs_per_worker and (parallel.env_processes or 0) > parallel.envs_per_worker:
+        yield (
+            f"parallel.env_processes={parallel.env_processes} is more than "
+            f"parallel.envs_per_worker={parallel.envs_per_worker}, so some would have no slot. Lower it."
+        )
+    if parallel.cpus_per_env_process < _FINEST_SHARE:
+        yield f"parallel.cpus_per_env_process is too small to reserve. Use {_FINEST_SHARE} or more."
+
+
+def _overlap(config: Config) -> Iterator[str]:
+    parallel = config.parallel
+    if parallel.overlap == "auto" and parallel.name != "auto":
+        yield f"parallel.overlap=auto needs parallel=auto to decide. With parallel={parallel.name}, say true or false."
+    if parallel.overlap is not True:
+        return
+    if parallel.name == "serial":
+        yield "parallel.overlap=true needs a second process, and parallel=serial has one. Use parallel=vector."
+    if isinstance(config.algo, ReplayConfig):
+        yield (
+            f"parallel.overlap=true does not work with algo={config.algo.name}, whose updates are tied to the "
+            "steps sampled so far. Turn it off, or use algo=ppo or algo=appo."
+        )
+    if config.tasks.truncate:
+        yield (
+            f"parallel.overlap=true does not work with tasks={config.tasks.name} and tasks.truncate=true: the "
+            "next batch is under way when the task changes. Turn one of them off."
+        )
+
+
+def _model(config: Config) -> Iterator[str]:
+    if not has_model(config):
+        if shares_model(config):
+            yield "env.model.host=shared has no network to share. Set env.model.target to a factory of it."
+        if config.env.model.kwargs:
+            yield "env.model.kwargs would be ignored: there is no env.model.target to pass them to."
+    elif shares_model(config) and config.parallel.name == "subprocess":
+        yield (
+            "env.model.host=shared does not work with parallel=subprocess: child processes cannot call a Ray "
+            "actor. Use parallel=remote_envs or parallel=workers."
+        )
+
+
+def _gpus(config: Config) -> Iterator[str]:
+    for role in ("learner", "policy", "env"):
+        share = getattr(config.gpu, role)
+        if share == "auto" or share == 0:
+            continue
+        if share < _FINEST_SHARE:
+            yield f"gpu.{role}={share:g} is too small to reserve. Use {_FINEST_SHARE} or more, or 0 for the CPU."
+        elif share > 1 and role != "env":
+            more = "algo.num_learners" if role == "learner" else "parallel.workers"
+            yield f"gpu.{role}={share:g} is more than the one card it can use. For several GPUs, raise {more}."
+        elif share > 1 and (share % 1 or share > 64):
+            yield f"gpu.env={share:g} must be part of one card, or a whole number of cards up to 64."
+
+
+def _stock_sampler(config: Config) -> Iterator[str]:
+    if config.sampler != "rllib":
+        return
+    env, parallel = config.env, config.parallel
+    conflicts = {
+        f"env={env.name}": env.name != "single",
+        f"parallel={parallel.name}": parallel.name not in ("serial", "vector", "workers"),
+        f"tasks={config.tasks.name}": config.tasks.name != "none",
+        "policies": bool(config.policies),
+        "env.normalize_obs=true": env.normalize_obs,
+        "algo.reward_scale": config.algo.reward_scale != 1,
+        "parallel.overlap": parallel.overlap is not False,
+        "env.model": has_model(config) or shares_model(config),
+    }
+    if found := [name for name, conflict in conflicts.items() if conflict]:
+        yield (
+            f"sampler=rllib does not work with {', '.join(found)}: RLlib's stock runner steps only plain "
+            "single-agent envs, with parallel=serial, vector or workers. Leave those out, or use sampler=array."
+        )
+
+
+def _tasks(config: Config) -> Iterator[str]:
+    tasks = config.tasks
+    if tasks.name == "none":
+        if tasks.pool or tasks.observe:
+            key = "tasks.pool" if tasks.pool else "tasks.observe"
+            yield f"{key} would be ignored with tasks=none. Choose a schedule, such as tasks=round_robin."
+        return
+    if not tasks.pool:
+        yield f"tasks={tasks.name} has an empty pool. Add tasks as +tasks.pool.NAME.PARAM=VALUE, or set tasks=none."
+        return
+    for key in ("weights", "steps", "threshold"):
+        by_task = getattr(tasks, key)
+        for name in by_task if isinstance(by_task, dict) else ():
+            if name not in tasks.pool:
+                yield f"tasks.{key}.{name} names no task of tasks.pool. {did_you_mean(name, tasks.pool)}"
+    if tasks.name == "weighted" and not any((tasks.weights or {}).get(name, 1) for name in tasks.pool):
+        yield "tasks.weights are all 0, so no task could be drawn. Raise one."
+    if tasks.name in ("phases", "curriculum"):
+        yield from _missing_per_task(config, "steps" if tasks.name == "phases" else "threshold")
+
+
+def _missing_per_task(config: Config, key: str) -> Iterator[str]:
+    tasks = config.tasks
+    given = getattr(tasks, key)
+    # A schedule that stays on its last task needs no end for it.
+    ending = list(tasks.pool) if tasks.repeat else list(tasks.pool)[:-1]
+    if given is None:
+        yield f"tasks={tasks.name} needs tasks.{key}: one number, or one for each task."
+    elif isinstance(given, dict) and (missing := [name for name in ending if name not in given]):
+        yield f"tasks.{key} has no value for {', '.join(missing)}. Add +tasks.{key}.{missing[0]}=NUMBER."
+
+
+def _policies(config: Config) -> Iterator[str]:
+    for name, entry in config.policies.items():
+        if entry.load_policy is not None and entry.load is None:
+            yield f"policies.{name}.load_policy would be ignored. Set policies.{name}.load to the run it is in."
+        if entry.agents == []:
+            yield f"policies.{name}.agents=[] matches no agent. Give patterns, such as [red_*]."

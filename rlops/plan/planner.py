@@ -1,0 +1,130 @@
+"""Make the plan."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from rlops.config.algos import OnPolicyConfig
+from rlops.config.policies import networks
+from rlops.config.schema import Config
+from rlops.plan.combinations import check_combinations
+from rlops.plan.fitting import Placement, is_one_machine, place
+from rlops.plan.layout import Layout
+from rlops.plan.limits import check_counts, check_memory
+from rlops.plan.model import Capacity, Plan
+from rlops.plan.traits import counted, has_model, iteration_steps, least_weights, shares_model
+
+SHORT_FRAGMENT = 16
+# Below this, torch's threads cost more than they save.
+_LARGE_NETWORK_WEIGHTS = 200_000
+_MOST_DEFAULT_THREADS = 16
+
+
+def make_plan(config: Config, capacity: Capacity) -> Plan:
+    check_counts(config)
+    check_combinations(config)
+    placement = place(config, capacity)
+    layout, shares = placement.layout, placement.shares
+    worker_threads, learner_threads = _threads(config, layout, capacity)
+    driver = placement.processes.driver
+    plan = Plan(
+        strategy=config.parallel.name,
+        workers=layout.workers,
+        remote_workers=layout.remote_workers,
+        envs_per_worker=layout.envs_per_worker,
+        env_processes=layout.env_processes,
+        fragment_lengths=layout.fragment_lengths,
+        overlap=config.parallel.overlap is True,
+        worker_threads=worker_threads,
+        learner_threads=learner_threads,
+        learner_gpu=shares.learner,
+        policy_gpu=shares.policy,
+        env_gpu=shares.env,
+        model_copies=_model_copies(config, layout),
+        bundles=placement.processes.bundles,
+        driver_cpus=max(
+            driver.cpus,
+            1 if layout.remote_workers else worker_threads,
+            1 if config.algo.num_learners else learner_threads,
+        ),
+        driver_gpus=driver.gpus,
+    )
+    check_memory(config, plan, capacity, is_one_machine(config, capacity))
+    warnings = (*_batch_warnings(config, plan), *_resource_warnings(config, plan, placement, capacity))
+    return replace(plan, warnings=warnings)
+
+
+def _model_copies(config: Config, layout: Layout) -> int:
+    if not has_model(config):
+        return 0
+    if shares_model(config):
+        return 1
+    return layout.workers * max(1, layout.env_processes) + (config.evaluation.every_steps is not None)
+
+
+def _threads(config: Config, layout: Layout, capacity: Capacity) -> tuple[int, int]:
+    """Of each worker and of each learner. On a cluster, an actor keeps to the one core it reserved."""
+    if config.parallel.threads:
+        return config.parallel.threads, config.parallel.threads
+    large_policy = any(
+        network.name == "cnn" or least_weights(network) >= _LARGE_NETWORK_WEIGHTS
+        for network in networks(config).values()
+    )
+    # The size of the user's env network is not known; the examples' are small.
+    large_env = bool(config.env.model.target) and not shares_model(config)
+    learners = config.algo.num_learners
+    cores = int(capacity.nodes[0].cpus) if capacity.nodes else 1
+    if not is_one_machine(config, capacity) and (layout.remote_workers or learners):
+        return 1, 1
+    samplers = layout.workers * max(1, layout.env_processes)
+    if config.parallel.overlap is True:
+        worker, learner = 1, (cores - samplers) // max(1, learners)
+    else:
+        worker, learner = (cores - shares_model(config)) // samplers, cores // max(1, learners)
+    return _within_reason(worker, large_policy or large_env), _within_reason(learner, large_policy)
+
+
+def _within_reason(free_cores: int, large_network: bool) -> int:
+    return max(1, min(free_cores, _MOST_DEFAULT_THREADS)) if large_network else 1
+
+
+def _batch_warnings(config: Config, plan: Plan) -> Iterator[str]:
+    key, steps = iteration_steps(config)
+    if plan.steps_per_iteration != steps:
+        yield (
+            f"{key}={steps} is not a multiple of parallel.envs_per_worker={plan.envs_per_worker}, "
+            f"so an iteration has {plan.steps_per_iteration} steps."
+        )
+    shortest = min(plan.fragment_lengths)
+    if isinstance(config.algo, OnPolicyConfig) and shortest < SHORT_FRAGMENT:
+        yield (
+            f"Each slot takes only {counted(shortest, 'step')} per batch, so advantages rest mostly on the value "
+            f"function. Use fewer slots, or set {key}={plan.slots * SHORT_FRAGMENT}."
+        )
+
+
+def _resource_warnings(config: Config, plan: Plan, placement: Placement, capacity: Capacity) -> Iterator[str]:
+    if is_one_machine(config, capacity) and (busy := _busy_cores(config, plan)) > capacity.cpus:
+        yield (
+            f"The plan can keep {counted(busy, 'core')} busy, and this machine has {capacity.cpus:g}. "
+            "It will run, but its processes will take turns."
+        )
+    if capacity.elastic and capacity.nodes and not placement.fits:
+        yield (
+            f"The cluster's {counted(capacity.cpus, 'CPU')} and {counted(capacity.gpus, 'GPU')} cannot hold the "
+            f"plan yet. The job waits for more nodes, up to cluster.wait_s={config.cluster.wait_s:g}."
+        )
+    if config.gpu.name == "auto" and config.gpu.learner == "auto" and capacity.gpus and not plan.learner_gpu:
+        yield (
+            "gpu=auto leaves learning on the CPU: no GPU is free where it runs. "
+            "algo.num_learners=1 lets it run on any node."
+        )
+    if config.algo.num_learners > 1 and 0 < plan.learner_gpu <= 0.5:
+        yield f"With gpu.learner={plan.learner_gpu:g}, two learners may land on one card, which NCCL refuses."
+
+
+def _busy_cores(config: Config, plan: Plan) -> float:
+    """Sampling and learning take turns unless they overlap."""
+    per_worker = plan.env_processes * config.parallel.cpus_per_env_process or plan.worker_threads
+    sampling = plan.workers * per_worker
+    learning = max(1, config.algo.num_learners) * plan.learner_threads
+    return round(sampling + learning if plan.overlap else max(sampling, learning), 4)

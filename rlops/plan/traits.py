@@ -1,0 +1,48 @@
+"""What the config says about the env, the networks and the algorithm, without importing any of them."""
+
+from itertools import pairwise
+
+from rlops.config.algos import DQNConfig, SACConfig
+from rlops.config.examples import EXAMPLES, Example
+from rlops.config.schema import Config, PolicyConfig
+
+ENV_PROCESS_STRATEGIES = ("subprocess", "remote_envs")
+
+
+def _example(config: Config) -> Example:
+    return EXAMPLES.get(config.env.example or "", Example())
+
+
+def is_batched(config: Config) -> bool:
+    return config.env.name == "batched" or _example(config).batched
+
+
+def has_model(config: Config) -> bool:
+    return bool(config.env.model.target or _example(config).model_target)
+
+
+def shares_model(config: Config) -> bool:
+    return config.env.model.host == "shared"
+
+
+def iteration_steps(config: Config) -> tuple[str, int]:
+    """The key that sets the env steps of one iteration, and its value."""
+    if isinstance(config.algo, DQNConfig | SACConfig):
+        return "algo.steps_per_round", config.algo.steps_per_round
+    return "algo.train_batch_size", config.algo.train_batch_size
+
+
+def shortest_fragment(config: Config) -> int:
+    return config.algo.n_step if isinstance(config.algo, DQNConfig | SACConfig) else 1
+
+
+def least_weights(network: PolicyConfig) -> int:
+    """A lower bound, since the sizes of observation and action are not known yet."""
+    dense = sum(network.hidden) + sum(rows * columns for rows, columns in pairwise(network.hidden))
+    convolutions = sum(channels * kernel**2 for channels, kernel, _ in network.filters or ())
+    return dense + convolutions + 4 * (network.cell_size or 0) ** 2
+
+
+def counted(count: float, noun: str) -> str:
+    plural = "" if count == 1 else "es" if noun.endswith("s") else "s"
+    return f"{round(count, 4):,.10g} {noun}{plural}"
