@@ -1,0 +1,120 @@
+"""Show tracked runs, or send MLflow what a run could not.
+
+python -m rlops.tracking ui [port=5000] [uri=STORE]
+python -m rlops.tracking send RUN_FOLDER [uri=STORE]
+"""
+
+import os
+import socket
+import threading
+import time
+from pathlib import Path
+
+from filelock import Timeout
+
+from rlops.errors import Refusal, did_you_mean, run_command
+from rlops.runs.folder import RunFolder
+from rlops.tracking import server
+from rlops.tracking.destination import (
+    artifact_root,
+    check_destination,
+    is_missing,
+    is_server,
+    resolve_uri,
+    with_known_credentials,
+    without_credentials,
+)
+from rlops.tracking.fetch import connected, run_id_of, uri_of
+from rlops.tracking.spool import Spool
+
+
+def main(args: list[str]) -> int:
+    if not args or {"-h", "--help"} & set(args):
+        print(__doc__)
+        return 0
+    if args[0] == "ui":
+        options = _options(args[1:], ["port", "uri"])
+        show(resolve_uri(options.get("uri")), _port(options.get("port", "5000")))
+    elif args[0] == "send":
+        if len(args) < 2 or args[1].startswith("uri="):
+            raise Refusal("send needs a run folder: python -m rlops.tracking send RUN_FOLDER [uri=STORE]")
+        send(RunFolder(Path(os.path.expanduser(args[1])).absolute()), _options(args[2:], ["uri"]).get("uri"))
+    else:
+        raise Refusal(f"{args[0]} is not a tracking command. {did_you_mean(args[0], ['ui', 'send'])}")
+    return 0
+
+
+def show(uri: str, port: int) -> None:
+    check_destination(uri)
+    shown = without_credentials(uri)
+    if is_server(uri):
+        print(f"These runs are on a server, which has its own UI: {shown}")
+        return
+    _require_free(port)
+    print(f"Starting MLflow on {shown}{', which has no runs yet' if is_missing(uri) else ''}.", flush=True)
+    threading.Thread(target=_announce, args=[port], daemon=True).start()
+    server.serve(uri, artifact_root(uri), port)
+
+
+def send(folder: RunFolder, uri: str | None) -> None:
+    own = uri_of(folder)
+    if own is None:
+        raise Refusal(f"{folder.path} has nothing that was meant for MLflow. Name a run folder.")
+    before = run_id_of(folder)
+    if Spool(folder).is_delivered():
+        print(f"Nothing is left to send: run {before} is whole in {own}.")
+        return
+    chosen = resolve_uri(uri or with_known_credentials(own))
+    with connected(chosen) as store:
+        from rlops.tracking.killed import send_rest
+
+        try:
+            send_rest(folder, store)
+        except Timeout:
+            raise Refusal(f"{folder.path} is in use by a job, which sends its own points.") from None
+    Spool(folder).save_uri(without_credentials(chosen))
+    if before not in (None, run_id_of(folder)):
+        print(f"That store has no run {before}, so a new run holds the files and the unsent points.")
+    print(f"Run {run_id_of(folder)} is up to date in {without_credentials(chosen)}.")
+
+
+def _options(args: list[str], known: list[str]) -> dict[str, str]:
+    options = {}
+    for arg in args:
+        key, _, value = arg.partition("=")
+        key = key.removeprefix("tracking.")
+        if key not in known:
+            raise Refusal(f"{without_credentials(key)} is not an option here. {did_you_mean(key, known)}")
+        if not value:
+            raise Refusal(f"{key} needs a value: write {key}=VALUE.")
+        options[key] = value
+    return options
+
+
+def _port(text: str) -> int:
+    if not (text.isdecimal() and len(text) <= 5 and 1 <= int(text) <= 65535):
+        raise Refusal(f"port={text}: give a number from 1 to 65535.")
+    return int(text)
+
+
+def _require_free(port: int) -> None:
+    try:
+        socket.create_server((server.HOST, port)).close()
+    except OSError as error:
+        raise Refusal(
+            f"port={port} cannot be used ({os.strerror(error.errno or 0)}). If the UI is already running, "
+            f"open http://{server.HOST}:{port}; else choose another, such as port={port % 65535 + 1}."
+        ) from None
+
+
+def _announce(port: int) -> None:
+    while True:
+        with socket.socket() as probe:
+            if probe.connect_ex((server.HOST, port)) == 0:
+                print(f"MLflow is at http://{server.HOST}:{port} (Ctrl-C stops it)", flush=True)
+                return
+        time.sleep(0.25)
+
+
+if __name__ == "__main__":
+    run_command(main)

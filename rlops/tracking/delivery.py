@@ -1,0 +1,210 @@
+"""Takes a spool's events to MLflow. Every step is safe to repeat after an error or a kill."""
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from rlops.runs.folder import RunFolder
+from rlops.tracking import mirror, names
+from rlops.tracking.client import Point, Run, Store
+from rlops.tracking.spool import Event, Spool
+from rlops.tracking.system import Sample
+
+BATCH_POINTS = 1000
+_STATUSES = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "killed": "KILLED"}
+
+
+def set_status(store: Store, run_id: str, status: str, time_ms: int | None = None) -> None:
+    store.set_tags(run_id, {names.STATUS_TAG: status})
+    store.client.set_terminated(run_id, _STATUSES[status], time_ms)
+
+
+class Delivery:
+    """One connection's worth of delivering, under the sender lock. After an error, make a new one."""
+
+    def __init__(self, folder: RunFolder, store: Store) -> None:
+        self._folder = folder
+        self._store = store
+        self._spool = Spool(folder)
+        self._progress = self._spool.progress()
+        self._run: Run = None
+        self._taken_over_at: int | None = None
+        """Set if another folder has continued the run: the step from which the run is that one's."""
+
+    def flush(self, session: str | None = None, status: str | None = None) -> None:
+        """Deliver all there is. With `status`, `session` is over, even if it has spooled no `end`."""
+        if self._run is None and self._progress.begin and self._progress.is_unfinished:
+            self._reattach(self._progress.begin)
+        self._send_events()
+        begin = self._progress.begin
+        if status and self._progress.running and begin and begin["session"] == session:
+            self._note({"kind": "end", "status": status, "time": int(time.time() * 1000)})
+        if status == "killed":
+            self._send_status()  # There may be no time left after the uploads.
+        try:
+            self._send_artifacts()
+        finally:
+            self._send_status()
+
+    def send_samples(self, samples: Sequence[Sample]) -> None:
+        """System metrics, by seconds since the run began, so that a resumed run repeats no step."""
+        if self._run is None:
+            return
+        points = [
+            (key, value, time_ms, max(0, time_ms - self._run.info.start_time) // 1000)
+            for time_ms, values in samples
+            for key, value in values.items()
+        ]
+        self._store.log_points(self._run.info.run_id, points)
+
+    def _send_events(self) -> None:
+        while batch := self._next_batch():
+            events = [event for event, _, _ in batch]
+            if events[0]["kind"] == "begin":
+                self._begin(events[0])
+            elif self._run is not None:
+                self._send_batch(events)
+            _, self._progress.segment, self._progress.offset = batch[-1]
+            self._save()
+
+    def _next_batch(self) -> list[tuple[Event, int, int]]:
+        """A `begin` on its own, or the events up to the next one."""
+        batch: list[tuple[Event, int, int]] = []
+        size = 0
+        for entry in self._spool.events(self._progress):
+            if entry[0]["kind"] == "begin":
+                return batch or [entry]
+            batch.append(entry)
+            size += len(entry[0].get("metrics", ())) or 1
+            if size >= BATCH_POINTS:
+                break
+        return batch
+
+    def _send_batch(self, events: list[Event]) -> None:
+        points: list[Point] = []
+        tags: dict[str, str] = {}
+        for event in events:
+            if event["kind"] == "metrics":
+                points += self._new_points(event)
+            elif event["kind"] == "tags":
+                tags |= event["tags"]
+            else:
+                self._note(event)
+        self._store.log_points(self._run.info.run_id, points)
+        if self._taken_over_at is None:
+            self._store.set_tags(self._run.info.run_id, tags)
+
+    def _new_points(self, event: Event) -> list[Point]:
+        """MLflow cannot forget a point, so the steps that a resumed run repeats keep their first values."""
+        step, floors = event["step"], self._progress.floors
+        if self._taken_over_at is not None and step > self._taken_over_at:
+            return []
+        return [
+            (key, value, event["time"], step)
+            for key, value in event["metrics"].items()
+            if key not in floors or step > floors[key]
+        ]
+
+    def _note(self, event: Event) -> None:
+        """Artifacts and the status wait in the progress file, so that a failed upload holds up no metric."""
+        progress = self._progress
+        if event["kind"] == "end":
+            progress.end = event
+            return
+        progress.uploads = [path for path in progress.uploads if path != event["path"]]
+        progress.removals = [path for path in progress.removals if path != event["path"]]
+        (progress.uploads if event["kind"] == "upload" else progress.removals).append(event["path"])
+
+    def _send_artifacts(self) -> None:
+        progress = self._progress
+        if self._taken_over_at is not None:
+            progress.uploads, progress.removals = [], []
+        for path in list(progress.uploads):
+            mirror.upload(self._store.artifacts(self._run), self._folder, path)
+            progress.uploads.remove(path)
+            self._save()
+        # An old checkpoint goes only when every newer one has arrived.
+        if any(event["kind"] == "upload" for event, _, _ in self._spool.events(progress)):
+            return
+        for path in list(progress.removals):
+            self._store.artifacts(self._run).delete_artifacts(path)
+            progress.removals.remove(path)
+            self._save()
+
+    def _send_status(self) -> None:
+        if (end := self._progress.end) and not self._progress.end_sent:
+            if self._taken_over_at is None:
+                set_status(self._store, self._run.info.run_id, end["status"], end["time"])
+            self._progress.end_sent = True
+            self._save()
+
+    def _begin(self, begin: Event) -> None:
+        self._run, self._taken_over_at = self._find_or_create(begin, begin["run_id"]), None
+        self._describe(begin)
+        floors = {metric.key: metric.step for metric in self._run.data.to_proto().metrics}
+        self._progress = replace(self._progress, begin=begin, end=None, end_sent=False, floors=floors)
+
+    def _reattach(self, begin: Event) -> None:
+        self._run = self._find_or_create(begin, None)
+        tags = self._run.data.tags
+        if tags.get(names.SESSION_TAG) != begin["session"]:
+            self._taken_over_at = int(tags.get(names.RESUMED_TAG, 0))
+        elif self._progress.running or names.OWNER_TAG not in tags:
+            self._describe(begin)
+            self._progress.end_sent = False
+
+    def _find_or_create(self, begin: Event, run_id: str | None) -> Run:
+        store = self._store
+        run_id = run_id or (self._run and self._run.info.run_id) or self._spool.run().get("run_id")
+        if run_id and (run := store.run(run_id)):
+            return run
+        self._progress.floors = {}
+        if run_id:
+            self._upload_again()
+        experiment_id = store.ensure_experiment(begin["experiment"])
+        identity = {names.SESSION_TAG: begin["session"]}
+        # An earlier try may have created the run and never heard the answer.
+        if run := next(store.search([experiment_id], identity), None):
+            return run
+        tags = identity | ({names.REPLACES_TAG: run_id} if run_id else {})
+        return store.client.create_run(experiment_id, begin["time"], tags, begin["name"])
+
+    def _upload_again(self) -> None:
+        """The store has lost the run, or is another one, so the new run needs the folder's files."""
+        folder = self._folder
+        for path in (folder.config, folder.plan, folder.metrics, folder.checkpoints):
+            self._note({"kind": "upload", "path": path.name})
+
+    def _describe(self, begin: Event) -> None:
+        info, data = self._run.info, self._run.data
+        tags = {
+            names.SESSION_TAG: begin["session"],
+            names.OWNER_TAG: json.dumps(begin["owner"]),
+            names.STATUS_TAG: "running",
+        }
+        if data.tags.get(names.SESSION_TAG) != begin["session"] or names.OWNER_TAG not in data.tags:
+            new = {key: value for key, value in begin["params"].items() if key not in data.params}
+            self._store.log_params(info.run_id, new)
+            self._store.set_tags(info.run_id, begin["tags"] | _changes(self._run, begin["params"]))
+        self._store.set_tags(info.run_id, tags)
+        if info.status != "RUNNING":
+            self._store.client.update_run(info.run_id, status="RUNNING")
+        with suppress(OSError):
+            self._spool.save_run(info.run_id, info.experiment_id, begin["session"])
+
+    def _save(self) -> None:
+        # On a full disk delivery goes on from memory, and at worst is repeated.
+        with suppress(OSError):
+            self._spool.save_progress(self._progress)
+
+
+def _changes(run: Run, params: dict[str, str]) -> dict[str, str]:
+    """MLflow's params are written once, so a resumed run's new values become tags."""
+    changes = {}
+    for key, value in params.items():
+        tag = names.clean_key(names.CHANGED_PREFIX + key)
+        if run.data.params.get(key, value) != value or tag in run.data.tags:
+            changes[tag] = value
+    return changes

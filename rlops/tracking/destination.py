@@ -1,0 +1,115 @@
+"""Where runs are tracked, and whether that address can work."""
+
+import os
+from importlib.metadata import entry_points
+from pathlib import Path
+from urllib.parse import unquote
+
+from rlops.config.secrets import MASK, redact_text
+from rlops.errors import Refusal
+from rlops.runs.folder import RUNS_ROOT
+from rlops.tracking import probes
+
+QUIET_ENVIRONMENT = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "MLFLOW_DISABLE_AGENT_HINT": "true",
+}
+_SQLITE = "sqlite:///"
+_DATABASES = ("postgresql", "mysql", "mssql")
+_REMEDY = "Give a server (http://HOST:5000) or a database (sqlite:///PATH/mlflow.db)."
+
+
+def resolve_uri(uri: str | None) -> str:
+    """`uri`, else MLFLOW_TRACKING_URI, else ./runs/mlflow.db. An SQLite path is made absolute."""
+    inherited = os.environ.get("MLFLOW_TRACKING_URI", "").strip()
+    chosen = (uri or "").strip() or inherited
+    if MASK in chosen:  # From a saved config; only the environment can still have the credentials.
+        chosen = with_known_credentials(without_credentials(chosen))
+    if not chosen:
+        return sqlite_uri(RUNS_ROOT / "mlflow.db")
+    if is_local(chosen) and _names_a_file(chosen):
+        _, mark, options = chosen.partition("?")
+        return sqlite_uri(sqlite_path(chosen)) + mark + options
+    return chosen.rstrip("/") if is_server(chosen) else chosen
+
+
+def is_local(uri: str) -> bool:
+    """Whether the store is a file that only this machine can reach."""
+    return uri.startswith("sqlite:")
+
+
+def is_server(uri: str) -> bool:
+    return uri.startswith(("http://", "https://"))
+
+
+def is_missing(uri: str) -> bool:
+    """Whether `uri` is an SQLite store that has yet to be created."""
+    return is_local(uri) and not (sqlite_path(uri).is_file() and sqlite_path(uri).stat().st_size)
+
+
+def sqlite_uri(path: Path) -> str:
+    absolute = os.path.abspath(os.path.expanduser(path))
+    return _SQLITE + absolute.replace("%", "%25").replace("?", "%3F")
+
+
+def sqlite_path(uri: str) -> Path:
+    return Path(unquote(uri.removeprefix(_SQLITE).partition("?")[0]))
+
+
+def artifact_root(uri: str) -> Path:
+    """Where a database that is used with no server keeps the artifacts of new experiments."""
+    return (sqlite_path(uri).parent if is_local(uri) else RUNS_ROOT.absolute()) / "mlflow-artifacts"
+
+
+def without_credentials(uri: str) -> str:
+    """`uri` as it may be stored and shown. It still works with credentials from the environment."""
+    scheme, mark, rest = uri.partition("://")
+    if is_local(uri):
+        return uri
+    if "@" in rest:
+        login, _, rest = rest.rpartition("@")
+        if not is_server(uri):
+            rest = f"{login.partition(':')[0]}@{rest}"
+    address, _, query = rest.partition("?")
+    options = [each for each in query.split("&") if each and redact_text(f"?{each}") == f"?{each}"]
+    return scheme + mark + address + ("?" + "&".join(options) if options else "")
+
+
+def with_known_credentials(stored: str) -> str:
+    """MLFLOW_TRACKING_URI if that is the same store as `stored`, which has no credentials."""
+    inherited = os.environ.get("MLFLOW_TRACKING_URI", "").strip()
+    return inherited if without_credentials(inherited).rstrip("/") == stored.rstrip("/") else stored
+
+
+def scrub(text: str, uri: str) -> str:
+    """`text` without the credentials of `uri`, for errors that quote the address."""
+    return redact_text(text.replace(uri, without_credentials(uri)))
+
+
+def check_destination(uri: str, experiment: str | None = None) -> None:
+    """Refuse an address that cannot work now, or an experiment that was deleted there."""
+    if problem := _problem(uri, experiment):
+        raise Refusal(f"tracking.uri={without_credentials(uri)}: {scrub(problem, uri)}")
+
+
+def _problem(uri: str, experiment: str | None) -> str | None:
+    scheme = uri.partition("://")[0] if "://" in uri else ""
+    if is_local(uri):
+        if not _names_a_file(uri):
+            return "an SQLite store needs a file: sqlite:///relative.db or sqlite:////absolute.db."
+        return probes.sqlite_problem(sqlite_path(uri), experiment)
+    if is_server(uri):
+        return probes.server_problem(uri, experiment)
+    if scheme.partition("+")[0] in _DATABASES:
+        return probes.database_problem(uri)
+    if "databricks" in (uri, scheme) or scheme in entry_points(group="mlflow.tracking_store").names:
+        return None
+    if scheme in ("", "file"):
+        return f"MLflow reads this as a folder, and no longer supports its file store. {_REMEDY}"
+    return f"MLflow has no store of the kind {scheme}. {_REMEDY}"
+
+
+def _names_a_file(uri: str) -> bool:
+    return uri.startswith(_SQLITE) and str(sqlite_path(uri)) not in (".", ":memory:")

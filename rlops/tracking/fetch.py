@@ -1,0 +1,169 @@
+"""From what a user calls a run, a folder or an MLflow id, to a run folder on this machine.
+
+MLflow is imported only when a store has to be asked.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from filelock import FileLock
+
+from rlops.errors import Failure, Refusal
+from rlops.runs.folder import RunFolder
+from rlops.tracking import names
+from rlops.tracking.destination import (
+    check_destination,
+    is_missing,
+    resolve_uri,
+    scrub,
+    with_known_credentials,
+    without_credentials,
+)
+from rlops.tracking.owner import Owner
+from rlops.tracking.spool import Spool
+
+if TYPE_CHECKING:
+    from rlops.tracking.client import Run, Store
+
+_RUN_ID = re.compile(r"[0-9a-f]{32}")
+
+
+def open_run(run: str, uri: str | None, checkpoints: bool = True) -> RunFolder:
+    """A folder to read `run` from. Without `checkpoints`, a download brings only the top-level files."""
+    folder = RunFolder(Path(os.path.expanduser(run)).absolute())
+    if os.path.isfile(folder.config):
+        _mark_folder_if_killed(folder, uri)
+        return folder
+    if not _RUN_ID.fullmatch(run):
+        found = f"has no {folder.config.name}" if os.path.isdir(folder.path) else "is not a folder"
+        raise Refusal(f"{run} {found}. Name a run folder, or give an MLflow run id (32 hex digits).")
+    with _store_with(run, uri) as (store, record):
+        if local := _local_folder(record):
+            return local
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlops" / "runs"
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / f"{run}.lock"):
+            folder = _download(store, record, cache / run, checkpoints)
+    if not folder.config.is_file():
+        raise Refusal(f"The MLflow run {run} has no {folder.config.name}. Name a training run of rlops.")
+    return folder
+
+
+def download_run(run_id: str, uri: str | None, into: Path) -> RunFolder:
+    """Make `into` a run folder from which a job continues the same MLflow run."""
+    folder = RunFolder(into.absolute())
+    if folder.config.exists() and run_id_of(folder) != run_id:
+        raise Refusal(f"{into} already holds another run. Choose another folder.")
+    with _store_with(run_id, uri) as (store, record):
+        # The folder that the run last wrote to may be ahead of its artifacts.
+        if (local := _local_folder(record)) and local.path.resolve() == into.resolve():
+            return folder
+        return _download(store, record, folder.path, checkpoints=True)
+
+
+def local_folder_of(run_id: str, uri: str | None) -> Path | None:
+    """The folder that the run last wrote to, if that is on this machine and still holds it."""
+    with _store_with(run_id, uri) as (_, record):
+        folder = _local_folder(record)
+    return folder.path if folder else None
+
+
+def run_id_of(folder: RunFolder) -> str | None:
+    return Spool(folder).run().get("run_id")
+
+
+def uri_of(folder: RunFolder) -> str | None:
+    """The store that the folder was last tracked in, without credentials."""
+    return Spool(folder).uri()
+
+
+def find_run(uri: str | None, experiment: str, tags: Mapping[str, str]) -> str | None:
+    """The id of the newest run in `experiment` that was given all of `tags`."""
+    uri = resolve_uri(uri)
+    if is_missing(uri):
+        return None
+    with connected(uri) as store:
+        experiment_id = store.experiment_id(experiment)
+        runs = store.search([experiment_id], names.clean_pairs(tags)) if experiment_id else []
+        return next((run.info.run_id for run in runs), None)
+
+
+def mark_killed(run_id: str, uri: str | None) -> None:
+    """For a caller who knows that the run's job, on another machine, is dead. An ended run stays as it is."""
+    with _store_with(run_id, uri) as (store, record):
+        from rlops.tracking.delivery import set_status
+
+        if store.client.get_run(record.info.run_id).info.status == "RUNNING":
+            set_status(store, run_id, "killed")
+
+
+@contextmanager
+def connected(uri: str) -> Iterator["Store"]:
+    """The store, with its errors turned into messages that hold no credentials."""
+    check_destination(uri)
+    from rlops.tracking.client import Store
+
+    try:
+        yield Store(uri)
+    except (Refusal, Failure):
+        raise
+    except Exception as error:
+        raise Failure(f"MLflow at {without_credentials(uri)}: {scrub(str(error), uri)}") from None
+
+
+@contextmanager
+def _store_with(run_id: str, uri: str | None) -> Iterator[tuple["Store", "Run"]]:
+    uri = resolve_uri(uri)
+    absent = Refusal(
+        f"The MLflow store {without_credentials(uri)} has no run {run_id}, or it was deleted. "
+        "Check the id, or name its store with tracking.uri or MLFLOW_TRACKING_URI."
+    )
+    if is_missing(uri) or not _RUN_ID.fullmatch(run_id):
+        raise absent
+    with connected(uri) as store:
+        from rlops.tracking.killed import mark_if_killed
+
+        if (record := store.run(run_id)) is None:
+            raise absent
+        with suppress(Exception):  # Reading a run needs no right to change it.
+            mark_if_killed(store, record)
+        yield store, record
+
+
+def _local_folder(record: "Run") -> RunFolder | None:
+    if names.FOLDER_TAG not in record.data.tags:
+        return None
+    folder = RunFolder(Path(record.data.tags[names.FOLDER_TAG]))
+    is_latest = Spool(folder).run().get("session") == record.data.tags.get(names.SESSION_TAG)
+    return folder if is_latest and folder.config.is_file() else None
+
+
+def _download(store: "Store", record: "Run", into: Path, checkpoints: bool) -> RunFolder:
+    from rlops.tracking import mirror
+
+    folder = RunFolder(into)
+    spool = Spool(folder)
+    spool.save_uri(without_credentials(store.uri))
+    spool.save_run(record.info.run_id, record.info.experiment_id, session="")
+    mirror.download(store.artifacts(record), folder, checkpoints)
+    return folder
+
+
+def _mark_folder_if_killed(folder: RunFolder, uri: str | None) -> None:
+    begin, own = Spool(folder).open_session(), uri_of(folder)
+    if not begin or not own or is_missing(own):
+        return
+    owner = Owner(**begin["owner"])
+    alive = owner.is_alive()
+    if alive is False or (alive is None and owner.worked_in(folder.path)):
+        given = resolve_uri(uri or with_known_credentials(own))
+        address = given if without_credentials(given) == own else own
+        # A folder is usable whether or not its store answers.
+        with suppress(Refusal, Failure), connected(address) as store:
+            from rlops.tracking.killed import send_rest
+
+            send_rest(folder, store)

@@ -1,0 +1,50 @@
+"""What a run was made with."""
+
+import getpass
+import platform
+import subprocess
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from rlops.runs.folder import write_atomically
+
+_PACKAGES = ("rlops", "ray", "torch", "gymnasium", "mlflow")
+
+
+def provenance_tags() -> dict[str, str]:
+    """The working folder's git state, the user, and the versions that matter most."""
+    tags = {"version.python": platform.python_version(), **_git_tags()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            tags[f"version.{package}"] = metadata.version(package)
+    with suppress(KeyError, OSError):  # A container's user may have no name.
+        tags["mlflow.user"] = getpass.getuser()
+    return tags
+
+
+def write_package_versions(path: Path) -> None:
+    """Every installed package as `name==version`. Where one came from is left out: a URL can hold a token."""
+    versions: dict[str, str] = {}
+    for package in metadata.distributions():
+        about = package.metadata
+        if about and about["Name"]:
+            versions.setdefault(about["Name"], about["Version"])
+    write_atomically(path, "".join(f"{name}=={versions[name]}\n" for name in sorted(versions, key=str.lower)))
+
+
+def _git_tags() -> dict[str, str]:
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    try:
+        output = subprocess.run(command, capture_output=True, timeout=3, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return {}
+    lines = output.decode(errors="replace").splitlines()
+    headers = dict(line[2:].split(" ", 1) for line in lines if line.startswith("# "))
+    if headers["branch.oid"] == "(initial)":
+        return {}
+    return {
+        "mlflow.source.git.commit": headers["branch.oid"],
+        "mlflow.source.git.branch": headers["branch.head"],
+        "git.dirty": str(len(lines) > len(headers)).lower(),
+    }

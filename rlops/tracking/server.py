@@ -1,0 +1,41 @@
+"""An MLflow server on loopback that is light enough to sit beside a training job."""
+
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from rlops.tracking.destination import QUIET_ENVIRONMENT
+
+HOST = "127.0.0.1"
+
+
+def server_command(store_uri: str, artifacts: Path, port: int) -> list[str]:
+    """A command that needs no special environment. SIGTERM stops it and its one worker."""
+    return [sys.executable, "-m", "rlops.tracking.server", store_uri, str(artifacts.absolute()), str(port)]
+
+
+def serve(store_uri: str, artifacts: Path, port: int) -> None:
+    """Create the store if need be, mark its killed runs, and serve it until a signal comes."""
+    # MLflow's job runner is several more processes, for features that rlops does not use.
+    os.environ.update(QUIET_ENVIRONMENT, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    # Not an argument, where every user of the machine could read its password.
+    os.environ["MLFLOW_BACKEND_STORE_URI"] = store_uri
+    from rlops.tracking.client import Store, run_cli
+    from rlops.tracking.killed import mark_killed_runs
+
+    store = Store(store_uri)
+    with suppress(Exception):  # The runs can be shown all the same.
+        mark_killed_runs(store)
+    options = {
+        "host": HOST,
+        "port": port,
+        "workers": 1,
+        "artifacts-destination": artifacts.absolute().as_uri(),
+        "uvicorn-opts": "--log-level warning --timeout-graceful-shutdown 3",
+    }
+    run_cli(["server", *(f"--{name}={value}" for name, value in options.items())])
+
+
+if __name__ == "__main__":
+    serve(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

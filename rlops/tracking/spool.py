@@ -1,0 +1,151 @@
+"""The files through which a job hands events to its sender.
+
+    events-NNNNNNNN.jsonl   appended by the job; each is deleted once it is delivered
+    destination.json        the store, without credentials
+    run.json                the MLflow run
+    progress.json           how far delivery has come
+
+A session is one process's time with the run, from its `begin` event to its `end`.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from rlops.runs.folder import RunFolder, require_format, write_json
+
+FORMAT_VERSION = 1
+SEGMENT_BYTES = 256 * 1024
+
+Event = dict[str, Any]
+
+
+@dataclass
+class Progress:
+    segment: int = 0
+    offset: int = 0
+    begin: Event | None = None
+    """The event that opened the latest delivered session."""
+    end: Event | None = None
+    end_sent: bool = False
+    floors: dict[str, int] = field(default_factory=dict)
+    """The last step that earlier sessions gave each metric."""
+    uploads: list[str] = field(default_factory=list)
+    removals: list[str] = field(default_factory=list)
+
+    @property
+    def running(self) -> bool:
+        return self.begin is not None and self.end is None
+
+    @property
+    def is_unfinished(self) -> bool:
+        return self.begin is not None and bool(not self.end_sent or self.uploads or self.removals)
+
+
+class Spool:
+    def __init__(self, folder: RunFolder) -> None:
+        self.path = folder.spool
+        self.log = self.path / "sender.log"
+
+    def sender_lock(self) -> FileLock:
+        """Held by whoever delivers; a live job's sender holds it throughout."""
+        return FileLock(self.path / "sender.lock")
+
+    def uri(self) -> str | None:
+        return self._load("destination.json").get("uri")
+
+    def save_uri(self, uri: str) -> None:
+        self._save("destination.json", {"uri": uri})
+
+    def run(self) -> dict[str, str]:
+        """`run_id`, `experiment_id` and the `session` that last reached the run; empty before that."""
+        return self._load("run.json")
+
+    def save_run(self, run_id: str, experiment_id: str, session: str) -> None:
+        self._save("run.json", {"run_id": run_id, "experiment_id": experiment_id, "session": session})
+
+    def progress(self) -> Progress:
+        return Progress(**self._load("progress.json"))
+
+    def save_progress(self, progress: Progress) -> None:
+        self._save("progress.json", asdict(progress))
+        for number in self.segments():
+            if number < progress.segment:
+                self.segment(number).unlink(missing_ok=True)
+
+    def segment(self, number: int) -> Path:
+        return self.path / f"events-{number:08d}.jsonl"
+
+    def segments(self) -> list[int]:
+        return sorted(int(path.stem[7:]) for path in self.path.glob(f"events-{'[0-9]' * 8}.jsonl"))
+
+    def events(self, after: Progress) -> Iterator[tuple[Event, int, int]]:
+        """Each undelivered event, with the segment and offset that follow it."""
+        for number in self.segments():
+            if number < after.segment:
+                continue
+            with suppress(FileNotFoundError), self.segment(number).open("rb") as file:
+                file.seek(after.offset if number == after.segment else 0)
+                for line in file:
+                    if not line.endswith(b"\n"):
+                        break  # Still being written, or cut short by a kill.
+                    try:
+                        event = json.loads(line)
+                    except ValueError:
+                        continue  # A power cut can leave garbage.
+                    require_format(self.segment(number), event.get("format_version"), FORMAT_VERSION)
+                    yield event, number, file.tell()
+
+    def is_delivered(self) -> bool:
+        progress = self.progress()
+        return not progress.is_unfinished and not any(self.events(progress))
+
+    def open_session(self) -> Event | None:
+        """The `begin` event of the latest session, if that session has no `end`."""
+        progress = self.progress()
+        begin = progress.begin if progress.running else None
+        for event, _, _ in self.events(progress):
+            if event["kind"] in ("begin", "end"):
+                begin = event if event["kind"] == "begin" else None
+        return begin
+
+    def _load(self, name: str) -> dict[str, Any]:
+        try:
+            data = dict(json.loads((self.path / name).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+        require_format(self.path / name, data.pop("format_version", None), FORMAT_VERSION)
+        return data
+
+    def _save(self, name: str, data: dict[str, Any]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_json(self.path / name, {"format_version": FORMAT_VERSION, **data})
+
+
+class SpoolWriter:
+    """Appends events. What a full disk turns away waits in memory for the next try."""
+
+    def __init__(self, spool: Spool) -> None:
+        self._spool = spool
+        self._segment = max([spool.progress().segment, *spool.segments()]) + 1
+        self._size = 0
+        self._unwritten = bytearray()
+
+    @property
+    def is_behind(self) -> bool:
+        return bool(self._unwritten)
+
+    def append(self, event: Event) -> None:
+        self._unwritten += json.dumps({"format_version": FORMAT_VERSION, **event}).encode() + b"\n"
+        with suppress(OSError), self._spool.segment(self._segment).open("ab", buffering=0) as file:
+            while self._unwritten:
+                written = file.write(self._unwritten)
+                del self._unwritten[:written]
+                self._size += written
+        if self._size >= SEGMENT_BYTES and not self._unwritten:
+            self._segment, self._size = self._segment + 1, 0

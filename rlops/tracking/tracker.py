@@ -1,0 +1,153 @@
+"""What a job calls to be tracked. Nothing here waits for MLflow until `close`."""
+
+import os
+import shlex
+import sys
+import threading
+import time
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+from rlops.config.schema import TrackingConfig
+from rlops.runs.folder import RunFolder
+from rlops.tracking import names
+from rlops.tracking.destination import (
+    is_missing,
+    is_server,
+    resolve_uri,
+    without_credentials,
+)
+from rlops.tracking.owner import Owner
+from rlops.tracking.process import SenderProcess
+from rlops.tracking.spool import Spool, SpoolWriter
+
+
+def uri_for(folder: RunFolder, uri: str | None) -> str:
+    """As `resolve_uri`, except that a folder's own store, if it still exists, comes before the default."""
+    own = Spool(folder).uri()
+    if uri or os.environ.get("MLFLOW_TRACKING_URI") or not own or is_missing(own):
+        return resolve_uri(uri)
+    return own
+
+
+class Tracker:
+    def __init__(self, folder: RunFolder, config: TrackingConfig) -> None:
+        self._folder = RunFolder(folder.path.absolute())
+        self._config = config
+        self.uri = uri_for(folder, config.uri)
+        self._session = uuid.uuid4().hex
+        self._spool = Spool(self._folder)
+        self._writer = SpoolWriter(self._spool)
+        self._sender = SenderProcess(self._folder, self.uri, self._session)
+        self._lock = threading.RLock()
+        self._open = False
+        self._delivered = True
+        self._given_run_id: str | None = None
+        self._last_steps: dict[str, int] = {}
+
+    def begin(
+        self,
+        name: str,
+        params: Mapping[str, str],
+        tags: Mapping[str, str],
+        run_id: str | None = None,
+        resume_step: int | None = None,
+    ) -> None:
+        """Start a run, or continue `run_id`, or else the run that the folder already has."""
+        owner = Owner.this_process(self._folder.path)
+        tags = {**tags, **self._config.tags, names.HOST_TAG: owner.host, names.FOLDER_TAG: owner.folder}
+        tags[names.RESUMED_TAG] = str(resume_step or 0)
+        if self._config.parent_run_id:
+            tags["mlflow.parentRunId"] = self._config.parent_run_id
+        self._spool.save_uri(without_credentials(self.uri))
+        self._open, self._given_run_id = True, run_id
+        self._append(
+            "begin",
+            session=self._session,
+            owner=asdict(owner),
+            run_id=run_id,
+            experiment=self._config.experiment,
+            name=names.clean_text(name, names.KEY_LENGTH),
+            params=names.clean_pairs(params),
+            tags=names.clean_pairs(tags),
+        )
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
+        """A metric that was just given a value at this step keeps that one."""
+        step = int(step)
+        new = [key for key in metrics if self._last_steps.get(key) != step]
+        self._last_steps.update(dict.fromkeys(new, step))
+        self._append("metrics", step=step, metrics={names.clean_key(key): float(metrics[key]) for key in new})
+
+    def set_tags(self, tags: Mapping[str, str]) -> None:
+        self._append("tags", tags=names.clean_pairs(tags))
+
+    def log_artifact(self, path: Path) -> None:
+        """Mirror a file or folder of the run folder, as it is when the sender gets to it."""
+        self._append("upload", path=self._relative(path))
+
+    def remove_artifact(self, path: Path) -> None:
+        self._append("remove", path=self._relative(path))
+
+    @property
+    def run_id(self) -> str | None:
+        run = self._spool.run()
+        reached = run.get("session") == self._session
+        return run["run_id"] if reached else self._given_run_id or run.get("run_id")
+
+    def wait_for_run_id(self, timeout_s: float) -> str | None:
+        """Wait until the store has confirmed the id. After `timeout_s`, return what is known."""
+        deadline = time.monotonic() + timeout_s
+        while self._open and self._spool.run().get("session") != self._session:
+            if time.monotonic() >= deadline:
+                break
+            self._sender.keep_alive()
+            time.sleep(0.1)
+        return self.run_id
+
+    def close(self, status: Literal["finished", "failed", "stopped"]) -> bool:
+        """End the run. False, with a message that says what to do, if something is left to send."""
+        if self._open:
+            self._append("end", status=status)
+            self._open = False
+            self._delivered = self._sender.finish(status)
+            if self._writer.is_behind:
+                self._delivered = False
+                print("rlops: the disk is full, so MLflow lacks the last points.", file=sys.stderr)
+            elif not self._delivered:
+                print(self._how_to_send(), file=sys.stderr)
+        return self._delivered
+
+    def where(self) -> str:
+        run, uri = self._spool.run(), without_credentials(self.uri)
+        page = f"/#/experiments/{run['experiment_id']}/runs/{run['run_id']}" if run else ""
+        if is_server(uri):
+            return uri + page
+        command = "python -m rlops.tracking ui"
+        if "MLFLOW_TRACKING_URI" in os.environ or uri != resolve_uri(None):
+            command += " " + shlex.quote(f"uri={uri}")
+        return f"run `{command}`, then open http://127.0.0.1:5000{page}"
+
+    def _append(self, kind: str, **fields: Any) -> None:
+        with self._lock:
+            if not self._open:
+                raise RuntimeError("A tracker takes events only between begin() and close().")
+            self._writer.append({"kind": kind, "time": int(time.time() * 1000), **fields})
+            self._sender.keep_alive()
+
+    def _relative(self, path: Path) -> str:
+        return Path(path).resolve().relative_to(self._folder.path.resolve()).as_posix()
+
+    def _how_to_send(self) -> str:
+        last_words = "it did not answer in time"
+        with suppress(OSError, IndexError):
+            last_words = self._spool.log.read_text(errors="replace").splitlines()[-1]
+        return (
+            f"rlops: part of this run has not reached {without_credentials(self.uri)} ({last_words}).\n"
+            "It is kept in the run folder. Send it with:\n"
+            f"  python -m rlops.tracking send {shlex.quote(str(self._folder.path))}"
+        )
