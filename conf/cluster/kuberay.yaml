@@ -1,0 +1,23 @@
+defaults:
+  - _common
+  - _remote
+  - _self_
+
+name: kuberay  # a RayJob on Kubernetes
+context: null  # of the kubeconfig; null: the one from `make cluster-up`, else the current one
+namespace: rlops  # where the RayJob goes
+ray_cluster: null  # a standing RayCluster to run on; null: the job gets its own, sized for the plan
+image: rlops:0.1.0  # from `make image`, pushed where the cluster can pull it
+gpu_image: null  # for pods with a GPU; null: image with -cuda at its end
+pull_secrets: []  # names of image pull Secrets
+env_from: []  # names of Secrets whose entries become environment variables
+service_account: null  # of the job's pods; null: the namespace's default, with no token mounted
+pod_cpus: 4  # workers share pods of up to this many CPUs
+memory_gb_per_cpu: 2  # each pod gets 2 GiB more, for Ray itself
+node_selector: {}  # node labels, for every pod
+gpu_node_selector: {}  # more of them, for pods with a GPU
+tolerations: []  # such as [{key: spot, operator: Exists}]; the nvidia.com/gpu taint needs none
+queue: null  # a Kueue LocalQueue
+deadline_s: null  # Kubernetes ends the job after this long
+retries: 0  # each one gets a new Ray cluster, and continues from the last checkpoint in MLflow
+keep_s: 60  # how long the job's cluster outlives it; null: until you delete the RayJob
