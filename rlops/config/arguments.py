@@ -1,13 +1,14 @@
 """The `key=value` arguments of the small commands."""
 
+import os
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rlops.config.composition import is_group
 from rlops.config.hints import fields, hint_at, unknown_key
 from rlops.config.overrides import apply_override, parse_command_line
 from rlops.config.schema import Config
-from rlops.config.tree import Tree
+from rlops.config.tree import KeyPath, Tree, map_leaves
 from rlops.config.validation import validate
 from rlops.errors import Refusal
 
@@ -34,4 +35,8 @@ def parse_arguments(cls: type[T], args: Sequence[str]) -> tuple[T, list[str]]:
             leftovers.append(str(override))
         else:
             raise unknown_key(cls, (head,), own | main)
-    return validate(cls, data), leftovers
+    return validate(cls, map_leaves(_with_home, data)), leftovers
+
+
+def _with_home(_: KeyPath, value: Any) -> Any:
+    return os.path.expanduser(value) if isinstance(value, str) else value

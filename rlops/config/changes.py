@@ -36,9 +36,12 @@ def with_changes(saved: Tree, line: CommandLine) -> Tree:
 
 def _chosen(saved: Tree, choices: dict[str, str], line: CommandLine) -> tuple[Tree, Tree]:
     """The sections to replace, and what experiments and users' own files set on top of them."""
-    if all(lookup(saved, f"{group}.name") == option for group, option in choices.items()):
+    repeated = {
+        group: option for group, option in choices.items() if lookup(saved, f"{group}.name") == option
+    }
+    if repeated == choices:
         return {}, {}
-    fresh, unchosen = compose(choices, line.config_dirs), compose({})
+    fresh, unchosen = compose(choices, line.config_dirs), compose(repeated)
     names = {group: str(lookup(fresh, f"{group}.name")) for group in GROUPS}
     plain = compose(names)
     sections = {

@@ -3,6 +3,7 @@
 import copy
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from rlops.errors import Refusal, did_you_mean
 
 GROUPS = ("env", "parallel", "gpu", "algo", "policy", "tasks", "cluster")
 EXPERIMENT = "experiment"
+_NAME_KEYS = {f"{group}.name" for group in GROUPS}
 
 
 class _UserFolder(FileConfigSource):
@@ -64,8 +66,10 @@ def split_choices(line: CommandLine) -> tuple[dict[str, str], list[Override]]:
     """The option chosen in each group, and the overrides that set single keys."""
     choices, settings = {}, []
     for override in line.overrides:
-        if is_group(override.key, line.config_dirs):
-            choices[override.key] = _option(override, line.config_dirs)
+        # The name alone would leave the old choice's keys in place.
+        group = override.path[0] if override.key in _NAME_KEYS else override.key
+        if is_group(group, line.config_dirs):
+            choices[group] = _option(replace(override, key=group), line.config_dirs)
         else:
             settings.append(override)
     return {group: option for group, option in choices.items() if option}, settings
@@ -115,6 +119,12 @@ def _compose(overrides: list[str]) -> Tree:
         ) from None
     except RecursionError:
         raise Refusal("A config file's defaults list leads back to that file. Remove the entry.") from None
+    for group in GROUPS:
+        if isinstance(choice := tree.get(group), str):
+            raise Refusal(
+                f"A config file has `{group}: {choice}`. "
+                f"A choice goes in the file's defaults list, as `- override /{group}: {choice}`."
+            )
     return tree
 
 

@@ -5,6 +5,7 @@ import functools
 import types
 import typing
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal, Union
 
 from rlops.config.tree import KeyPath, dotted
@@ -22,19 +23,19 @@ def options(hint: Any) -> list[Any]:
 
 
 def kinds(hint: Any) -> set[Any]:
-    """As `options`, but list for list[int], str for a choice of words, and without None."""
+    """As `options`, but list for list[int], str for a word or a path, and without None."""
     found = {typing.get_origin(option) or option for option in options(hint)} - {types.NoneType}
-    return {str if kind is Literal else kind for kind in found}
+    return {str if kind in (Literal, Path) else kind for kind in found}
 
 
 @functools.cache
-def _fields(section: type) -> dict[str, Any]:
-    return typing.get_type_hints(section, include_extras=True)
+def _fields(option: Any) -> dict[str, Any]:
+    return typing.get_type_hints(option, include_extras=True) if dataclasses.is_dataclass(option) else {}
 
 
 def fields(hint: Any, data: Any = None) -> dict[str, Any]:
     """The keys of a section. Of several sections, the one that `data` names, else all of them."""
-    sections = [_fields(option) for option in options(hint) if dataclasses.is_dataclass(option)]
+    sections = [_fields(option) for option in options(hint)]
     name = data.get("name") if isinstance(data, dict) else None
     named = [keys for keys in sections if name in typing.get_args(keys.get("name"))]
     return {key: child for keys in named or sections for key, child in keys.items()}
@@ -68,7 +69,7 @@ def unknown_key(root: Any, path: KeyPath, siblings: dict[str, Any]) -> Refusal:
     if advice.startswith("Did you mean ") and path[:-1]:
         advice = advice.replace("mean ", f"mean {dotted(path[:-1])}.", 1)
     if path[:-1] == ("algo",):
-        advice += f" RLlib's other settings go in +algo.rllib.{path[-1]}."
+        advice += " RLlib's other settings are passed as +algo.rllib.NAME=VALUE."
     return Refusal(f"Unknown key {key}. {advice}")
 
 

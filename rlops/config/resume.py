@@ -10,7 +10,7 @@ from rlops.config.paths import require_target_files
 from rlops.config.policies import networks
 from rlops.config.schema import Config
 from rlops.config.secrets import MASK, redact_text
-from rlops.config.stored import ACTING_SECTIONS, load_saved_config, require_secrets
+from rlops.config.stored import ACTING_SECTIONS, UNSET_SECRET, load_saved_config, require_secrets
 from rlops.config.tree import lookup, setting
 from rlops.errors import Refusal
 
@@ -52,7 +52,7 @@ def config_for_resume(path: Path, overrides: Sequence[str] = ()) -> Config:
 
 def _with_tracking_credentials(config: Config) -> Config:
     uri = os.environ.get("MLFLOW_TRACKING_URI")
-    if uri and config.tracking.uri in (MASK, redact_text(uri)):
+    if uri and config.tracking.uri in (UNSET_SECRET, redact_text(uri)):
         return replace(config, tracking=replace(config.tracking, uri=uri))
     return config
 

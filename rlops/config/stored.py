@@ -24,6 +24,8 @@ FORMAT_VERSION = 1
 # What it takes to build a run's env and policies again.
 ACTING_SECTIONS = ("env", "tasks", "policy", "policies")
 
+UNSET_SECRET = f"{MASK} (its environment variable is not set)"
+
 _FLOAT, _PAIRS = "$float", "$pairs"
 _FROM_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 # A shorter secret could equal some variable by chance.
@@ -66,7 +68,8 @@ def _without_version(data: Tree, source: str) -> Tree:
         raise Refusal(f"{source} has no format_version, so it is not a config that rlops saved.")
     if version not in range(1, FORMAT_VERSION + 1):
         raise Refusal(
-            f"{source} has format_version {version}, and this rlops reads up to {FORMAT_VERSION}. Upgrade rlops."
+            f"{source} has format_version {version}, and this rlops reads up to {FORMAT_VERSION}. "
+            "Upgrade rlops."
         )
     return {name: value for name, value in data.items() if name != "format_version"}
 
@@ -130,19 +133,17 @@ def load_saved_config(
 
 def _mask_if_unset(_: KeyPath, value: Any) -> Any:
     variable = _FROM_VARIABLE.fullmatch(value) if isinstance(value, str) else None
-    return MASK if variable and variable[1] not in os.environ else value
+    return UNSET_SECRET if variable and variable[1] not in os.environ else value
 
 
 def require_secrets(config: Config, sections: Sequence[str]) -> None:
     tree = {name: value for name, value in asdict(config).items() if name in sections}
-    # Stars that the user typed stay as they are when they are swapped out and redacted again.
+    # Redacting puts a mask back where it was swapped out, but not stars that the user typed.
     swapped = map_leaves(lambda _, value: value.replace(MASK, "x") if isinstance(value, str) else value, tree)
     masked = [
         dotted(path)
         for (path, value), (_, again) in zip(leaves(tree), leaves(redact(swapped)), strict=True)
-        if isinstance(value, str)
-        and MASK in value
-        and (value == again or (value == MASK and path[-1] == "uri"))
+        if value == UNSET_SECRET or (value == again and MASK in str(value))
     ]
     if masked:
         raise Refusal(

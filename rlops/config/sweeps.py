@@ -1,13 +1,14 @@
 """Expand `-m seed=0,1,2 algo.lr=1e-4,3e-4` into one command line per job."""
 
 import itertools
+import json
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, Transformer
+from hydra.core.override_parser.types import Glob, QuotedString
 from hydra.errors import HydraException
 
 from rlops.config.composition import group_options, is_group
@@ -36,12 +37,20 @@ def expand_sweep(args: list[str]) -> list[list[str]] | None:
     return [[*line.dir_flags, *job] for job in itertools.product(*axes)]
 
 
+def _as_typed(value: Any) -> str:
+    if isinstance(value, QuotedString):
+        return value.with_quotes()
+    if isinstance(value, str):
+        return value.replace(",", "\\,")
+    return json.dumps(value, default=lambda quoted: quoted.text, ensure_ascii=False)
+
+
 def _values(override: Override, line: CommandLine) -> list[str]:
     values = split_commas(override.text)
     if len(values) > 1:
         values = [value.strip() for value in values]
     elif SWEEP_FUNCTION.fullmatch(override.text):
-        values = [str(value) for value in itertools.islice(_function_values(override, line), MAX_JOBS + 1)]
+        values = list(itertools.islice(_function_values(override, line), MAX_JOBS + 1))
     else:
         return values
     if not values or "" in values:
@@ -49,7 +58,7 @@ def _values(override: Override, line: CommandLine) -> list[str]:
     return values
 
 
-def _function_values(override: Override, line: CommandLine) -> Iterator[Any]:
+def _function_values(override: Override, line: CommandLine) -> Iterator[str]:
     shown = setting(override.key, override.text)
     try:
         sweep = OverridesParser.create().parse_override(f"key={override.text}")
@@ -58,7 +67,7 @@ def _function_values(override: Override, line: CommandLine) -> Iterator[Any]:
                 raise Refusal(f"{shown}: glob() chooses among a group's options. List the values as a,b,c.")
             yield from pattern.filter(group_options(override.key, line.config_dirs))
         else:
-            yield from sweep.sweep_iterator(Transformer.str)
+            yield from map(_as_typed, sweep.sweep_iterator())
     except HydraException:
         raise Refusal(
             f"{shown} is not a list of values. Use a,b,c, choice(a,b), range(start,stop,step) or glob(*)."

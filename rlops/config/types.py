@@ -1,7 +1,7 @@
 """The value types that config keys are declared with."""
 
 from itertools import pairwise
-from typing import Annotated, Any, TypeVar, dataclass_transform
+from typing import Annotated, Any, TypeVar, cast, dataclass_transform
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -13,7 +13,7 @@ T = TypeVar("T")
 def section(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass that checks its values and knows no other keys."""
     rules = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
-    return pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules)
+    return cast(type[T], pydantic.dataclasses.dataclass(cls, frozen=True, kw_only=True, config=rules))
 
 
 def _number(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """Turn plain data into a typed section, or refuse it by key."""
 
-import functools
 import math
 import re
 from typing import Any, TypeVar
@@ -44,16 +43,11 @@ def interpolate(tree: Tree) -> Tree:
     return resolved
 
 
-@functools.cache
-def adapter(section: type) -> pydantic.TypeAdapter[Any]:
-    return pydantic.TypeAdapter(section)
-
-
 def validate(section: type[T], data: Any, path: KeyPath = ()) -> T:
     """`path` is where the section sits, for messages."""
     data = _conform(section, section, data, path)
     try:
-        return adapter(section).validate_python(data)
+        return pydantic.TypeAdapter(section).validate_python(data)
     except pydantic.ValidationError as error:
         raise Refusal(_explain(error.errors(), data, path)) from None
 

@@ -15,6 +15,7 @@ from rlops.errors import Refusal
 _QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
 # Quotes count only around a whole item, so an apostrophe is just text.
 _TOKEN = re.compile(rf"(?:^|(?<=[\[{{(,:]))\s*(?:{_QUOTED})(?=\s*(?:[\]}}),:]|$))|\\,|.", re.DOTALL)
+_ESCAPE = re.compile(r"\\(?=[,= ])")
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
 
 
@@ -40,6 +41,8 @@ def parse_value(key: str, text: str, hint: Any) -> Any:
             f"{setting(key, text)}: the comma is ambiguous. For a list write {key}=[a,b]; for text, "
             f"\"{key}='a,b'\" with both kinds of quotes; for a number, 1000 or 0.5; for a sweep, add -m."
         )
+    if not text.strip() and not kinds(hint) & {str, Any}:
+        raise Refusal(f"{key}= has no value. Give one, or write {key}=null where that is allowed.")
     return _parse(key, text, hint, depth=0)
 
 
@@ -50,7 +53,7 @@ def _parse(key: str, text: str, hint: Any, depth: int) -> Any:
     if re.fullmatch(_QUOTED, bare, re.DOTALL):
         return _unquoted(bare)
     if kinds(hint) == {str}:
-        return None if bare in ("null", "") else text.replace("\\,", ",")
+        return None if bare in ("null", "") else _ESCAPE.sub("", text)
     if bare[:1] + bare[-1:] == "[]":
         return [_parse(key, item, item_hint(hint, list), depth + 1) for item in _items(bare)]
     if bare[:1] + bare[-1:] == "{}":
@@ -63,7 +66,7 @@ def _parse(key: str, text: str, hint: Any, depth: int) -> Any:
     if kinds(hint) == {list} and bare not in ("null", ""):
         return [_parse(key, text, item_hint(hint, list), depth + 1)]
     value = bare if bare in ("~", "") and hint is Any else scalar(bare)
-    return text.replace("\\,", ",") if isinstance(value, str) else value
+    return _ESCAPE.sub("", text) if isinstance(value, str) else value
 
 
 def _unquoted(text: str) -> str:

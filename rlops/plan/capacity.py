@@ -1,4 +1,4 @@
-"""The capacity of a cluster that the config describes."""
+"""What the config says about the capacity."""
 
 from rlops.config.schema import Config
 from rlops.errors import Refusal
@@ -18,3 +18,8 @@ def described_capacity(config: Config) -> Capacity | None:
             f"cluster.nodes may describe up to {MAX_NODES:,} nodes of up to {MAX_GPUS_PER_NODE} GPUs each."
         )
     return Capacity(tuple(Node(group.cpus, group.gpus) for group in groups for _ in range(group.count)))
+
+
+def is_one_machine(config: Config, capacity: Capacity) -> bool:
+    """There, processes may outnumber cores; a cluster would leave them waiting for ever."""
+    return config.cluster.name == "local" and not config.cluster.nodes and not capacity.elastic

@@ -29,7 +29,9 @@ def _networks(config: Config) -> Iterator[str]:
                 "recurrent state. Use algo=ppo or algo=appo, or policy=mlp."
             )
         if network.name == "cnn" and algo == "sac":
-            yield f"{choice} does not work with algo=sac: RLlib's SAC critics take only vectors. Use algo=ppo."
+            yield (
+                f"{choice} does not work with algo=sac: RLlib's SAC critics take only vectors. Use algo=ppo."
+            )
         if network.filters == []:
             yield f"{key}.filters=[] leaves no convolution. Give one or more, or use policy=mlp."
 
@@ -67,7 +69,7 @@ def _strategy(config: Config) -> Iterator[str]:
     if name == "serial":
         for key, better in (("workers", "workers"), ("envs_per_worker", "vector")):
             if (count := getattr(parallel, key) or 1) > 1:
-                yield f"parallel=serial steps one env, so parallel.{key}={count} cannot be. Use parallel={better}."
+                yield (f"parallel=serial steps one env, not parallel.{key}={count}. Use parallel={better}.")
     if name not in ENV_PROCESS_STRATEGIES:
         if parallel.env_processes is not None and name != "auto":
             yield (
@@ -96,19 +98,26 @@ def _strategy(config: Config) -> Iterator[str]:
 def _overlap(config: Config) -> Iterator[str]:
     parallel = config.parallel
     if parallel.overlap == "auto" and parallel.name != "auto":
-        yield f"parallel.overlap=auto needs parallel=auto to decide. With parallel={parallel.name}, say true or false."
+        yield (
+            f"parallel.overlap=auto needs parallel=auto to decide. With parallel={parallel.name}, say "
+            "true or false."
+        )
     if parallel.overlap is not True:
         return
     if parallel.name == "serial":
-        yield "parallel.overlap=true needs a second process, and parallel=serial has one. Use parallel=vector."
+        yield (
+            "parallel.overlap=true needs a second process, and parallel=serial has one. Use parallel=vector."
+        )
     if isinstance(config.algo, ReplayConfig):
         yield (
-            f"parallel.overlap=true does not work with algo={config.algo.name}, whose updates are tied to the "
+            f"parallel.overlap=true does not work with algo={config.algo.name}, whose updates are "
+            "tied to the "
             "steps sampled so far. Turn it off, or use algo=ppo or algo=appo."
         )
     if config.tasks.truncate:
         yield (
-            f"parallel.overlap=true does not work with tasks={config.tasks.name} and tasks.truncate=true: the "
+            f"parallel.overlap=true does not work with tasks={config.tasks.name} and "
+            "tasks.truncate=true: the "
             "next batch is under way when the task changes. Turn one of them off."
         )
 
@@ -132,10 +141,15 @@ def _gpus(config: Config) -> Iterator[str]:
         if share == "auto" or share == 0:
             continue
         if share < _FINEST_SHARE:
-            yield f"gpu.{role}={share:g} is too small to reserve. Use {_FINEST_SHARE} or more, or 0 for the CPU."
+            yield (
+                f"gpu.{role}={share:g} is too small to reserve. Use {_FINEST_SHARE} or more, or 0 for the "
+                "CPU."
+            )
         elif share > 1 and role != "env":
             more = "algo.num_learners" if role == "learner" else "parallel.workers"
-            yield f"gpu.{role}={share:g} is more than the one card it can use. For several GPUs, raise {more}."
+            yield (
+                f"gpu.{role}={share:g} is more than the one card it can use. For several GPUs, raise {more}."
+            )
         elif share > 1 and (share % 1 or share > 64):
             yield f"gpu.env={share:g} must be part of one card, or a whole number of cards up to 64."
 
@@ -157,7 +171,8 @@ def _stock_sampler(config: Config) -> Iterator[str]:
     if found := [name for name, conflict in conflicts.items() if conflict]:
         yield (
             f"sampler=rllib does not work with {', '.join(found)}: RLlib's stock runner steps only plain "
-            "single-agent envs, with parallel=serial, vector or workers. Leave those out, or use sampler=array."
+            "single-agent envs, with parallel=serial, vector or workers. Leave those out, or use "
+            "sampler=array."
         )
 
 
@@ -169,7 +184,10 @@ def _tasks(config: Config) -> Iterator[str]:
             yield f"{key} would be ignored with tasks=none. Choose a schedule, such as tasks=round_robin."
         return
     if not tasks.pool:
-        yield f"tasks={tasks.name} has an empty pool. Add tasks as +tasks.pool.NAME.PARAM=VALUE, or set tasks=none."
+        yield (
+            f"tasks={tasks.name} has an empty pool. Add tasks as +tasks.pool.NAME.PARAM=VALUE, or set "
+            "tasks=none."
+        )
         return
     for key in ("weights", "steps", "threshold"):
         by_task = getattr(tasks, key)
@@ -196,6 +214,8 @@ def _missing_per_task(config: Config, key: str) -> Iterator[str]:
 def _policies(config: Config) -> Iterator[str]:
     for name, entry in config.policies.items():
         if entry.load_policy is not None and entry.load is None:
-            yield f"policies.{name}.load_policy would be ignored. Set policies.{name}.load to the run it is in."
+            yield (
+                f"policies.{name}.load_policy would be ignored. Set policies.{name}.load to the run it is in."
+            )
         if entry.agents == []:
             yield f"policies.{name}.agents=[] matches no agent. Give patterns, such as [red_*]."

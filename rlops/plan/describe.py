@@ -79,7 +79,10 @@ def _model(config: Config, plan: Plan) -> Iterator[str]:
     elif has_model(config):
         owner = "env process" if plan.env_processes else "worker"
         evaluation = "" if config.evaluation.every_steps is None else ", and one for evaluation"
-        yield f"{plan.model_copies} {'copy' if plan.model_copies == 1 else 'copies'}: one per {owner}{evaluation}"
+        yield (
+            f"{plan.model_copies} {'copy' if plan.model_copies == 1 else 'copies'}: one per "
+            f"{owner}{evaluation}"
+        )
 
 
 def _batch(config: Config, plan: Plan) -> Iterator[str]:

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
 
+from rlops.config.builtin import group_defaults
 from rlops.config.schema import Config
 from rlops.errors import Refusal
+from rlops.plan.capacity import is_one_machine
 from rlops.plan.combinations import check_combinations
 from rlops.plan.gpus import ROLES, gpu_shares, is_reservable
 from rlops.plan.layout import Layout, make_layout
@@ -25,11 +27,6 @@ class Placement:
     shares: Shares
     processes: Processes
     fits: bool
-
-
-def is_one_machine(config: Config, capacity: Capacity) -> bool:
-    """There, processes may outnumber cores; a cluster would leave them waiting for ever."""
-    return config.cluster.name == "local" and not config.cluster.nodes and not capacity.elastic
 
 
 def place(config: Config, capacity: Capacity) -> Placement:
@@ -71,7 +68,7 @@ def _shortage(config: Config, placement: Placement, capacity: Capacity) -> str:
     need, supply = sum(count * each for count, each in parts.values()), getattr(capacity, resource)
     detail = ", ".join(f"{counted(count, role)} x {each:g}" for role, (count, each) in parts.items() if each)
     place = "this machine" if is_one_machine(config, capacity) else "the cluster"
-    cause = "" if gpus_fit else f" with gpu={config.gpu.name}"
+    cause = "" if gpus_fit or config.gpu.name == "none" else f" with gpu={config.gpu.name}"
     text = f"The plan needs {counted(need, unit)}{cause} ({detail}), and {place} has {supply:g}."
     if need > supply:
         return text
@@ -84,7 +81,8 @@ def _shortage(config: Config, placement: Placement, capacity: Capacity) -> str:
 
 def _remedy(config: Config, capacity: Capacity) -> str:
     steps = list(_concessions(config))
-    no_gpu = {"gpu": "none"}
+    # A share given as a key would outlast gpu=none.
+    no_gpu = {"gpu": "none"} | {f"gpu.{role}": 0 for role in _given_shares(config)}
     for last_resort in ({}, no_gpu):
         usable = [step for step in steps if not (last_resort and next(iter(step)).startswith("gpu."))]
         for count in range(len(usable) + 1):
@@ -96,11 +94,17 @@ def _remedy(config: Config, capacity: Capacity) -> str:
     return "Add nodes, or use parallel=vector with algo.num_learners=0 and env.model.host=worker."
 
 
+def _given_shares(config: Config) -> list[str]:
+    """The roles whose share is not the one that the `gpu` choice comes with."""
+    usual = group_defaults("gpu", config.gpu.name)
+    return [role for role in ROLES if getattr(config.gpu, role) not in (0, usual[role])]
+
+
 def _concessions(config: Config) -> Iterator[Changes]:
     """Ways to ask for less, the mildest first."""
     parallel, learners = config.parallel, config.algo.num_learners
-    if fixed := [role for role in ROLES if getattr(config.gpu, role) not in (0, "auto")]:
-        yield {f"gpu.{role}": "auto" for role in fixed}
+    if given := _given_shares(config):
+        yield {f"gpu.{role}": "auto" for role in given}
     if (parallel.threads or 1) > 1:
         yield {"parallel.threads": 1}
     if parallel.workers != 1:
@@ -116,11 +120,16 @@ def _raised(config: Config, changes: Changes, capacity: Capacity) -> Changes:
     for key in ("parallel.workers", "parallel.env_processes", "algo.num_learners", "parallel.threads"):
         section, name = key.split(".")
         if key in changes:
-            counts = range(1, getattr(getattr(config, section), name) or 1)
-            tried = dict(changes)
-            most = bisect_left(counts, True, key=lambda n: not _works(config, tried | {key: n}, capacity))
-            changes = changes | {key: max(1, most)}
+            asked = getattr(getattr(config, section), name) or 1
+            changes = changes | {key: _most_below(asked, key, config, changes, capacity)}
     return changes
+
+
+def _most_below(asked: int, key: str, config: Config, changes: Changes, capacity: Capacity) -> int:
+    counts = range(2, asked)
+    return 1 + bisect_left(
+        counts, True, key=lambda count: not _works(config, changes | {key: count}, capacity)
+    )
 
 
 def _works(config: Config, changes: Changes, capacity: Capacity) -> bool:

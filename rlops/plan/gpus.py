@@ -4,6 +4,7 @@ from bisect import bisect_left
 from dataclasses import replace
 
 from rlops.config.schema import Config
+from rlops.plan.capacity import is_one_machine
 from rlops.plan.layout import Layout
 from rlops.plan.model import Capacity
 from rlops.plan.packing import WHOLE, fits, units
@@ -51,7 +52,13 @@ def _has_use_for_gpu(role: str, config: Config, layout: Layout, capacity: Capaci
 def _largest_even(
     config: Config, layout: Layout, capacity: Capacity | None, given: Shares, roles: list[str]
 ) -> Shares | None:
-    most_given = max(1, *list_processes(config, layout, given).gpus_of_each)
+    """Without a capacity, only the one card that a process can use is a bound."""
+    without = list_processes(config, layout, given)
+    most_given = max(1, *without.gpus_of_each)
+    nodes = capacity.nodes if capacity else ()
+    # A node's cores can bound how many shares it takes. If cores are short anyway, that is said later.
+    on_cluster = capacity is not None and not is_one_machine(config, capacity)
+    count_cpus = on_cluster and fits(without.driver, without.demands, nodes)
 
     def shares_at(step: int) -> Shares:
         even = dict.fromkeys(roles, step / _STEPS)
@@ -63,7 +70,7 @@ def _largest_even(
         processes = list_processes(config, layout, shares_at(step))
         if max(processes.gpus_of_each) > most_given or not is_reservable(processes):
             return True
-        return bool(capacity and not fits(processes.driver, processes.demands, capacity.nodes, False))
+        return capacity is not None and not fits(processes.driver, processes.demands, nodes, count_cpus)
 
     largest = bisect_left(range(1, _STEPS + 1), True, key=too_much)
     return shares_at(largest) if largest else None

@@ -66,6 +66,7 @@ def check_memory(config: Config, plan: Plan, capacity: Capacity, one_machine: bo
         needs["algo.replay_capacity"] = kept * _BYTES_PER_STEP
     if (need := sum(needs.values())) > sum(memories):
         raise Refusal(
-            f"The plan needs at least {need / 1e9:.1f} GB of memory, and there is {sum(memories) / 1e9:.1f} GB. "
+            f"The plan needs at least {need / 1e9:.1f} GB of memory, and there is "
+            f"{sum(memories) / 1e9:.1f} GB. "
             f"Most of it is for {max(needs, key=needs.__getitem__)}: lower that."
         )

@@ -6,8 +6,9 @@ from dataclasses import replace
 from rlops.config.algos import OnPolicyConfig
 from rlops.config.policies import networks
 from rlops.config.schema import Config
+from rlops.plan.capacity import is_one_machine
 from rlops.plan.combinations import check_combinations
-from rlops.plan.fitting import Placement, is_one_machine, place
+from rlops.plan.fitting import Placement, place
 from rlops.plan.layout import Layout
 from rlops.plan.limits import check_counts, check_memory
 from rlops.plan.model import Capacity, Plan
@@ -97,7 +98,8 @@ def _batch_warnings(config: Config, plan: Plan) -> Iterator[str]:
     shortest = min(plan.fragment_lengths)
     if isinstance(config.algo, OnPolicyConfig) and shortest < SHORT_FRAGMENT:
         yield (
-            f"Each slot takes only {counted(shortest, 'step')} per batch, so advantages rest mostly on the value "
+            f"Each slot takes only {counted(shortest, 'step')} per batch, so advantages rest mostly "
+            "on the value "
             f"function. Use fewer slots, or set {key}={plan.slots * SHORT_FRAGMENT}."
         )
 
@@ -110,7 +112,8 @@ def _resource_warnings(config: Config, plan: Plan, placement: Placement, capacit
         )
     if capacity.elastic and capacity.nodes and not placement.fits:
         yield (
-            f"The cluster's {counted(capacity.cpus, 'CPU')} and {counted(capacity.gpus, 'GPU')} cannot hold the "
+            f"The cluster's {counted(capacity.cpus, 'CPU')} and {counted(capacity.gpus, 'GPU')} "
+            "cannot hold the "
             f"plan yet. The job waits for more nodes, up to cluster.wait_s={config.cluster.wait_s:g}."
         )
     if config.gpu.name == "auto" and config.gpu.learner == "auto" and capacity.gpus and not plan.learner_gpu:
