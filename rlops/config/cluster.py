@@ -1,9 +1,9 @@
 """The keys of the `cluster` group. conf/cluster/ holds their defaults and meanings."""
 
 from dataclasses import field
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from rlops.config.types import Count, NonNegative, Positive, Whole, section
 
@@ -19,9 +19,14 @@ class NodeConfig:
     count: Count = 1
 
 
+def _no_address(value: Any) -> None:
+    if value is not None:
+        raise ValueError("it is read only by cluster=ray, so remove it or choose that")
+
+
 @section
 class _Common:
-    address: str | None
+    address: Annotated[str | None, BeforeValidator(_no_address)]
     nodes: list[NodeConfig]
     wait_s: NonNegative
     max_jobs: Count | None = None
@@ -46,6 +51,7 @@ class RemoteCluster(_Common):
 @section
 class RayCluster(RemoteCluster):
     name: Literal["ray"]
+    address: str | None
     autoscaling: bool | Literal["auto"] = "auto"
 
 
