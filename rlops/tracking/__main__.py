@@ -5,27 +5,20 @@ python -m rlops.tracking send RUN_FOLDER [uri=STORE]
 """
 
 import os
-import socket
-import threading
-import time
 from pathlib import Path
 
 from filelock import Timeout
 
 from rlops.errors import Refusal, did_you_mean, run_command
 from rlops.runs.folder import RunFolder
-from rlops.tracking import server
 from rlops.tracking.destination import (
-    artifact_root,
-    check_destination,
-    is_missing,
-    is_server,
     resolve_uri,
     with_known_credentials,
     without_credentials,
 )
 from rlops.tracking.fetch import connected, run_id_of, uri_of
 from rlops.tracking.spool import Spool
+from rlops.tracking.ui import show
 
 
 def main(args: list[str]) -> int:
@@ -42,18 +35,6 @@ def main(args: list[str]) -> int:
     else:
         raise Refusal(f"{args[0]} is not a tracking command. {did_you_mean(args[0], ['ui', 'send'])}")
     return 0
-
-
-def show(uri: str, port: int) -> None:
-    check_destination(uri)
-    shown = without_credentials(uri)
-    if is_server(uri):
-        print(f"These runs are on a server, which has its own UI: {shown}")
-        return
-    _require_free(port)
-    print(f"Starting MLflow on {shown}{', which has no runs yet' if is_missing(uri) else ''}.", flush=True)
-    threading.Thread(target=_announce, args=[port], daemon=True).start()
-    server.serve(uri, artifact_root(uri), port)
 
 
 def send(folder: RunFolder, uri: str | None) -> None:
@@ -95,25 +76,6 @@ def _port(text: str) -> int:
     if not (text.isdecimal() and len(text) <= 5 and 1 <= int(text) <= 65535):
         raise Refusal(f"port={text}: give a number from 1 to 65535.")
     return int(text)
-
-
-def _require_free(port: int) -> None:
-    try:
-        socket.create_server((server.HOST, port)).close()
-    except OSError as error:
-        raise Refusal(
-            f"port={port} cannot be used ({os.strerror(error.errno or 0)}). If the UI is already running, "
-            f"open http://{server.HOST}:{port}; else choose another, such as port={port % 65535 + 1}."
-        ) from None
-
-
-def _announce(port: int) -> None:
-    while True:
-        with socket.socket() as probe:
-            if probe.connect_ex((server.HOST, port)) == 0:
-                print(f"MLflow is at http://{server.HOST}:{port} (Ctrl-C stops it)", flush=True)
-                return
-        time.sleep(0.25)
 
 
 if __name__ == "__main__":

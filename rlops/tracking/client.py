@@ -80,14 +80,16 @@ class Store:
         experiment = self.client.get_experiment_by_name(name)
         return experiment and experiment.experiment_id
 
+    def experiment_ids(self) -> list[str]:
+        return [each.experiment_id for each in self.client.search_experiments()]
+
     def ensure_experiment(self, name: str) -> str:
         if found := self.experiment_id(name):
             return found
         chooses_itself = is_server(self.uri) or self.uri.startswith("databricks")
         try:
-            return self.client.create_experiment(
-                name, None if chooses_itself else artifact_root(self.uri).as_uri()
-            )
+            location = None if chooses_itself else artifact_root(self.uri).as_uri()
+            return self.client.create_experiment(name, location)
         except MlflowException:
             if found := self.experiment_id(name):  # Another launch was faster.
                 return found

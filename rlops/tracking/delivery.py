@@ -33,6 +33,10 @@ class Delivery:
         self._taken_over_at: int | None = None
         """Set if another folder has continued the run: the step from which the run is that one's."""
 
+    @property
+    def has_run(self) -> bool:
+        return self._run is not None
+
     def flush(self, session: str | None = None, status: str | None = None) -> None:
         """Deliver all there is. With `status`, `session` is over, even if it has spooled no `end`."""
         if self._run is None and self._progress.begin and self._progress.is_unfinished:
@@ -50,8 +54,6 @@ class Delivery:
 
     def send_samples(self, samples: Sequence[Sample]) -> None:
         """System metrics, by seconds since the run began, so that a resumed run repeats no step."""
-        if self._run is None:
-            return
         points = [
             (key, value, time_ms, max(0, time_ms - self._run.info.start_time) // 1000)
             for time_ms, values in samples
@@ -121,12 +123,15 @@ class Delivery:
         progress = self._progress
         if self._taken_over_at is not None:
             progress.uploads, progress.removals = [], []
+        has_new_checkpoint = False
         for path in list(progress.uploads):
-            mirror.upload(self._store.artifacts(self._run), self._folder, path)
+            whole = mirror.upload(self._store.artifacts(self._run), self._folder, path)
+            has_new_checkpoint |= whole and (self._folder.path / path).parent == self._folder.checkpoints
             progress.uploads.remove(path)
             self._save()
-        # An old checkpoint goes only when every newer one has arrived.
-        if any(event["kind"] == "upload" for event, _, _ in self._spool.events(progress)):
+        # An old checkpoint may be the store's only one until a newer one has arrived.
+        waiting = (event for event, _, _ in self._spool.events(progress) if event["kind"] == "upload")
+        if not has_new_checkpoint and any(waiting):
             return
         for path in list(progress.removals):
             self._store.artifacts(self._run).delete_artifacts(path)

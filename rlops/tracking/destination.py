@@ -63,6 +63,12 @@ def artifact_root(uri: str) -> Path:
     return (sqlite_path(uri).parent if is_local(uri) else RUNS_ROOT.absolute()) / "mlflow-artifacts"
 
 
+def runs_page(experiment_id: str, run_id: str | None = None) -> str:
+    """The path of a page of MLflow's UI, which would otherwise open on language-model traces."""
+    run = f"/{run_id}" if run_id else ""
+    return f"/#/experiments/{experiment_id}/runs{run}?workflowType=machine_learning"
+
+
 def without_credentials(uri: str) -> str:
     """`uri` as it may be stored and shown. It still works with credentials from the environment."""
     scheme, mark, rest = uri.partition("://")
@@ -90,6 +96,8 @@ def scrub(text: str, uri: str) -> str:
 
 def check_destination(uri: str, experiment: str | None = None) -> None:
     """Refuse an address that cannot work now, or an experiment that was deleted there."""
+    if experiment is not None and not 0 < len(experiment) <= 500:
+        raise Refusal(f"tracking.experiment={experiment[:40]}: give a name of 1 to 500 characters.")
     if problem := _problem(uri, experiment):
         raise Refusal(f"tracking.uri={without_credentials(uri)}: {scrub(problem, uri)}")
 

@@ -43,8 +43,8 @@ def mark_if_killed(store: Store, run: Run) -> None:
 
 def mark_killed_runs(store: Store) -> None:
     """Look at every running run that was started on this host."""
-    experiment_ids = [each.experiment_id for each in store.client.search_experiments()]
-    for run in list(store.search(experiment_ids, {names.HOST_TAG: socket.gethostname()}, "RUNNING")):
+    here = {names.HOST_TAG: socket.gethostname()}
+    for run in list(store.search(store.experiment_ids(), here, "RUNNING")):
         # One that cannot be marked now, such as another user's, must not keep the rest from it.
         with suppress(Exception):
             mark_if_killed(store, run)

@@ -11,8 +11,8 @@ from rlops.tracking.client import ArtifactRepository
 _GROWING = (".jsonl", ".log")
 
 
-def upload(artifacts: ArtifactRepository, folder: RunFolder, relative: str) -> None:
-    """Send a file or a folder. One that has been pruned meanwhile is passed over."""
+def upload(artifacts: ArtifactRepository, folder: RunFolder, relative: str) -> bool:
+    """Send a file or a folder. False if it has been pruned meanwhile."""
     source = folder.path / relative
     try:
         files = [source] if source.is_file() else _files_in(source, folder)
@@ -21,6 +21,7 @@ def upload(artifacts: ArtifactRepository, folder: RunFolder, relative: str) -> N
     except Exception:
         if source.exists():
             raise
+    return source.exists()
 
 
 def _files_in(source: Path, folder: RunFolder) -> list[Path]:

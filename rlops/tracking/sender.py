@@ -4,6 +4,7 @@ The store comes in MLFLOW_TRACKING_URI, which keeps its credentials off the comm
 last word, its status, comes on standard input. The exit code is 0 if everything was delivered.
 """
 
+import gc
 import os
 import select
 import signal
@@ -97,15 +98,20 @@ class Sender:
         return True
 
     def _deliver(self, end: str | None) -> None:
-        # Imported late, so that the job is already watched during the seconds this takes.
-        from rlops.tracking.client import Store
+        self._store = self._store or _connect(self._uri)
         from rlops.tracking.delivery import Delivery
 
-        self._store = self._store or Store(self._uri)
         self._delivery = self._delivery or Delivery(self._folder, self._store)
-        self._delivery.flush(self._session, end)
+        try:
+            self._delivery.flush(self._session, end)
+        finally:
+            # Even when only the artifact store is failing.
+            if self._delivery.has_run:
+                self._send_samples(self._delivery)
+
+    def _send_samples(self, delivery: "Delivery") -> None:
         samples = list(self._job.samples)
-        self._delivery.send_samples(samples)
+        delivery.send_samples(samples)
         for _ in samples:
             self._job.samples.popleft()
 
@@ -120,6 +126,19 @@ class Sender:
     def _log(self, message: str) -> None:
         with suppress(OSError):
             print(time.strftime("%F %T"), scrub(message, self._uri)[:600], flush=True)
+
+
+def _connect(uri: str) -> "Store":
+    """MLflow is imported this late so that the job is already watched during the seconds that takes."""
+    gc.disable()  # Collections that find nothing would be a quarter of the cost.
+    try:
+        from rlops.tracking.client import Store
+
+        store = Store(uri)
+        gc.freeze()
+        return store
+    finally:
+        gc.enable()
 
 
 def main(folder: RunFolder, session: str, job_pid: int) -> int:

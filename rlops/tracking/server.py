@@ -5,7 +5,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from rlops.tracking.destination import QUIET_ENVIRONMENT
+from rlops.tracking.destination import with_known_credentials
 
 HOST = "127.0.0.1"
 
@@ -17,11 +17,11 @@ def server_command(store_uri: str, artifacts: Path, port: int) -> list[str]:
 
 def serve(store_uri: str, artifacts: Path, port: int) -> None:
     """Create the store if need be, mark its killed runs, and serve it until a signal comes."""
-    # MLflow's job runner is several more processes, for features that rlops does not use.
-    os.environ.update(QUIET_ENVIRONMENT, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false")
+    # The job runner is several more processes, and rlops uses neither it nor the gateway.
+    os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_ENABLE_AI_GATEWAY="false")
     # Not an argument, where every user of the machine could read its password.
     os.environ["MLFLOW_BACKEND_STORE_URI"] = store_uri
-    from rlops.tracking.client import Store, run_cli
+    from rlops.tracking.client import Store, run_cli  # Also turns telemetry off.
     from rlops.tracking.killed import mark_killed_runs
 
     store = Store(store_uri)
@@ -38,4 +38,4 @@ def serve(store_uri: str, artifacts: Path, port: int) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
+    serve(with_known_credentials(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

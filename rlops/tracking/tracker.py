@@ -19,6 +19,7 @@ from rlops.tracking.destination import (
     is_missing,
     is_server,
     resolve_uri,
+    runs_page,
     without_credentials,
 )
 from rlops.tracking.owner import Owner
@@ -60,7 +61,8 @@ class Tracker:
         """Start a run, or continue `run_id`, or else the run that the folder already has."""
         owner = Owner.this_process(self._folder.path)
         tags = {**tags, **self._config.tags, names.HOST_TAG: owner.host, names.FOLDER_TAG: owner.folder}
-        tags[names.RESUMED_TAG] = str(resume_step or 0)
+        if run_id or resume_step is not None:
+            tags[names.RESUMED_TAG] = str(resume_step or 0)
         if self._config.parent_run_id:
             tags["mlflow.parentRunId"] = self._config.parent_run_id
         self._spool.save_uri(without_credentials(self.uri))
@@ -124,7 +126,7 @@ class Tracker:
 
     def where(self) -> str:
         run, uri = self._spool.run(), without_credentials(self.uri)
-        page = f"/#/experiments/{run['experiment_id']}/runs/{run['run_id']}" if run else ""
+        page = runs_page(run["experiment_id"], run["run_id"]) if run else ""
         if is_server(uri):
             return uri + page
         command = "python -m rlops.tracking ui"

@@ -1,13 +1,15 @@
 """A real store, with delivery run in this process so that a fault can be placed exactly."""
 
+import errno
 import math
 import shutil
 
 import pytest
 
 from rlops.runs.folder import RunFolder
-from rlops.tracking import spool
+from rlops.tracking import mirror, spool
 from rlops.tracking.client import Store
+from rlops.tracking.delivery import Delivery
 from rlops.tracking.fetch import download_run, run_id_of
 from rlops.tracking.names import clean_key
 from tests.tracking.jobs import begun, deliver, log_steps, save_checkpoint
@@ -174,3 +176,31 @@ def test_a_delivered_spool_stays_small(folder, uri, monkeypatch):
         deliver(folder, uri)
         assert sum(path.stat().st_size for path in folder.spool.iterdir()) < 6000
     assert len(history(uri, tracker.run_id, "return")) == 1500
+
+
+def test_a_status_that_a_full_disk_kept_out_of_the_spool_still_arrives(folder, uri, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    log_steps(begun(folder, uri), [1])
+    monkeypatch.setattr(spool, "write_json", full)
+    Delivery(folder, Store(uri)).flush(spool.Spool(folder).open_session()["session"], "failed")
+    (run,) = client_for(uri).search_runs(["1"])
+    assert (run.info.status, run.data.metrics) == ("FAILED", {"return": 1})
+
+
+def test_old_checkpoints_go_even_when_uploads_never_catch_up(folder, uri, monkeypatch):
+    tracker = begun(folder, uri)
+    tracker.log_artifact(old := save_checkpoint(folder, 1))
+    deliver(folder, uri)
+    tracker.log_artifact(save_checkpoint(folder, 2))
+    tracker.remove_artifact(old)
+    real = mirror.upload
+
+    def overtaken(*args):
+        tracker.log_artifact(save_checkpoint(folder, 3))
+        return real(*args)
+
+    monkeypatch.setattr(mirror, "upload", overtaken)
+    deliver(folder, uri)
+    assert artifacts(folder, uri, "checkpoints") == ["checkpoints/step-000000000002"]

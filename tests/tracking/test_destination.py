@@ -45,6 +45,8 @@ def test_odd_characters_in_a_path_name_the_same_file_to_mlflow(tmp_path):
     assert sqlite_path(uri).parent.name == "é 100%20?"
     client_for(uri).delete_experiment(client_for(uri).create_experiment("old"))
     check_destination(uri, "new")
+    with pytest.raises(Refusal, match="1 to 500 characters"):
+        check_destination(uri, "")
     with pytest.raises(Refusal, match="experiment=old was deleted"):
         check_destination(uri, "old")
 

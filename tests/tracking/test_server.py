@@ -53,7 +53,7 @@ def test_every_point_arrives_once_through_an_outage(folder, tmp_path, monkeypatc
         assert history(server.uri, run_id, "return") == [(step, 1) for step in range(3100)]
         run = client_for(server.uri).get_run(run_id)
         assert run.info.status == "FINISHED"
-        assert tracker.where() == f"{server.uri}/#/experiments/1/runs/{run_id}"
+        assert tracker.where().startswith(f"{server.uri}/#/experiments/1/runs/{run_id}?")
         written = [path.read_text() for path in folder.spool.iterdir()]
         assert "hunter2" not in str([written, run.data.params, run.data.tags])
 
@@ -79,8 +79,9 @@ def test_the_ui_is_quiet_light_on_loopback_and_ends_on_ctrl_c(folder, uri):
     loud = {name: value for name, value in os.environ.items() if name not in QUIET_ENVIRONMENT}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=loud, process_group=0) as ui:
         try:
-            assert any(address in line for line in ui.stdout)
-            (worker,) = psutil.Process(ui.pid).children(recursive=True)
+            assert any(f"{address}/#/experiments/1/runs?" in line for line in ui.stdout)
+            (server,) = psutil.Process(ui.pid).children()
+            (worker,) = server.children(recursive=True)
             assert QUIET_ENVIRONMENT.items() <= worker.environ().items()
             assert {each.laddr.ip for each in worker.net_connections()} == {"127.0.0.1"}
             assert client_for(address).get_run(run_id_of(folder)).info.status == "KILLED"
@@ -89,7 +90,7 @@ def test_the_ui_is_quiet_light_on_loopback_and_ends_on_ctrl_c(folder, uri):
         finally:
             os.killpg(ui.pid, signal.SIGINT)
         assert ui.wait(60) == 0
-        assert is_gone(worker)
+        assert is_gone(server) and is_gone(worker)
 
 
 @pytest.mark.parametrize(

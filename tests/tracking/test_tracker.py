@@ -45,7 +45,7 @@ def test_a_run_arrives_whole_through_a_killed_sender(folder, uri, tmp_path, monk
     assert history(uri, run_id, "return") == [(step, 1) for step in range(3000)]
     assert [each.path for each in client.list_artifacts(run_id)] == ["config.yaml"]
     assert f"uri={uri}" in tracker.where()
-    assert tracker.where().endswith(run_id)
+    assert run_id in tracker.where()
     assert client.get_run(run_id_of(abandoned)).info.status == "KILLED"
 
 
