@@ -17,7 +17,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rlops.config.builtin import CONF_DIR
+from rlops.config.hints import child_hint, fields
 from rlops.config.overrides import CommandLine, Override
+from rlops.config.schema import Config
 from rlops.config.secrets import redact_text
 from rlops.config.tree import Tree
 from rlops.config.values import parse_value
@@ -41,12 +43,24 @@ class _UserFolder(FileConfigSource):
         text = read_text(path)
         try:
             header = self._get_header_dict(text)
-            config = OmegaConf.create(parse_yaml(text, path))
+            config = OmegaConf.create(_settings(text, path))
         except (ValueError, OmegaConfBaseException) as error:
             raise Refusal(f"{path}: {_first_lines(error)}") from None
         if config_path.startswith(f"{EXPERIMENT}/"):
             header["package"] = header["package"] or "_global_"
         return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
+
+
+def _settings(text: str, path: Path) -> Tree:
+    data = parse_yaml(text, path)
+    if not data:
+        raise Refusal(f"{path} is empty. Put settings in it, or leave it out.")
+    # A heading whose keys are all commented out would otherwise erase its whole section.
+    return {
+        name: value
+        for name, value in data.items()
+        if value is not None or not fields(child_hint(Config, name))
+    }
 
 
 def group_options(group: str, config_dirs: Sequence[Path] = ()) -> list[str]:

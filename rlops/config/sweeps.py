@@ -3,18 +3,20 @@
 import itertools
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob, QuotedString
+from hydra.core.override_parser.types import Glob, Quote, QuotedString
 from hydra.errors import HydraException
 
 from rlops.config.composition import group_options, is_group
 from rlops.config.overrides import SWEEP_FLAGS, SWEEP_FUNCTION, CommandLine, Override, parse_command_line
 from rlops.config.tree import setting
 from rlops.config.values import split_commas
+from rlops.config.yaml_files import scalar
 from rlops.errors import Refusal
 
 MAX_JOBS = 1000
@@ -38,11 +40,10 @@ def expand_sweep(args: list[str]) -> list[list[str]] | None:
 
 
 def _as_typed(value: Any) -> str:
-    if isinstance(value, QuotedString):
-        return value.with_quotes()
     if isinstance(value, str):
-        return value.replace(",", "\\,")
-    return json.dumps(value, default=lambda quoted: quoted.text, ensure_ascii=False)
+        plain = re.fullmatch(r"[\w./-]+", value) and scalar(value) is value
+        return value if plain else QuotedString(value, Quote.single).with_quotes()
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _values(override: Override, line: CommandLine) -> list[str]:

@@ -14,7 +14,6 @@ from rlops.plan.combinations import check_combinations
 from rlops.plan.gpus import ROLES, gpu_shares, is_reservable
 from rlops.plan.layout import Layout, make_layout
 from rlops.plan.model import Capacity
-from rlops.plan.packing import fits
 from rlops.plan.processes import Processes, Shares, list_processes
 from rlops.plan.traits import counted
 
@@ -38,6 +37,12 @@ def place(config: Config, capacity: Capacity) -> Placement:
         )
     if not placement.fits and not capacity.elastic:
         raise Refusal(f"{_shortage(config, placement, capacity)} {_remedy(config, capacity)}")
+    if capacity.nodes and placement.processes.driver.gpus > capacity.nodes[0].gpus:
+        raise Refusal(
+            f"The driver needs {counted(placement.processes.driver.gpus, 'GPU')}, and its node has "
+            f"{capacity.nodes[0].gpus}. New nodes would not help: move its work to them, with "
+            "algo.num_learners=1 for learning and parallel=workers for sampling."
+        )
     return placement
 
 
@@ -49,7 +54,7 @@ def _best_placement(config: Config, capacity: Capacity) -> Placement:
         shares = gpu_shares(config, layout, capacity)
         processes = list_processes(config, layout, shares)
         count_cpus = not is_one_machine(config, capacity)
-        fitting = fits(processes.driver, processes.demands, capacity.nodes, count_cpus)
+        fitting = processes.fit(capacity.nodes, count_cpus)
         return Placement(layout, shares, processes, fitting and is_reservable(processes))
 
     cores = max(2, int(capacity.cpus))
@@ -62,7 +67,7 @@ def _best_placement(config: Config, capacity: Capacity) -> Placement:
 def _shortage(config: Config, placement: Placement, capacity: Capacity) -> str:
     driver, actors = placement.processes.driver, placement.processes.actors
     kinds = {"driver": (1, driver)} | {str(role): kind for role, kind in actors.items()}
-    gpus_fit = fits(driver, placement.processes.demands, capacity.nodes, count_cpus=False)
+    gpus_fit = placement.processes.fit(capacity.nodes, count_cpus=False)
     resource, unit = ("cpus", "CPU") if gpus_fit else ("gpus", "GPU")
     parts = {role: (count, getattr(demand, resource)) for role, (count, demand) in kinds.items()}
     need, supply = sum(count * each for count, each in parts.values()), getattr(capacity, resource)

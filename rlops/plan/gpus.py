@@ -7,7 +7,7 @@ from rlops.config.schema import Config
 from rlops.plan.capacity import is_one_machine
 from rlops.plan.layout import Layout
 from rlops.plan.model import Capacity
-from rlops.plan.packing import WHOLE, fits, units
+from rlops.plan.packing import WHOLE, units
 from rlops.plan.processes import Processes, Shares, list_processes
 from rlops.plan.traits import has_model
 
@@ -58,7 +58,7 @@ def _largest_even(
     nodes = capacity.nodes if capacity else ()
     # A node's cores can bound how many shares it takes. If cores are short anyway, that is said later.
     on_cluster = capacity is not None and not is_one_machine(config, capacity)
-    count_cpus = on_cluster and fits(without.driver, without.demands, nodes)
+    count_cpus = on_cluster and without.fit(nodes, count_cpus=True)
 
     def shares_at(step: int) -> Shares:
         even = dict.fromkeys(roles, step / _STEPS)
@@ -70,7 +70,7 @@ def _largest_even(
         processes = list_processes(config, layout, shares_at(step))
         if max(processes.gpus_of_each) > most_given or not is_reservable(processes):
             return True
-        return capacity is not None and not fits(processes.driver, processes.demands, nodes, count_cpus)
+        return capacity is not None and not processes.fit(nodes, count_cpus)
 
     largest = bisect_left(range(1, _STEPS + 1), True, key=too_much)
     return shares_at(largest) if largest else None

@@ -1,11 +1,12 @@
 """The processes of a layout, and what each one reserves."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rlops.config.schema import Config
 from rlops.plan.layout import Layout
-from rlops.plan.model import Bundle, Role
-from rlops.plan.packing import WHOLE, Demand, units
+from rlops.plan.model import Bundle, Node, Role
+from rlops.plan.packing import WHOLE, Demand, fits, units
 from rlops.plan.traits import shares_model
 
 # A worker whose envs are actors mostly waits for them. Ray cannot reserve nothing.
@@ -27,9 +28,8 @@ class Processes:
     """Its CPUs are those of its child processes: its own work takes turns with the workers'."""
     actors: dict[Role, tuple[int, Demand]]
 
-    @property
-    def demands(self) -> list[Demand]:
-        return [demand for count, demand in self.actors.values() for _ in range(count)]
+    def fit(self, nodes: Sequence[Node], count_cpus: bool) -> bool:
+        return fits(self.driver, self.actors.values(), nodes, count_cpus)
 
     @property
     def bundles(self) -> tuple[Bundle, ...]:

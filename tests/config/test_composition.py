@@ -45,8 +45,9 @@ def with_file(tmp_path):
         EXPERIMENT.replace("\n", "\r\n").encode("utf-16"),
         ("\ufeff" + EXPERIMENT).encode("utf-16-be"),
         EXPERIMENT.removeprefix("# @package _global_\n"),
+        EXPERIMENT + "checkpoint:\n  # keep: 1\n",
     ],
-    ids=["clean", "bom", "utf16-crlf", "utf16-be", "no-header"],
+    ids=["clean", "bom", "utf16-crlf", "utf16-be", "no-header", "bare-heading"],
 )
 def test_an_experiment_however_it_was_saved(with_file, content):
     assert with_file(content) == load(SAME)
@@ -77,6 +78,7 @@ ALIAS_BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9
         ("seed: 1\n# é\n".encode("latin-1"), "mine.yaml, line 2: this is not UTF-8"),
         ("seed: 1\n".encode("utf-16-le"), "Save the file as UTF-8"),
         ("seed: !!python/name:os.getcwd\n", "mine.yaml, line 1"),
+        ("# nothing\n", "mine.yaml is empty"),
         ("seed:1\n", "space after each colon"),
         ("run:\n  name: no\n", "Quote it"),
         ("algo:\n  gama: 0.9\n", "Did you mean algo.gamma?"),

@@ -152,8 +152,8 @@ def test_paths_become_absolute(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     run_id = "1234567890123456789012345678e012"
     config = load(
-        "env.target=e.py:E 'env.model.target=~/mes données/e.py:net' policy.target=pkg.nets:Net run.dir=~/out "
-        f"resume=. +policies.a.load=.. +policies.b.load={run_id}"
+        "env.target=e.py:E 'env.model.target=~/mes données/e.py:net' policy.target=pkg.nets:Net "
+        f"run.dir=~/out resume=. +policies.a.load=.. +policies.b.load={run_id}"
     )
     assert (config.env.target, config.env.model.target) == (f"{folder}/e.py:E", f"{folder}/e.py:net")
     assert (config.policy.target, config.run.dir) == ("pkg.nets:Net", f"{tmp_path}/out")

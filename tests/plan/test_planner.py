@@ -76,11 +76,13 @@ def test_a_workers_children_stay_on_its_node():
     assert refusal(plan_for, f"{nodes} parallel.env_processes=4").endswith("parallel.env_processes=3")
 
 
-def test_an_elastic_cluster_is_never_too_small():
+def test_an_elastic_cluster_is_waited_for_when_new_nodes_would_help():
     plan = make_plan(load("parallel=workers gpu=all"), MADE_TO_FIT)
     assert (reserved(plan), plan.driver_gpus, plan.warnings) == ([("worker", 1, 1)] * 2, 0.5, ())
     growing = Capacity((Node(2),), elastic=True)
     assert "waits for more nodes" in make_plan(load("parallel.workers=8"), growing).warnings[0]
+    assert make_plan(load("gpu=learner algo.num_learners=1"), growing).learner_gpu == 1
+    assert "New nodes would not help" in refusal(make_plan, load("gpu=learner"), growing)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def test_the_steps_of_an_iteration_do_not_depend_on_the_workers(workers, slots, 
     assert any("not a multiple" in warning for warning in plan.warnings) == bool(batch % slots)
 
 
-shares = st.sampled_from([0, 0.25, 0.5, "auto"])
+shares = st.sampled_from([0, 0.25, 0.5, 0.6])
 jobs = st.tuples(
     st.sampled_from(["parallel=workers", "parallel=subprocess", "parallel=remote_envs", "parallel=vector"]),
     st.sampled_from(["gpu=none", "gpu=all", "gpu=auto"]),
@@ -79,4 +79,4 @@ def test_packing_agrees_with_trying_every_assignment(tenths, cards):
         )
         for places in product(range(cards), repeat=len(tenths))
     )
-    assert fits(Demand(0, 0), [Demand(1, share / 10) for share in tenths], [Node(8, cards)]) == possible
+    assert fits(Demand(0, 0), [(1, Demand(1, share / 10)) for share in tenths], [Node(8, cards)]) == possible
