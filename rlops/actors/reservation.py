@@ -1,0 +1,66 @@
+"""Reserves all of a plan's actors at once, so that a job never holds half of what it needs."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rlops.errors import Refusal
+from rlops.plan.model import Bundle, Plan, Role
+
+_QUIET_S = 3
+
+
+@dataclass(frozen=True)
+class Reservation:
+    group: Any
+    bundles: tuple[Bundle, ...]
+
+    def options(self, role: Role, index: int) -> dict[str, Any]:
+        """For an actor's `options`."""
+        position = [(each.role, each.index) for each in self.bundles].index((role, index))
+        bundle = self.bundles[position]
+        strategy = PlacementGroupSchedulingStrategy(self.group, position)
+        return {"num_cpus": bundle.cpus, "num_gpus": bundle.gpus, "scheduling_strategy": strategy}
+
+
+@contextmanager
+def reserve(plan: Plan, wait_s: float, pulse: Callable[[], None]) -> Iterator[Reservation]:
+    group = placement_group(
+        [{"CPU": each.cpus} | ({"GPU": each.gpus} if each.gpus else {}) for each in plan.bundles]
+    )
+    try:
+        _wait_for(group, plan, wait_s, pulse)
+        yield Reservation(group, plan.bundles)
+    finally:
+        remove_placement_group(group)
+
+
+def _wait_for(group: Any, plan: Plan, wait_s: float, pulse: Callable[[], None]) -> None:
+    started, next_notice = time.monotonic(), float(_QUIET_S)
+    while not group.wait(1):
+        pulse()
+        waited = time.monotonic() - started
+        if waited > max(wait_s, _QUIET_S):
+            raise Refusal(
+                f"After cluster.wait_s={wait_s:g} seconds, the cluster still has no room for {_shortfall(plan)}. "
+                "Lower parallel.workers, add nodes, or wait longer."
+            )
+        if waited > next_notice:
+            print(f"Waiting up to {wait_s:g} s for {_shortfall(plan)}.", flush=True)
+            next_notice += 30
+
+
+def _shortfall(plan: Plan) -> str:
+    kinds = Counter((each.role, each.cpus, each.gpus) for each in plan.bundles)
+    need = ", ".join(
+        f"{count} x {role} ({cpus:g} CPU, {gpus:g} GPU)" for (role, cpus, gpus), count in kinds.items()
+    )
+    free = ray.available_resources()
+    return f"{need}; free now: {free.get('CPU', 0):g} CPU, {free.get('GPU', 0):g} GPU"

@@ -1,0 +1,154 @@
+"""The one env contract. Every kind of user env, and every way to spread slots, is an adapter to it.
+
+N is the number of slots, A the number of agents. A single-agent env has one agent, `SINGLE_AGENT`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from rlops.envs.actions import ActionCodec
+from rlops.envs.observations import ObservationCodec
+from rlops.errors import Failure
+
+SINGLE_AGENT = "agent"
+
+
+class AgentSpec:
+    def __init__(
+        self, name: str, observation_space: spaces.Space, action_space: spaces.Space, task_inputs: int = 0
+    ) -> None:
+        self.name = name
+        self.observation = ObservationCodec(observation_space)
+        self.action = ActionCodec(action_space)
+        self.task_inputs = task_inputs
+        """Columns after the observation's own, which hold the task one-hot."""
+        self.size = self.observation.size + task_inputs
+
+    def task_columns(self, tasks: Tensor) -> Tensor:
+        """[count] task indices as [count, task_inputs]. A network scales a uint8 row by 1/255."""
+        dtype = self.observation.dtype
+        hot = tasks[:, None] == torch.arange(self.task_inputs, device=tasks.device)
+        return hot.to(dtype) * (255 if dtype == torch.uint8 else 1)
+
+    def fits(self, other: "AgentSpec") -> bool:
+        """Whether one policy can act for both. A Box observation's bounds do not matter to it."""
+        return self._layout() == other._layout() and self.action.space == other.action.space
+
+    def _layout(self) -> list[Any]:
+        codec = self.observation
+        leaves = [(leaf.path, leaf.space.shape, leaf.columns) for leaf in codec.leaves]
+        return [leaves, codec.dtype, self.task_inputs]
+
+    def __str__(self) -> str:
+        return f"observations {self.observation.space}, actions {self.action.space}"
+
+
+@dataclass
+class Frame:
+    """What all slots show now. The env overwrites it in place, so a reader copies what it keeps."""
+
+    obs: list[Tensor]
+    """Per agent, [N, size]. It holds where the agent is active, or has just ended."""
+    mask: list[Tensor]
+    """Per agent, [N, sum of choices] bool: the legal actions. All true until the env gives a mask."""
+    masked: Tensor
+    """[A] bool, always on the CPU: the env has given this agent a mask."""
+    active: Tensor
+    """[A, N] bool: acts at the next step. Not so if it ended, is out of turn, or its slot is resetting."""
+    reward: Tensor
+    """[A, N], of the last step. An agent can be rewarded out of turn."""
+    terminated: Tensor
+    """[A, N] bool: ended at the last step, with no value to bootstrap."""
+    truncated: Tensor
+    """[A, N] bool: was cut off at the last step. Never true with `terminated`."""
+    done: Tensor
+    """[N] bool: every agent has ended. The slot is parked, and shows no reward, until it is reset."""
+
+    @classmethod
+    def blank(cls, agents: Sequence[AgentSpec], slots: int, device: torch.device | str = "cpu") -> "Frame":
+        def flags(*shape: int, fill: bool = False) -> Tensor:
+            return torch.full(shape, fill, device=device)
+
+        return cls(
+            obs=[
+                torch.zeros(slots, each.size, dtype=each.observation.dtype, device=device) for each in agents
+            ],
+            mask=[flags(slots, sum(each.action.choices), fill=True) for each in agents],
+            masked=torch.zeros(len(agents), dtype=torch.bool),
+            active=flags(len(agents), slots),
+            reward=torch.zeros(len(agents), slots, device=device),
+            terminated=flags(len(agents), slots),
+            truncated=flags(len(agents), slots),
+            done=flags(slots, fill=True),
+        )
+
+
+class SlotEnv(ABC):
+    """Nothing resets by itself: after `step`, the frame shows each episode's true last observation."""
+
+    agents: list[AgentSpec]
+    slots: int
+    frame: Frame
+    """`restart` may replace it with one on the env's own device."""
+    multi_agent: bool = False
+    tasks_per_slot: bool = True
+    """False: all slots share one task, so only `restart` can change it."""
+
+    @abstractmethod
+    def restart(self, seeds: np.ndarray, tasks: np.ndarray | None) -> None:
+        """Begin a new episode in every slot. Both are [N]; a task is an index into the pool."""
+
+    @abstractmethod
+    def reset(self, slots: np.ndarray, tasks: np.ndarray | None) -> None:
+        """Begin the next episode in these slots, which the last step ended."""
+
+    @abstractmethod
+    def step(self, actions: Sequence[Tensor]) -> None:
+        """Advance every slot that is not done. Per agent, [N, ...] in the policy's terms."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class RawStep:
+    """A slot's last step as the env gave it. For a multi-agent env, both are dicts by agent."""
+
+    observation: Any
+    info: Any
+
+
+class LocalEnv(SlotEnv):
+    """Slots whose objects live in this process."""
+
+    @abstractmethod
+    def user_env(self, slot: int) -> Any:
+        """The user's own object."""
+
+    @abstractmethod
+    def raw_step(self, slot: int) -> RawStep: ...
+
+    def _show_tasks(self, slots: np.ndarray, tasks: np.ndarray | None) -> None:
+        for agent, obs in zip(self.agents, self.frame.obs, strict=True):
+            if agent.task_inputs and tasks is not None:
+                columns = agent.task_columns(torch.as_tensor(tasks, device=obs.device))
+                obs[torch.as_tensor(slots, device=obs.device), agent.observation.size :] = columns
+
+
+MISFITS = (ValueError, RuntimeError, LookupError, TypeError)
+"""What encoding raises when a value does not fit its space."""
+
+
+def misfit(what: str, value: Any, expected: object, error: Exception) -> Failure:
+    shown = f"of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"{value!r:.200}"
+    return Failure(
+        f"The env returned {what} {shown}, which does not fit {expected} ({error}). "
+        "Make the two agree; `python -m rlops.check` tries an env on its own."
+    )

@@ -1,0 +1,48 @@
+"""Seeds that never overlap between slots, and random numbers that belong to one slot."""
+
+import math
+import random
+
+import numpy as np
+import torch
+
+# Seeds stay below 2**31, which every seeding function takes.
+_SEED_RANGE = 2**30
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def derive_seed(*parts: int) -> int:
+    # SeedSequence pads with zeros, so without the length (1,) and (1, 0) would be equal.
+    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0] % _SEED_RANGE)
+
+
+def slot_seeds(seed: int, first_slot: int, count: int) -> np.ndarray:
+    """Consecutive over all workers, as Gymnasium's vector envs make theirs from one number."""
+    return seed + first_slot + np.arange(count)
+
+
+def seed_globals(seed: int) -> None:
+    """For envs that draw from the global generators."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+class SlotStreams:
+    """One SplitMix64 stream per slot, drawn for many slots in one array operation."""
+
+    def __init__(self, seeds: np.ndarray) -> None:
+        self._state = _scramble(seeds.astype(np.uint64))
+
+    def uniform(self, slots: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """[len(slots), *shape] float32 in [0, 1)."""
+        states = self._state[slots, None] + _GOLDEN * np.arange(1, math.prod(shape) + 1, dtype=np.uint64)
+        self._state[slots] = states[:, -1]
+        top_bits = (_scramble(states) >> np.uint64(40)).astype(np.float32)
+        return (top_bits / np.float32(2**24)).reshape(len(states), *shape)
+
+
+def _scramble(values: np.ndarray) -> np.ndarray:
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

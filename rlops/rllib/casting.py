@@ -1,0 +1,81 @@
+"""Gives an env's agents their policies: new ones, those of an earlier run, or a checkpoint's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from rlops.config.policies import map_agents
+from rlops.config.schema import Config, NamedPolicyConfig
+from rlops.envs.contract import AgentSpec
+from rlops.envs.model import same_weights
+from rlops.errors import Refusal, did_you_mean
+from rlops.rllib.lineup import Lineup, SavedPolicy
+from rlops.rllib.modules import first_weights, policy_spec
+from rlops.rollout.normalization import Moments
+
+
+def new_lineup(
+    config: Config, agents: Sequence[AgentSpec], multi_agent: bool, lineup_of: Callable[[str], Lineup]
+) -> Lineup:
+    """`lineup_of` opens the run that a policy's `load` names."""
+    assignment = map_agents(config, [agent.name for agent in agents])
+    policies: dict[str, SavedPolicy] = {}
+    with same_weights(config.seed):
+        for agent in agents:
+            name = assignment[agent.name]
+            if name not in policies:
+                policies[name] = _new_policy(config, name, agent, lineup_of)
+    lineup = Lineup(policies, assignment, multi_agent, tuple(config.tasks.pool))
+    require_fit(lineup, agents)
+    return lineup
+
+
+def require_fit(lineup: Lineup, agents: Sequence[AgentSpec]) -> None:
+    for agent in agents:
+        if agent.name not in lineup.assignment:
+            raise Refusal(
+                f"The env has the agent {agent.name}, and the run has policies for "
+                f"{', '.join(lineup.assignment)} alone. Use an env with those agents."
+            )
+        name = lineup.assignment[agent.name]
+        expected = lineup.policies[name].spec.agent
+        if not expected.fits(agent):
+            raise Refusal(
+                f"The policy {name} does not fit the env's {agent.name}.\n  policy: {expected}\n  env:    {agent}\n"
+                "Use an env with the policy's spaces, and share a policy only between agents with equal spaces."
+            )
+
+
+def _new_policy(
+    config: Config, name: str, agent: AgentSpec, lineup_of: Callable[[str], Lineup]
+) -> SavedPolicy:
+    entry = config.policies.get(name, NamedPolicyConfig())
+    earlier = _earlier_policy(name, entry, lineup_of(entry.load)) if entry.load else None
+    if earlier and entry.frozen:
+        # It keeps its own algorithm and network.
+        return replace(earlier, frozen=True)
+    spec = policy_spec(config, name, agent)
+    moments = Moments.empty(agent.size) if config.env.normalize_obs else None
+    fresh = SavedPolicy(spec, first_weights(spec), moments, entry.frozen)
+    if earlier is None:
+        return fresh
+    if _shape_of(earlier) != _shape_of(fresh):
+        raise Refusal(
+            f"policies.{name}.load={entry.load} was trained with another algorithm, network or env.normalize_obs: "
+            f"{earlier.spec.algo}, {earlier.spec.model_config}. Match them, or set policies.{name}.frozen=true."
+        )
+    return replace(fresh, weights=earlier.weights, moments=earlier.moments)
+
+
+def _shape_of(policy: SavedPolicy) -> object:
+    activations = {key: value for key, value in policy.spec.model_config.items() if "activation" in key}
+    return {key: each.shape for key, each in policy.weights.items()}, activations, policy.moments is None
+
+
+def _earlier_policy(name: str, entry: NamedPolicyConfig, lineup: Lineup) -> SavedPolicy:
+    wanted = entry.load_policy or (next(iter(lineup.policies)) if len(lineup.policies) == 1 else name)
+    if wanted not in lineup.policies:
+        raise Refusal(
+            f"policies.{name}.load={entry.load} has no policy {wanted}. Name one in policies.{name}.load_policy. "
+            + did_you_mean(wanted, lineup.policies)
+        )
+    return lineup.policies[wanted]

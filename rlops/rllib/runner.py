@@ -1,0 +1,201 @@
+"""One sampling worker: an env, the policies and the sampler. It lives in the driver or in a Ray actor.
+
+Every order carries all that the worker must know, so a replacement needs no catching up.
+"""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+import torch
+
+from rlops.actors.strategies import Services, open_env
+from rlops.config.schema import Config
+from rlops.envs.build import Share
+from rlops.envs.contract import AgentSpec, SlotEnv
+from rlops.envs.model import Model
+from rlops.envs.seeding import derive_seed
+from rlops.errors import Failure, Refusal, user_traceback
+from rlops.plan.model import Plan
+from rlops.rllib.lineup import Lineup
+from rlops.rllib.network import ModuleNetwork, make_policy
+from rlops.rollout.batches import Recipe, make_batch
+from rlops.rollout.columns import Arrays, to_arrays
+from rlops.rollout.dealing import TaskOrder
+from rlops.rollout.distributions import EpsilonGreedy
+from rlops.rollout.episodes import Episodes
+from rlops.rollout.normalization import Moments
+from rlops.rollout.sampler import Rollout, Sampler
+
+
+class WorkerFault(Exception):
+    """The worker's env raised, hung or died. A new one may do better."""
+
+
+@dataclass(frozen=True)
+class Order:
+    """The dicts are by policy, and hold those that learn."""
+
+    weights: dict[str, Arrays]
+    moments: dict[str, Moments | None]
+    tasks: TaskOrder | None = None
+    epsilon: float = 0
+
+
+@dataclass(frozen=True)
+class Fragment:
+    batches: dict[str, Any]
+    """By policy: tensors from the driver's own worker, numpy from an actor."""
+    moments: dict[str, Moments]
+    """Of the new observations alone."""
+    masked: set[str]
+    episodes: Episodes
+    env_steps: int
+    seconds: dict[str, float]
+    """env, inference, and total."""
+    gauges: dict[str, float] = field(default_factory=dict)
+
+
+class Runner:
+    def __init__(
+        self, config: Config, plan: Plan, index: int, epoch: tuple[int, int], services: Services
+    ) -> None:
+        """`epoch` is the run's count of launches and this worker's of replacements. Each gives new seeds."""
+        self._config = config
+        self._plan = plan
+        self._index = index
+        self._epoch = epoch
+        self._services = services
+        self._model: Model | None = None
+        self._env: SlotEnv | None = None
+        self._sampler: Sampler | None = None
+        self._rebuilds = 0
+        self._thread = threading.get_ident()
+        self.beats = 0
+        self.on_beat: Callable[[], None] = lambda: None
+
+    def describe(self) -> tuple[list[AgentSpec], bool]:
+        """Builds the env. Returns its agents, and whether it is a multi-agent env."""
+        env = self._open()
+        return env.agents, env.multi_agent
+
+    def equip(self, lineup: Lineup) -> None:
+        self._lineup = lineup
+        self._policies = {name: make_policy(saved) for name, saved in lineup.policies.items()}
+
+    def sample(self, order: Order, steps: int) -> Fragment:
+        started = perf_counter()
+        self._thread = threading.get_ident()
+        torch.set_num_threads(self._plan.worker_threads)
+        for name, weights in order.weights.items():
+            policy = self._policies[name]
+            assert isinstance(policy.network, ModuleNetwork)
+            policy.network.load(weights)
+            policy.set_moments(order.moments[name])
+            if isinstance(policy.distribution, EpsilonGreedy):
+                policy.distribution.epsilon = order.epsilon
+        try:
+            rollout = self._ready_sampler().sample(steps, order.tasks)
+        except (Refusal, Failure):
+            raise
+        except Exception as error:
+            self.discard_env()
+            raise WorkerFault(f"its env raised:\n{user_traceback(error)}") from None
+        return self._fragment(rollout, order, started)
+
+    def status(self) -> tuple[int, str]:
+        """Called from another thread: a count that grows while the worker gets on, and where it is now."""
+        return self.beats, stack_text(sys._current_frames().get(self._thread))
+
+    def discard_env(self) -> None:
+        """The next order gets a new one, with new seeds."""
+        self._rebuilds += 1
+        self.close()
+
+    def close(self) -> None:
+        env, self._env, self._sampler = self._env, None, None
+        if env is not None:
+            with suppress(Exception):
+                env.close()
+
+    def _beat(self) -> None:
+        self.beats += 1
+        self.on_beat()
+
+    @property
+    def _seed(self) -> int:
+        return derive_seed(self._config.seed, *self._epoch, self._rebuilds)
+
+    def _open(self) -> SlotEnv:
+        if self._env is None:
+            plan = self._plan
+            self._thread = threading.get_ident()
+            torch.set_num_threads(plan.worker_threads)
+            share = Share(
+                slots=plan.envs_per_worker,
+                seed=self._seed,
+                first_slot=self._index * plan.envs_per_worker,
+                worker_index=self._index + 1 if plan.remote_workers else 0,
+                num_workers=plan.workers if plan.remote_workers else 0,
+                device="cuda" if plan.env_gpu else "cpu",
+            )
+            self._model = self._model or self._services.model(self._config, plan, share.device)
+            self._env = open_env(self._config, plan, share, self._services, self._model)
+        return self._env
+
+    def _ready_sampler(self) -> Sampler:
+        if self._sampler is None:
+            first_slot = self._index * self._plan.envs_per_worker
+            device = "cuda" if self._plan.policy_gpu else "cpu"
+            self._sampler = Sampler(
+                self._open(),
+                self._policies,
+                self._lineup.assignment,
+                self._seed,
+                first_slot,
+                device,
+                self._beat,
+            )
+        return self._sampler
+
+    def _fragment(self, rollout: Rollout, order: Order, started: float) -> Fragment:
+        batches: dict[str, Any] = {}
+        moments = {}
+        for name in order.weights:
+            transitions, policy = rollout.transitions[name], self._policies[name]
+            if len(transitions.last):
+                batch = make_batch(transitions, policy, self._recipe(name))
+                batches[name] = to_arrays(batch) if self._plan.remote_workers else batch
+                if policy.moments:
+                    moments[name] = Moments.of(transitions.rows["obs"])
+        masked = {name for name, each in rollout.transitions.items() if "action_mask" in each.rows}
+        seconds = {"env": rollout.env_seconds, "inference": rollout.inference_seconds}
+        gauges = (
+            {"gpu/worker_peak_mb": torch.cuda.max_memory_allocated() / 2**20}
+            if torch.cuda.is_initialized()
+            else {}
+        )
+        seconds["total"] = perf_counter() - started
+        return Fragment(batches, moments, masked, rollout.episodes, rollout.env_steps, seconds, gauges)
+
+    def _recipe(self, name: str) -> Recipe:
+        algo, spec = self._config.algo, self._lineup.policies[name].spec
+        has_memory = self._policies[name].network.initial_state is not None
+        return Recipe(
+            algo.name,
+            algo.gamma,
+            algo.reward_scale,
+            getattr(algo, "lambda_", 1),
+            getattr(algo, "n_step", 1),
+            spec.model_config.get("max_seq_len", 20) if has_memory else None,
+        )
+
+
+def stack_text(frame: FrameType | None) -> str:
+    return "".join(traceback.format_stack(frame, limit=4)).rstrip() if frame else ""

@@ -1,0 +1,87 @@
+"""Finds or makes a job's run folder, and keeps every other process out of it."""
+
+import re
+import secrets
+import shutil
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from rlops.config.schema import Config
+from rlops.errors import Refusal
+from rlops.runs.folder import RUNS_ROOT, RunFolder
+from rlops.tracking.fetch import download_run, local_folder_of
+
+
+def run_name(config: Config) -> str:
+    env = config.env
+    subject = (env.target or "").rpartition(":")[2] or env.id or env.example
+    return config.run.name or f"{subject}-{config.algo.name}"
+
+
+@contextmanager
+def claim_folder(config: Config) -> Iterator[RunFolder]:
+    """If the job is refused before it writes its config, no trace of it stays."""
+    source = _source(config)
+    folder = RunFolder(Path(config.run.dir) if config.run.dir else source or _new_path(config))
+    is_new = not folder.path.exists()
+    lock = FileLock(folder.lock)
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise Refusal(
+            f"Another process is writing to {folder.path}. Let it end, or choose another run.dir."
+        ) from None
+    except OSError as error:
+        raise Refusal(f"run.dir={folder.path} cannot be written: {error.strerror}. Choose another.") from None
+    try:
+        if not (source and source.resolve() == folder.path.resolve()):
+            _fill(folder, config, source)
+        folder.logs.mkdir(exist_ok=True)
+        yield folder
+    finally:
+        lock.release()
+        if is_new and not folder.config.exists():
+            shutil.rmtree(folder.path, ignore_errors=True)
+        elif not folder.config.exists():
+            with suppress(OSError):
+                folder.lock.unlink()
+
+
+def _source(config: Config) -> Path | None:
+    """The folder of the run to resume, if it is on this machine."""
+    if config.resume is None:
+        return None
+    return (
+        Path(config.resume)
+        if Path(config.resume).is_dir()
+        else local_folder_of(config.resume, config.tracking.uri)
+    )
+
+
+def _fill(folder: RunFolder, config: Config, source: Path | None) -> None:
+    taken = (folder.config, folder.result, folder.metrics, folder.plan, folder.checkpoints, folder.spool)
+    if found := next((path for path in taken if path.exists()), None):
+        raise Refusal(
+            f"run.dir={folder.path} already holds {found.name}. Choose another folder, or continue that run "
+            f"with resume={folder.path}."
+        )
+    if source:
+        try:
+            with FileLock(RunFolder(source).lock, timeout=0):
+                shutil.copytree(
+                    source, folder.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(folder.lock.name)
+                )
+        except Timeout:
+            raise Refusal(f"resume={config.resume} is still running. Stop it first.") from None
+    elif config.resume:
+        download_run(config.resume, config.tracking.uri, folder.path)
+
+
+def _new_path(config: Config) -> Path:
+    words = re.sub(r"[^\w.-]+", "-", run_name(config))[:60]
+    return RUNS_ROOT.absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{words}-{secrets.token_hex(2)}"
