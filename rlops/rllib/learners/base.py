@@ -116,7 +116,7 @@ class ColumnLearner(TorchLearner):
 
     def _logged(self, name: str, keys: dict[str, str]) -> dict[str, float]:
         """The newest values that RLlib's loss has logged. `keys` maps our names to its own."""
-        return {ours: float(self.metrics.peek((name, theirs))) for ours, theirs in keys.items()}
+        return {ours: self.metrics.peek((name, theirs)).item() for ours, theirs in keys.items()}
 
 
 def clock(env_steps: int) -> dict[str, int]:
