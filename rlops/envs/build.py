@@ -24,6 +24,11 @@ from rlops.envs.worlds import GymWorld, World, old_api, world_class
 from rlops.errors import Refusal
 
 
+class WrongSlotCount(Refusal):
+    found: int
+    """The count that the env insists on."""
+
+
 @dataclass(frozen=True)
 class Share:
     """The slots that one process steps."""
@@ -130,11 +135,13 @@ def _require_batched(config: Config, share: Share, env: Any) -> None:
             raise Refusal(f"tasks.pool.{task}.{ENV_ID}: a batched env cannot become another. Use env=single.")
 
 
-def _wrong_count(subject: str, found: object, slots: int) -> Refusal:
-    return Refusal(
+def _wrong_count(subject: str, found: Any, slots: int) -> Refusal:
+    refusal = WrongSlotCount(
         f"{subject} {found} slots, but parallel.envs_per_worker is {slots}. Let the env take its count "
         f"from a `num_envs` argument, or set parallel.envs_per_worker={found}."
     )
+    refusal.found = found
+    return refusal
 
 
 def _world_class(config: Config, env: Any) -> type[World]:
