@@ -19,6 +19,9 @@ from rlops.config.stored import to_dict
 from rlops.errors import Refusal
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
+from rlops.tracking.destination import without_credentials
+from rlops.tracking.fetch import run_id_of, uri_of
+from rlops.tracking.provenance import provenance_tags
 
 MIB = 2**20
 # Ray kills a stopped job after 3 s unless told otherwise, which is too soon for a checkpoint.
@@ -51,12 +54,17 @@ def add_targets(config: Config, code: Code) -> dict[str, Any]:
     return tree
 
 
-def portable_config(config: Config, code: Code) -> dict[str, Any]:
+def portable_config(config: Config, code: Code, mlflow: str | None) -> dict[str, Any]:
     """The config as data that means the same on every node. What it refers to is added to `code`."""
     tree = add_targets(config, code)
     for holder, name in [(tree, "resume"), *((entry, "load") for entry in tree["policies"].values())]:
         if holder[name] and os.path.isdir(holder[name]):
-            holder[name] = _add_run(code, RunFolder(Path(holder[name])))
+            run = RunFolder(Path(holder[name]))
+            tracked_there = mlflow and uri_of(run) == without_credentials(mlflow)
+            holder[name] = (tracked_there and run_id_of(run)) or _add_run(code, run)
+    # The nodes know neither the user nor the git commit.
+    origin = {name: value for name, value in provenance_tags().items() if not name.startswith("version.")}
+    tree["tracking"]["tags"] |= origin
     # The job has a folder and an address for MLflow of its own, which mean nothing elsewhere.
     tree["run"]["dir"] = tree["tracking"]["uri"] = None
     # These belong to one launch, and a resumed run would inherit them.

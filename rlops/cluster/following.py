@@ -15,7 +15,7 @@ from rlops.config.schema import Config
 from rlops.errors import Failure, Refusal
 from rlops.runs.folder import RunFolder, write_json
 from rlops.tracking import fetch
-from rlops.tracking.destination import without_credentials
+from rlops.tracking.destination import resolve_uri, without_credentials
 
 EXIT_STOPPED = 128 + signal.SIGTERM
 POLL_S = 1.0
@@ -129,10 +129,12 @@ def _collect(config: Config, result: dict, mlflow: str | None) -> None:
                 fetch.download_run(run_id, mlflow, folder.path)
             except (Refusal, Failure) as error:
                 say(f"only {folder.result.name} is in {folder.path}; the rest stays in MLflow. {error}")
-        write_json(folder.result, result)
-    if run_id:
-        where = shlex.quote(f"tracking.uri={without_credentials(mlflow) if mlflow else 'URI'}")
-        print(f"From this machine:  python -m rlops.evaluate run={run_id} {where}")
+        checkpoint = folder.checkpoints / Path(result.get("checkpoint") or "none").name
+        write_json(folder.result, result | {"checkpoint": str(checkpoint) if checkpoint.is_dir() else None})
+        print(f"  Files:    {folder.path}")
+    if run_id and mlflow and resolve_uri(None) != mlflow:
+        setting = shlex.quote(f"tracking.uri={without_credentials(mlflow)}")
+        print(f"On this machine, add {setting} to those commands.")
 
 
 @contextmanager

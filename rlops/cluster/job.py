@@ -7,11 +7,12 @@ import tempfile
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rlops.cluster.request import JOB_TAG, REQUEST_FILE, Outcome, Request
 from rlops.errors import EXIT_FAILED, Refusal, run_command
 from rlops.runs.folder import RunFolder
+from rlops.training.result import read_result
 
 if TYPE_CHECKING:
     from rlops.config.schema import Config
@@ -49,23 +50,12 @@ def _config(request: Request, folder: RunFolder) -> "Config":
         print(f"An earlier attempt began the MLflow run {earlier}. Continuing it.")
         mark_killed(earlier, None)
         resume = earlier
-    elif resume and os.path.isdir(resume):
-        # The working folder is shared with any other job that has the same code.
-        resume = str(shutil.copytree(resume, folder.path))
     return replace(
         config,
         resume=resume,
         run=replace(config.run, dir=str(folder.path)),
         tracking=replace(config.tracking, tags={**config.tracking.tags, JOB_TAG: request.key}),
     )
-
-
-def _result(folder: RunFolder) -> dict[str, Any] | None:
-    if not folder.result.is_file():
-        return None
-    from rlops.training.result import read_result
-
-    return read_result(folder)
 
 
 def _clean_up(folder: RunFolder) -> None:
@@ -88,8 +78,9 @@ def main() -> None:
         code = ending.code if isinstance(ending.code, int) else EXIT_FAILED
         raise
     finally:
+        result = read_result(folder) if folder.result.is_file() else None
         # One write, so that no worker's output lands in the middle of it.
-        sys.stdout.write(Outcome(code, _result(folder)).line() + "\n")
+        sys.stdout.write(Outcome(code, result).line() + "\n")
         sys.stdout.flush()
         _clean_up(folder)
 

@@ -3,9 +3,9 @@
 import re
 import shlex
 import uuid
-from dataclasses import replace
 from datetime import datetime
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from rlops.cluster import bundle, following
@@ -13,7 +13,7 @@ from rlops.cluster.jobs_api import JobsApi, NotFound, connect
 from rlops.cluster.mlflow_route import Route, find_route
 from rlops.cluster.record import Record, remembered
 from rlops.cluster.request import ENTRYPOINT, Request
-from rlops.cluster.site import driver_reservation, node_of
+from rlops.cluster.site import MADE_TO_FIT, driver_reservation, node_of
 from rlops.cluster.user_code import Code
 from rlops.config.cluster import RayCluster
 from rlops.config.schema import Config
@@ -64,17 +64,20 @@ class RayJob:
 def launch(config: Config) -> int:
     cluster = _section(config)
     following.require_fresh_folder(config)
-    code = Code(cluster.include, cluster.exclude)
-    request = Request(uuid.uuid4().hex, config=bundle.portable_config(config, code))
     described = described_capacity(config)
     if config.dry_run and described:
         print(describe_plan(config, make_plan(config, described)))
         return 0
     api = _checked_cluster(cluster)
-    live = live_capacity(api, cluster)
+    live = _live_capacity(api, config)
     plan = make_plan(config, described or live)
-    route = _route(api, config)
-    request = replace(request, elastic=live.elastic, environment=route.environment(credentials=True))
+    code, route = Code(cluster.include, cluster.exclude), _route(api, config)
+    request = Request(
+        uuid.uuid4().hex,
+        config=bundle.portable_config(config, code, route.launcher),
+        environment=route.environment(credentials=True),
+        elastic=live.elastic,
+    )
     archive = bundle.pack(code, request, _LIMIT)
     print(bundle.describe_upload(code, archive), flush=True)
     if config.dry_run:
@@ -105,8 +108,7 @@ def submit_command(module: str, args: list[str], config: Config, targets: dict[s
 
 
 def capacity(config: Config) -> Capacity:
-    cluster = _section(config)
-    return described_capacity(config) or live_capacity(_checked_cluster(cluster), cluster)
+    return described_capacity(config) or _live_capacity(_checked_cluster(_section(config)), config)
 
 
 def route(config: Config) -> Route:
@@ -130,14 +132,6 @@ def list_jobs(config: Config) -> list[tuple[str, str, datetime]]:
         (job["submission_id"], job["status"], datetime.fromtimestamp(job["start_time"] / 1000))
         for job in jobs
     ]
-
-
-def live_capacity(api: JobsApi, cluster: RayCluster) -> Capacity:
-    """The largest node comes first, as the one that the driver can be given."""
-    found = api.nodes()
-    nodes = sorted((node_of(node["resources_total"]) for node in found), key=lambda n: (-n.gpus, -n.cpus))
-    managed = any("ray.io/node-group" in (node["labels"] or {}) for node in found)
-    return Capacity(tuple(nodes), managed if cluster.autoscaling == "auto" else cluster.autoscaling)
 
 
 def require_same_ray(version: str, where: str) -> None:
@@ -168,6 +162,17 @@ def _checked_cluster(cluster: RayCluster) -> JobsApi:
     return api
 
 
+def _live_capacity(api: JobsApi, config: Config) -> Capacity:
+    """The largest node comes first, as the one that the driver can be given."""
+    found, setting = api.nodes(), _section(config).autoscaling
+    nodes = sorted((node_of(node["resources_total"]) for node in found), key=lambda n: (-n.gpus, -n.cpus))
+    managed = any("ray.io/node-group" in (node["labels"] or {}) for node in found)
+    live = Capacity(tuple(nodes), managed if setting == "auto" else setting)
+    # A driver that asks for a GPU makes the autoscaler bring a node for it.
+    awaits_gpu = live.elastic and not live.gpus and config.gpu.name not in ("none", "auto")
+    return MADE_TO_FIT if awaits_gpu else live
+
+
 def _record_of(api: JobsApi) -> Record | None:
     record = remembered()
     return record if record and record.address == api.address else None
@@ -182,6 +187,9 @@ def _submit(api: JobsApi, config: Config, archive: bytes, driver: Demand) -> Ray
     name, runtime_env = bundle.job_name(config, cluster), bundle.runtime_env(cluster)
     if cluster.job_name and any(job["submission_id"] == name for job in api.jobs()):
         raise Refusal(f"cluster.job_name={name}: the cluster already has such a job. Choose another name.")
+    if (record := _record_of(api)) and record.target == "local":
+        # That Ray has a home folder of its own, and a user's env may look for things in the real one.
+        runtime_env["env_vars"].setdefault("HOME", str(Path.home()))
     api.submit(
         {
             "submission_id": name,

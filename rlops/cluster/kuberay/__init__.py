@@ -36,7 +36,7 @@ def launch(config: Config) -> int:
     code, mlflow = Code(cluster.include, cluster.exclude), route(config)
     request = Request(
         uuid.uuid4().hex,
-        config=bundle.portable_config(config, code),
+        config=bundle.portable_config(config, code, mlflow.launcher),
         environment=mlflow.environment(credentials=False),
         elastic=True,
         made_to_fit=not cluster.ray_cluster,

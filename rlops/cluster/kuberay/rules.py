@@ -31,6 +31,10 @@ def check(cluster: KubeRayCluster) -> None:
                 raise _refusal(
                     cluster, key, "it cannot apply to a standing cluster. Remove it or cluster.ray_cluster"
                 )
+    for key in ("retries", "deadline_s", "keep_s"):
+        # The API server stores a larger one, which the operator then cannot read.
+        if (getattr(cluster, key) or 0) >= 2**31:
+            raise _refusal(cluster, key, f"the most that Kubernetes takes is {2**31 - 1}")
     if cluster.queue and cluster.keep_s is None:
         raise _refusal(cluster, "queue", "a queued job must give its cluster back, so set cluster.keep_s")
 

@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -111,18 +111,27 @@ def wait_until(
 
 def end_processes(record: Record) -> None:
     """End the processes that carry this cluster's marker, and their children. No others."""
-    for end in (psutil.Process.terminate, psutil.Process.kill):
-        processes = _marked(record)
-        for process in processes:
-            with suppress(psutil.Error):
-                end(process)
-        deadline = time.monotonic() + _GRACE_S
-        while any(map(_alive, processes)) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        # One that overwrote its environment can no longer be found once its parent has gone.
-        for process in filter(_alive, processes):
-            with suppress(psutil.Error):
-                process.kill()
+    processes = _marked(record)
+    pids = {process.pid for process in processes}
+    # Ray and MLflow each shut their own children down in order, and wait long for one that went first.
+    leaders = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.ppid() not in pids:
+                process.terminate()
+                leaders.append(process)
+    _wait_for_end(leaders)
+    rest = processes | _marked(record)
+    for process in rest:
+        with suppress(psutil.Error):
+            process.kill()
+    _wait_for_end(rest)
+
+
+def _wait_for_end(processes: Collection[psutil.Process]) -> None:
+    deadline = time.monotonic() + _GRACE_S
+    while any(map(_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 def _marked(record: Record) -> set[psutil.Process]:

@@ -16,7 +16,6 @@ from rlops.config.schema import Config
 from rlops.config.secrets import redact_text
 from rlops.config.tree import setting
 from rlops.errors import EXIT_FAILED, Failure, Refusal
-from rlops.plan.capacity import described_capacity
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.planner import make_plan
 from rlops.runs.folder import RUNS_ROOT, RunFolder, write_json
@@ -109,7 +108,11 @@ def _check(configs: list[Config]) -> None:
 def _site(config: Config) -> tuple[Capacity, str]:
     """What the jobs share, and where this machine reaches their MLflow."""
     if config.cluster.name == "local":
-        return described_capacity(config) or local_capacity(), resolve_uri(config.tracking.uri)
+        if config.cluster.nodes:
+            raise Refusal(
+                "cluster.nodes describes a cluster, and this sweep runs here. Add dry_run=true, or drop it."
+            )
+        return local_capacity(), resolve_uri(config.tracking.uri)
     target = ray_jobs if config.cluster.name == "ray" else kuberay
     if not (uri := target.route(config).launcher):
         raise Refusal(
