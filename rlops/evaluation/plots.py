@@ -1,0 +1,144 @@
+"""The pictures of an evaluation and of a comparison."""
+
+import math
+import textwrap
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from rlops.evaluation.player import Episode
+from rlops.evaluation.steps import OWN_COLUMNS
+from rlops.evaluation.terminal import interval, number
+
+_MOST_PANELS = 12
+_CURVE_POINTS = 200
+_STYLE: Any = {
+    # Users' names are text, even with a $ in them.
+    "text.parse_math": False,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "axes.titlesize": "medium",
+    "grid.alpha": 0.3,
+    "legend.frameon": False,
+}
+
+
+@contextmanager
+def _figure(path: Path, title: str, width: float, height: float) -> Iterator[Figure]:
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")
+        figure = Figure((width, height), dpi=110, layout="constrained")
+        figure.suptitle(textwrap.fill(title, int(width * 10)))
+        yield figure
+        figure.savefig(path)
+
+
+def plot_returns(path: Path, title: str, episodes: Sequence[Episode], summary: Mapping[str, Any]) -> None:
+    overall = {name: summary[f"return_{name}"] for name in ("mean", "mean_interval")}
+    rows = [("all", [each.total for each in episodes], overall)]
+    for task, scores in summary["tasks"].items():
+        rows.append((f"task {task}", [each.total for each in episodes if each.task == task], scores))
+    for agent, scores in summary["agents"].items():
+        rows.append((f"agent {agent}", [each.returns[agent] for each in episodes], scores))
+    with _figure(path, title, 11, max(4, 0.4 * len(rows))) as figure:
+        left, right = figure.subplots(1, 2)
+        _draw_rows(left, rows)
+        left.set_title(f"mean {number(overall['mean'])}, 95% interval {interval(overall['mean_interval'])}")
+        right.hist([each.length for each in episodes], _whole_bins([each.length for each in episodes]))
+        right.set(title=f"mean length {number(summary['length_mean'])}", xlabel="steps", ylabel="episodes")
+        for axis in (right.xaxis, right.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def _whole_bins(lengths: Sequence[int]) -> list[float]:
+    low, high = min(lengths), max(lengths)
+    width = math.ceil((high - low + 1) / 25)
+    return [edge - 0.5 for edge in range(low - width, high + 2 * width + 1, width)]
+
+
+def _draw_rows(axes: Any, rows: Sequence[tuple[str, Sequence[float], Mapping[str, Any]]]) -> None:
+    """Per row: a dot for each value, under the mean and its interval."""
+    jitter = np.random.default_rng(0)
+    for index, (_, values, scores) in enumerate(rows):
+        heights = index + jitter.uniform(-0.25, 0.25, len(values))
+        axes.scatter(values, heights, s=22, alpha=0.55, color=f"C{index}", linewidths=0)
+        if bounds := scores["mean_interval"]:
+            axes.plot(bounds, [index, index], "|-", color="black")
+        axes.plot(scores["mean"], index, "D", color="black", markersize=6)
+    axes.set_yticks(range(len(rows)), [textwrap.fill(label, 28) for label, _, _ in rows])
+    axes.set(ylim=(len(rows) - 0.4, -0.6), xlabel="return")
+    axes.grid(False, axis="y")
+
+
+def plot_hook(path: Path, title: str, steps: Path, longest: int) -> None:
+    """Each number that the hook returned, by step. Without any, there is no picture."""
+    file = pq.ParquetFile(steps)
+    numeric = (pa.bool_(), pa.int64(), pa.float64())
+    keys = [each.name for each in file.schema_arrow if each.type in numeric and each.name not in OWN_COLUMNS]
+    if not keys:
+        return
+    shown = keys[:_MOST_PANELS]
+    columns = min(3, len(shown))
+    rows = math.ceil(len(shown) / columns)
+    title += ": mean and range over episodes"
+    if shown != keys:
+        title += f" (the first {len(shown)} of {len(keys)} keys)"
+    with _figure(path, title, max(7, 4 * columns), 0.6 + 3 * rows) as figure:
+        for index, key in enumerate(shown, 1):
+            t, mean, low, high = _by_step(file, key, longest)
+            axes = figure.add_subplot(rows, columns, index, title=textwrap.fill(key, 40), xlabel="step")
+            axes.fill_between(t, low, high, alpha=0.25, linewidth=0)
+            axes.plot(t, mean, marker="." if len(t) < 30 else "")
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, min_n_ticks=1))
+
+
+def _by_step(file: pq.ParquetFile, key: str, longest: int) -> list[np.ndarray]:
+    counts, sums = np.zeros(longest), np.zeros(longest)
+    low, high = np.full(longest, np.inf), np.full(longest, -np.inf)
+    for batch in file.iter_batches(columns=["t", key]):
+        values = batch[key].cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        known = np.isfinite(values)
+        t, values = batch["t"].to_numpy()[known], values[known]
+        np.add.at(counts, t, 1)
+        np.add.at(sums, t, values)
+        np.minimum.at(low, t, values)
+        np.maximum.at(high, t, values)
+    t = np.flatnonzero(counts)
+    return [t, sums[t] / counts[t], low[t], high[t]]
+
+
+def plot_comparison(
+    path: Path, title: str, groups: Sequence[Mapping[str, Any]], curves: Sequence[Sequence[np.ndarray]]
+) -> None:
+    """`curves` holds, per group and run, [2, points] env steps and returns."""
+    with _figure(path, title, 12, max(4.5, 0.6 * len(groups))) as figure:
+        left, right = figure.subplots(1, 2, width_ratios=(3, 2))
+        for index, runs in enumerate(curves):
+            _draw_curves(left, [run for run in runs if run.size], f"C{index}")
+        handles = [left.plot([], [], color=f"C{index}")[0] for index in range(len(groups))]
+        left.legend(handles, [textwrap.fill(group["name"], 50) for group in groups])
+        left.set(title="training: each run, and the mean of its group", xlabel="env steps", ylabel="return")
+        left.xaxis.set_major_formatter(EngFormatter(sep=""))
+        _draw_rows(right, [(each["name"], [run["mean"] for run in each["runs"]], each) for each in groups])
+        right.set_title("evaluation: each run, mean and 95% interval")
+
+
+def _draw_curves(axes: Any, runs: Sequence[np.ndarray], color: str) -> None:
+    for steps, returns in runs:
+        axes.plot(steps, returns, color=color, alpha=0.35, linewidth=1, marker="." if len(steps) == 1 else "")
+    # The mean is drawn only where every run has a value, so that one that stopped early does not bend it.
+    if runs and (first := max(run[0, 0] for run in runs)) <= (last := min(run[0, -1] for run in runs)):
+        grid = np.linspace(first, last, _CURVE_POINTS)
+        axes.plot(grid, np.mean([np.interp(grid, *run) for run in runs], axis=0), color=color, linewidth=2.2)
