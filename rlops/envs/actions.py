@@ -21,7 +21,7 @@ class ActionCodec:
         self.policy_space: spaces.Space
         if isinstance(space, spaces.Discrete):
             self.choices = [int(space.n)]
-            self.policy_space = spaces.Discrete(space.n)
+            self.policy_space = spaces.Discrete(self.choices[0])
             self._start = torch.tensor(int(space.start))
         elif isinstance(space, spaces.MultiDiscrete):
             self.choices = space.nvec.ravel().tolist()

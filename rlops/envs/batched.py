@@ -44,7 +44,7 @@ class BatchedEnv(Slots, ABC):
 
     @abstractmethod
     def step_slots(self, actions: Any) -> tuple[Any, ...]:
-        """Step all slots. Return (observations, rewards, terminated), then truncated and info if you like."""
+        """Step all slots. Return (observations, rewards, terminated), and truncated and info if any."""
 
 
 class BatchedMultiAgentEnv(Slots, ABC):
@@ -64,7 +64,7 @@ class BatchedMultiAgentEnv(Slots, ABC):
 
     @abstractmethod
     def step_slots(self, actions: dict[str, Any]) -> tuple[Any, ...]:
-        """Step all worlds. Return (observations, rewards, terminated), then truncated and info if you like."""
+        """Step all worlds. Return (observations, rewards, terminated), and truncated and info if any."""
 
     def turns(self) -> Mapping[str, Any] | None:
         """For turns and late joiners: per agent, the worlds that want its action next. None: all do."""

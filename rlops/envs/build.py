@@ -148,7 +148,8 @@ def _world_class(config: Config, env: Any) -> type[World]:
     kind, name = world_class(env), type(env).__name__
     if kind is None:
         raise Refusal(
-            f"env.target={_target(config)} made a {name}. Make a Gymnasium Env or VectorEnv, a PettingZoo env, "
+            f"env.target={_target(config)} made a {name}. Make a Gymnasium Env or VectorEnv, "
+            "a PettingZoo env, "
             "an RLlib MultiAgentEnv or an rlops.BatchedEnv, with its spaces set."
         )
     if config.env.name == "batched":

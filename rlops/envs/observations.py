@@ -122,7 +122,7 @@ def _parts(space: spaces.Space, path: tuple[str | int, ...]) -> Iterator[tuple[t
 
 def _hot_columns(space: spaces.Space) -> np.ndarray | None:
     if isinstance(space, spaces.Discrete):
-        return np.array([-space.start], np.int64)
+        return np.array([-int(space.start)], np.int64)
     if isinstance(space, spaces.MultiDiscrete):
         sizes = space.nvec.ravel().astype(np.int64)
         return sizes.cumsum() - sizes - space.start.ravel()

@@ -11,7 +11,7 @@ def space_to_json(space: spaces.Space) -> dict[str, Any]:
         return {
             "kind": "box",
             "shape": list(space.shape),
-            "dtype": space.dtype.name,
+            "dtype": space.low.dtype.name,
             "low": _bound_to_json(space.low),
             "high": _bound_to_json(space.high),
         }

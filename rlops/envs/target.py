@@ -29,7 +29,7 @@ def parameter_names(target: Callable[..., Any]) -> list[str]:
 
 
 def call_target(target: Any, key: str, kwargs: Mapping[str, Any], offers: Mapping[str, Any]) -> Any:
-    """`key` is the config section, such as `env`. Of `offers`, only those that the target names are passed."""
+    """`key` is the config section, such as `env`. Of `offers`, it gets only those that it names."""
     name = getattr(target, "__name__", repr(target))
     if not callable(target):
         raise Refusal(

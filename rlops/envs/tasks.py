@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -59,8 +60,12 @@ def _task_method(env: Any) -> Callable[..., Any] | None:
             if isinstance(layer, SyncVectorEnv | AsyncVectorEnv) and all(
                 layer.call("has_wrapper_attr", name)
             ):
-                return lambda params, copies=layer, name=name: copies.call(name, params)
+                return partial(layer.call, name)
     return None
+
+
+def _set_on_copies(env: SyncVectorEnv | AsyncVectorEnv, name: str, value: Any) -> None:
+    env.set_attr(name, [value] * env.num_envs)
 
 
 def _attribute(env: Any, task: str, name: str) -> tuple[Callable[[Any], None], Any]:
@@ -68,11 +73,9 @@ def _attribute(env: Any, task: str, name: str) -> tuple[Callable[[Any], None], A
     layers = list(_layers(env))
     for layer in reversed(layers):
         if isinstance(layer, SyncVectorEnv | AsyncVectorEnv) and all(layer.call("has_wrapper_attr", name)):
-            copies = layer
-            return lambda value: copies.set_attr(name, [value] * copies.num_envs), layer.get_attr(name)[0]
+            return partial(_set_on_copies, layer, name), layer.get_attr(name)[0]
         if hasattr(layer, name):
-            owner = layer
-            return lambda value: setattr(owner, name, value), copy.deepcopy(getattr(owner, name))
+            return partial(setattr, layer, name), copy.deepcopy(getattr(layer, name))
     known = [each for each in vars(layers[-1]) if not each.startswith("_")]
     raise Refusal(
         f"tasks.pool.{task}.{name}: {type(layers[-1]).__name__} has no set_task(params) or "

@@ -35,8 +35,11 @@ class GymVectorEnv(ArrayEnv):
             raise Refusal(
                 f"env=multi_agent needs {self._name}'s spaces to be Dicts by agent. Use env=batched."
             )
+        if type(env) is SyncVectorEnv and env.autoreset_mode is AutoresetMode.SAME_STEP:
+            # Its own reset would overwrite `final_obs` if the envs reuse their buffer.
+            env.autoreset_mode = AutoresetMode.DISABLED
         # Gymnasium's own vector envs share one metadata dict per env class, so their attribute wins.
-        declared = getattr(env, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
+        declared = getattr(env.unwrapped, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = AutoresetMode(declared) if declared else None
         if max_episode_steps and self._mode is not AutoresetMode.DISABLED:
             raise Refusal(

@@ -59,6 +59,8 @@ class ArrayAlgorithm(Algorithm):
         algo = config.algo
         self._feed = FreshFeed() if isinstance(algo, OnPolicyConfig) else ReplayFeed(algo, lineup.trained)
         self._requested = False
+        self._env_steps = 0
+        self._tasks: TaskOrder | None = None
         self._defaults = _array_config(
             config, plan, {self._ids[name]: lineup.policies[name].spec for name in self._ids}
         )
@@ -193,9 +195,10 @@ class ArrayAlgorithm(Algorithm):
 
 
 def value_at(schedule: float | list[tuple[int, float]], env_steps: int) -> float:
-    return (
-        float(np.interp(env_steps, *zip(*schedule, strict=True))) if isinstance(schedule, list) else schedule
-    )
+    if not isinstance(schedule, list):
+        return schedule
+    steps, values = zip(*schedule, strict=True)
+    return float(np.interp(env_steps, steps, values))
 
 
 def _array_config(config: Config, plan: Plan, specs: dict[str, Any]) -> AlgorithmConfig:

@@ -40,8 +40,10 @@ def require_fit(lineup: Lineup, agents: Sequence[AgentSpec]) -> None:
         expected = lineup.policies[name].spec.agent
         if not expected.fits(agent):
             raise Refusal(
-                f"The policy {name} does not fit the env's {agent.name}.\n  policy: {expected}\n  env:    {agent}\n"
-                "Use an env with the policy's spaces, and share a policy only between agents with equal spaces."
+                f"The policy {name} does not fit the env's {agent.name}.\n  policy: {expected}\n  env: "
+                f"   {agent}\n"
+                "Use an env with the policy's spaces, "
+                "and share a policy only between agents with equal spaces."
             )
 
 
@@ -60,8 +62,10 @@ def _new_policy(
         return fresh
     if _shape_of(earlier) != _shape_of(fresh):
         raise Refusal(
-            f"policies.{name}.load={entry.load} was trained with another algorithm, network or env.normalize_obs: "
-            f"{earlier.spec.algo}, {earlier.spec.model_config}. Match them, or set policies.{name}.frozen=true."
+            f"policies.{name}.load={entry.load} was trained with another algorithm, "
+            "network or env.normalize_obs: "
+            f"{earlier.spec.algo}, {earlier.spec.model_config}. Match them, "
+            f"or set policies.{name}.frozen=true."
         )
     return replace(fresh, weights=earlier.weights, moments=earlier.moments)
 
@@ -75,7 +79,7 @@ def _earlier_policy(name: str, entry: NamedPolicyConfig, lineup: Lineup) -> Save
     wanted = entry.load_policy or (next(iter(lineup.policies)) if len(lineup.policies) == 1 else name)
     if wanted not in lineup.policies:
         raise Refusal(
-            f"policies.{name}.load={entry.load} has no policy {wanted}. Name one in policies.{name}.load_policy. "
-            + did_you_mean(wanted, lineup.policies)
+            f"policies.{name}.load={entry.load} has no policy {wanted}. "
+            f"Name one in policies.{name}.load_policy. " + did_you_mean(wanted, lineup.policies)
         )
     return lineup.policies[wanted]

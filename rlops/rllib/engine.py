@@ -28,7 +28,7 @@ class Iteration:
     episodes: Episodes
     """The columns of `returns` follow the order of `Lineup.assignment`."""
     seconds: dict[str, float]
-    """env, inference, learning and other, as a worker spent them; waiting is what is left of the wall clock."""
+    """env, inference, learning and other, as a worker spent them. The rest of the wall clock is waiting."""
     metrics: dict[str, float]
 
 
@@ -60,6 +60,7 @@ def require_finite(policy: str, metrics: dict[str, float], weights: Arrays, env_
     bad = [f"{key} is {value}" for key, value in metrics.items() if not math.isfinite(value)]
     if bad or not all(np.isfinite(each).all() for each in weights.values()):
         raise LearnerBroken(
-            f"The loss of policy {policy} is not finite at env step {env_steps}: {bad[0] if bad else 'nor are its weights'}. "
+            f"The loss of policy {policy} is not finite at env step {env_steps}: "
+            f"{bad[0] if bad else 'nor are its weights'}. "
             "Lower algo.lr or algo.reward_scale, or set env.normalize_obs=true."
         )

@@ -1,4 +1,4 @@
-"""A run's policies as plain data, and their two files in a checkpoint. No class of ours is named in either."""
+"""A run's policies as plain data, and their two files in a checkpoint. Neither names a class of ours."""
 
 import json
 from dataclasses import dataclass, replace

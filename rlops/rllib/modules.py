@@ -76,7 +76,8 @@ def _require_fit(config: Config, name: str, agent: AgentSpec) -> None:
     if network_of(config, name).filters:
         if box is None or len(box.shape) not in (2, 3):
             raise Refusal(
-                f"policy=cnn needs one image, a Box of 2 or 3 axes, and the env has {agent.observation.space}. "
+                "policy=cnn needs one image, a Box of 2 or 3 axes, "
+                f"and the env has {agent.observation.space}. "
                 "Use policy=mlp."
             )
         if agent.task_inputs:

@@ -1,17 +1,20 @@
 """An RLModule as the sampler's network."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import tree
+from gymnasium import spaces
 from ray.rllib.core.columns import Columns as Key
-from torch import Tensor, nn
+from torch import Tensor
 
 from rlops.errors import Refusal
 from rlops.rllib.lineup import PolicySpec, SavedPolicy
 from rlops.rllib.modules import module_input, module_spec
 from rlops.rollout.columns import Arrays, to_tensors
+from rlops.rollout.dense import dense
 from rlops.rollout.distributions import distribution_for
 from rlops.rollout.policy import Policy
 
@@ -31,8 +34,8 @@ class ModuleNetwork:
         is_plain = spec.target is None and not self._state_shapes and "conv_filters" not in spec.model_config
         if is_plain and spec.algo in ("ppo", "appo") and hasattr(module.encoder, "actor_encoder"):
             # RLlib's forward also runs the critic, behind enough wrappers to double a small network's time.
-            self._actor = nn.Sequential(*module.encoder.actor_encoder.net.mlp, module.pi)
-            self._critic = nn.Sequential(*module.encoder.critic_encoder.net.mlp, *module.vf.net.mlp)
+            self._actor = _actor_of(module)
+            self._critic = dense([*module.encoder.critic_encoder.net.mlp, *module.vf.net.mlp])
 
     def outputs(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self._actor is not None:
@@ -53,7 +56,7 @@ class ModuleNetwork:
         )
 
     def outputs_and_values(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """For training. With a state, `obs` is [B, T, size] and the state is that at each sequence's start."""
+        """For training. With a state, `obs` is [B, T, size] and the state is each sequence's first."""
         if self._actor is not None:
             return self.outputs(obs, None)[0], self.values(obs, None)
         batch = self.batch(obs, state)
@@ -80,6 +83,23 @@ class ModuleNetwork:
 
     def load(self, weights: Arrays) -> None:
         self.module.load_state_dict(to_tensors(weights))
+
+
+def _actor_of(module: Any) -> Callable[[Tensor], Tensor]:
+    head = module.pi
+    layers = dense([*module.encoder.actor_encoder.net.mlp, *head.net.mlp])
+    if not isinstance(module.action_space, spaces.Box):
+        return layers
+    limit = float(head.log_std_clip_param)
+
+    def gaussian(obs: Tensor) -> Tensor:
+        outputs = layers(obs)
+        if hasattr(head, "log_std"):
+            return torch.cat([outputs, head.log_std.clamp(-limit, limit).expand_as(outputs)], dim=1)
+        mean, log_std = outputs.chunk(2, dim=1)
+        return torch.cat([mean, log_std.clamp(-limit, limit)], dim=1)
+
+    return gaussian
 
 
 def make_policy(saved: SavedPolicy) -> Policy:

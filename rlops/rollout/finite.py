@@ -1,4 +1,4 @@
-"""Finds the first NaN or infinity that an env put into a fragment. RLlib would train on as if all were well."""
+"""Finds the first NaN or infinity that an env put into a fragment. RLlib alone would train on."""
 
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -48,7 +48,7 @@ class Record:
     def columns(self, index: int, squad: Squad) -> Columns:
         """[T, L, ...] for the squad with this index."""
         steps = self._steps
-        series = {
+        series: dict[str, list[Tensor | None]] = {
             "obs": [step.before[index].obs for step in steps],
             "action_mask": [step.before[index].mask for step in steps],
             "state": [step.states[index] for step in steps],

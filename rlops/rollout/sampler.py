@@ -162,6 +162,7 @@ class Sampler:
         )
         step = self._steps_taken[slot] + record.stepped[: bad.step, slot].sum()
         raise Failure(
-            f"The env gave the {bad.what}{agent} in slot {self._first_slot + slot}, at that slot's step {step}. "
+            f"The env gave the {bad.what}{agent} in slot {self._first_slot + slot}, "
+            f"at that slot's step {step}. "
             "Nothing was learned from it. Fix the env, then resume the run."
         )

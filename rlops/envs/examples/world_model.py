@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -81,7 +82,7 @@ def _fit() -> Dynamics:
     torch.manual_seed(0)
     count = 50_000
     states, actions = (torch.rand(count, 4) * 2 - 1) * _RANGE, torch.randint(2, (count,))
-    real = CartPoleVectorEnv(count)
+    real: Any = CartPoleVectorEnv(count)
     real.reset(seed=0)
     real.state = states.double().numpy().T.copy()
     following = torch.as_tensor(real.step(actions.numpy())[0].copy())

@@ -1,0 +1,31 @@
+"""`make bench ARGS="SUITE ..."` prints Markdown tables. Keep the machine otherwise idle."""
+
+import argparse
+
+from benchmarks.learning import learning, spread
+from benchmarks.outage import outage
+from benchmarks.parallel import evaluation, shared, strategies
+from benchmarks.startup import solve, startup
+from benchmarks.throughput import overlap, scale, throughput
+
+SPEED = (throughput, overlap, scale, startup, solve, strategies, shared, evaluation, outage)
+SUITES = {each.__name__: each for each in (*SPEED, learning, spread)}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"throughput by default: {', '.join(SUITES)}"
+    )
+    parser.add_argument("--only", nargs="+", help="these workloads, envs or presets of a suite")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=3, help="of each contender's turn")
+    options = parser.parse_args()
+    if unknown := set(options.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()}. Choose from: {', '.join(SUITES)}")
+    for name in options.suites or ["throughput"]:
+        SUITES[name](options)
+
+
+if __name__ == "__main__":
+    main()

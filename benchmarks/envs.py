@@ -1,0 +1,85 @@
+"""The envs that every contender trains on."""
+
+import time
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import nn
+
+import rlops
+
+
+class CartPoles(rlops.BatchedEnv):
+    """CartPole-v1's equations, for all slots at once."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (4,))
+    action_space = spaces.Discrete(2)
+    max_episode_steps = 500
+
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.state = np.zeros((num_envs, 4), np.float32)
+
+    def reset_slots(self, slots):
+        self.state[slots] = self.random(slots, 4) * 0.1 - 0.05
+        return self.state[slots]
+
+    def step_slots(self, actions):
+        _, speed, angle, spin = self.state.T
+        sin, cos = np.sin(angle), np.cos(angle)
+        push = (actions.astype(np.float32) * 20 - 10 + 0.05 * spin**2 * sin) / 1.1
+        turn = (9.8 * sin - cos * push) / (2 / 3 - cos**2 / 22)
+        self.state = self.state + 0.02 * np.stack([speed, push - turn * cos / 22, spin, turn], axis=1)
+        fallen = (np.abs(self.state[:, 0]) > 2.4) | (np.abs(self.state[:, 2]) > 0.2094)
+        return self.state, np.ones(self.num_envs, np.float32), fallen
+
+
+def dynamics(width=1024):
+    """Two hidden layers, from 32 observations and 4 actions to the next observations."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        layers = nn.Linear(36, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 32)
+    return nn.Sequential(*layers).requires_grad_(False)
+
+
+class NetworkEnv(rlops.BatchedEnv):
+    """A random network moves the state. An action earns the observation that has its index."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (32,))
+    action_space = spaces.Discrete(4)
+    max_episode_steps = 100
+
+    def __init__(self, num_envs, model=None, device="cpu"):
+        super().__init__(num_envs)
+        self.model = model or dynamics().to(device)
+        self.state = torch.zeros(num_envs, 32, device=device)
+        self.one_hot = torch.eye(4, device=device)
+
+    def reset_slots(self, slots):
+        start = torch.as_tensor(self.random(slots, 32) * 2 - 1, device=self.state.device)
+        self.state[slots] = start
+        return start
+
+    def step_slots(self, actions):
+        chosen = self.one_hot[torch.as_tensor(actions)]
+        rewards = (self.state[:, :4] * chosen).sum(dim=1)
+        self.state = (self.state + self.model(torch.cat([self.state, chosen], dim=1))).clamp(-1, 1).roll(1, 1)
+        return self.state, rewards, torch.zeros_like(rewards, dtype=torch.bool)
+
+
+class SlowCartPole(gymnasium.Wrapper):
+    """Each step also computes for `cpu_ms`, or waits for `wait_ms`."""
+
+    def __init__(self, cpu_ms=0, wait_ms=0):
+        super().__init__(gymnasium.make("CartPole-v1", disable_env_checker=True))
+        self.cpu_s, self.wait_s = cpu_ms / 1000, wait_ms / 1000
+
+    def step(self, action):
+        until = time.thread_time() + self.cpu_s
+        while time.thread_time() < until:
+            pass
+        if self.wait_s:
+            time.sleep(self.wait_s)
+        return self.env.step(action)

@@ -1,0 +1,26 @@
+"""Training speed while the MLflow server is down."""
+
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import Samples, rlops, table
+from benchmarks.workloads import WORKLOADS
+from tests.tracking.server import MlflowServer
+
+
+def outage(options):
+    rates = {"up": [], "down": []}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        MlflowServer(Path(folder)) as server,
+        rlops(*WORKLOADS["batched"].overrides(), f"tracking.uri={server.uri}") as job,
+    ):
+        job.warm_up()
+        for _ in range(options.rounds):
+            for state, change in (("up", server.stop), ("down", server.start)):
+                job.resume()
+                rates[state].append(job.rate(2 * options.seconds))
+                change()
+    up = Samples(rates["up"])
+    rows = [[state, f"{Samples(each):,.0f}", f"{Samples(each) / up:.2f}"] for state, each in rates.items()]
+    table("Batched CartPole", ["Server", "Steps/s", "Against up"], rows)

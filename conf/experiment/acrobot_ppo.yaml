@@ -1,0 +1,15 @@
+# @package _global_
+env:
+  id: Acrobot-v1
+  normalize_obs: true
+parallel:
+  envs_per_worker: 32
+algo:
+  train_batch_size: 4096
+  minibatch_size: 512
+  num_epochs: 4
+  lambda_: 0.94
+  lr: [[0, 0.002], [1000000, 0]]
+  reward_scale: 0.05
+stop:
+  env_steps: 1000000

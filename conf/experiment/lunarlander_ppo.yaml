@@ -1,0 +1,18 @@
+# @package _global_
+# Needs Box2D, which the `bench` extra installs.
+env:
+  id: LunarLander-v3
+  normalize_obs: true
+parallel:
+  envs_per_worker: 16
+algo:
+  train_batch_size: 4096
+  minibatch_size: 512
+  num_epochs: 6
+  gamma: 0.999
+  lambda_: 0.98
+  entropy_coeff: 0.01
+  lr: [[0, 0.0015], [1000000, 0]]
+  reward_scale: 0.02
+stop:
+  env_steps: 1000000
