@@ -42,6 +42,17 @@ def reserve(plan: Plan, wait_s: float, pulse: Callable[[], None]) -> Iterator[Re
         remove_placement_group(group)
 
 
+@contextmanager
+def reserve_driver_gpus(gpus: float) -> Iterator[None]:
+    """The driver computes on the first card, which an idle Ray hands out first. Actors pack around it."""
+    group = placement_group([{"GPU": gpus}])
+    try:
+        group.wait(_QUIET_S)
+        yield
+    finally:
+        remove_placement_group(group)
+
+
 def _wait_for(group: Any, plan: Plan, wait_s: float, pulse: Callable[[], None]) -> None:
     started, next_notice = time.monotonic(), float(_QUIET_S)
     while not group.wait(1):
@@ -49,8 +60,8 @@ def _wait_for(group: Any, plan: Plan, wait_s: float, pulse: Callable[[], None]) 
         waited = time.monotonic() - started
         if waited > max(wait_s, _QUIET_S):
             raise Refusal(
-                f"After cluster.wait_s={wait_s:g} seconds, the cluster still has no room for {_shortfall(plan)}. "
-                "Lower parallel.workers, add nodes, or wait longer."
+                f"After cluster.wait_s={wait_s:g} seconds, the cluster still has no room for "
+                f"{_shortfall(plan)}. Lower parallel.workers, add nodes, or wait longer."
             )
         if waited > next_notice:
             print(f"Waiting up to {wait_s:g} s for {_shortfall(plan)}.", flush=True)

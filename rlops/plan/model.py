@@ -64,6 +64,8 @@ class Plan:
     driver_cpus: float
     driver_gpus: float
     """What the driver itself uses, on its own node, for the learner and worker that live in it."""
+    model_threads: int = 1
+    """Of the shared model."""
     warnings: tuple[str, ...] = ()
 
     @property

@@ -48,6 +48,7 @@ def make_plan(config: Config, capacity: Capacity) -> Plan:
             1 if config.algo.num_learners else learner_threads,
         ),
         driver_gpus=driver.gpus,
+        model_threads=_model_threads(config, capacity),
     )
     check_memory(config, plan, capacity, is_one_machine(config, capacity))
     warnings = (*_batch_warnings(config, plan), *_resource_warnings(config, plan, placement, capacity))
@@ -82,6 +83,14 @@ def _threads(config: Config, layout: Layout, capacity: Capacity) -> tuple[int, i
     else:
         worker, learner = (cores - shares_model(config)) // samplers, cores // max(1, learners)
     return _within_reason(worker, large_policy or large_env), _within_reason(learner, large_policy)
+
+
+def _model_threads(config: Config, capacity: Capacity) -> int:
+    """On one machine the shared model has the workers' cores, since they wait for it."""
+    if config.parallel.threads or not is_one_machine(config, capacity):
+        return config.parallel.threads or 1
+    free_cores = int(capacity.cpus) - (config.parallel.overlap is True)
+    return _within_reason(free_cores, shares_model(config) and bool(config.env.model.target))
 
 
 def _within_reason(free_cores: int, large_network: bool) -> int:

@@ -15,11 +15,12 @@ from typing import Any
 
 import torch
 
-from rlops.actors.strategies import Services, open_env
+from rlops.actors.strategies import Services, env_device, open_env
 from rlops.config.schema import Config
 from rlops.envs.build import Share
 from rlops.envs.contract import AgentSpec, SlotEnv
 from rlops.envs.model import Model
+from rlops.envs.processes.messages import ProcessFault
 from rlops.envs.seeding import derive_seed
 from rlops.errors import Failure, Refusal, user_traceback
 from rlops.plan.model import Plan
@@ -104,14 +105,22 @@ class Runner:
             rollout = self._ready_sampler().sample(steps, order.tasks)
         except (Refusal, Failure):
             raise
+        except ProcessFault as fault:
+            self.discard_env()
+            raise WorkerFault(str(fault)) from None
         except Exception as error:
             self.discard_env()
             raise WorkerFault(f"its env raised:\n{user_traceback(error)}") from None
         return self._fragment(rollout, order, started)
 
+    def heartbeat(self) -> int:
+        """It changes with every call of an env's own."""
+        env = self._env
+        return self.beats + (env.calls if env else 0)
+
     def status(self) -> tuple[int, str]:
         """Called from another thread: a count that grows while the worker gets on, and where it is now."""
-        return self.beats, stack_text(sys._current_frames().get(self._thread))
+        return self.heartbeat(), stack_text(sys._current_frames().get(self._thread))
 
     def discard_env(self) -> None:
         """The next order gets a new one, with new seeds."""
@@ -143,9 +152,9 @@ class Runner:
                 first_slot=self._index * plan.envs_per_worker,
                 worker_index=self._index + 1 if plan.remote_workers else 0,
                 num_workers=plan.workers if plan.remote_workers else 0,
-                device="cuda" if plan.env_gpu else "cpu",
+                device=env_device(self._config, plan),
             )
-            self._model = self._model or self._services.model(self._config, plan, share.device)
+            self._model = self._model or self._services.worker_model(self._config, plan, share.device)
             self._env = open_env(self._config, plan, share, self._services, self._model)
         return self._env
 

@@ -1,0 +1,1 @@
+"""A worker's slots, spread over other processes."""
