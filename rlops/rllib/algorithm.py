@@ -138,6 +138,12 @@ class ArrayAlgorithm(Algorithm):
         on_learners(self.learner_group, state.restore, state=saved, env_steps=env_steps)
         self._feed.read_state(folder)
 
+    def cleanup(self) -> None:
+        """Workers first: RLlib's learners remove the placement group, which kills all that is in it."""
+        if self._placement_group is not None:
+            self._runners.close()
+        super().cleanup()
+
     def get_auto_filled_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         """The stock ones include a deep copy of the config, at every iteration."""
         return {}
