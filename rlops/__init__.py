@@ -10,6 +10,7 @@ from typing import Any
 _HOMES = {
     "BatchedEnv": "rlops.envs.batched",
     "BatchedMultiAgentEnv": "rlops.envs.batched",
+    "load_policy": "rlops.evaluation.acting",
 }
 __all__ = list(_HOMES)
 

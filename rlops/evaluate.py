@@ -18,26 +18,24 @@ The env is the run's own unless you change it, as in env=single env.id=CartPole-
 env.*, tasks.pool.*, policy.target, tracking.*, run.name, and cluster=ray. See docs/evaluation.md.
 """
 
-import sys
 from dataclasses import replace
 
 from rlops.cluster.local import QUIET_RAY
 from rlops.config.overrides import parse_command_line
 from rlops.config.targets import require_file, split_target
 from rlops.errors import Refusal, run_command
-from rlops.evaluation.options import EvaluateOptions, given, parse_options
+from rlops.evaluation.options import EvaluateOptions, given, parse_options, wants_help
 from rlops.evaluation.output import claim_output
 from rlops.evaluation.process import prepare_process
 from rlops.evaluation.subject import open_subject
-from rlops.tracking.destination import check_destination
 
 _FILES = ("steps.parquet", "returns.png", "hook.png", "episode-0.gif")
 
 
 def main(args: list[str]) -> int:
-    if not args or {"-h", "--help"} & set(args):
-        print(__doc__, file=sys.stdout if args else sys.stderr)
-        return 0 if args else 2
+    if wants_help(args):
+        print(__doc__)
+        return 0
     options, overrides = parse_options(EvaluateOptions, args)
     if options.hook and split_target(options.hook, "hook")[0].endswith(".py"):
         require_file(options.hook, "hook")
@@ -50,8 +48,7 @@ def main(args: list[str]) -> int:
             )
     prepare_process(QUIET_RAY, options.threads)
     subject = open_subject(options.run, options.checkpoint, overrides)
-    check_destination(str(subject.tracking.uri), subject.tracking.experiment)
-    with claim_output(options.out, "evaluations", _FILES) as output:
+    with claim_output(options.out, "evaluations", _FILES, subject.tracking) as output:
         # Only now: torch and RLlib take seconds to import.
         from rlops.evaluation.scoring import evaluate
 

@@ -18,7 +18,7 @@ import torch
 from rlops.envs.model import build_model
 from rlops.errors import Failure, Refusal
 from rlops.evaluation.dealing import Block
-from rlops.evaluation.player import Episode, Layout, Player, Pulse, Setup
+from rlops.evaluation.player import Episode, Layout, Player, Pulse, Setup, in_order
 from rlops.rllib.lineup import Lineup
 
 _POLL_S = 0.25
@@ -81,7 +81,7 @@ class Workers:
             episodes += played
             if waiting:
                 self._send(pipe, "play", waiting.popleft())
-        return episodes
+        return in_order(episodes)
 
     def close(self) -> None:
         processes = self._processes.values()

@@ -1,7 +1,7 @@
 """Episodes are dealt beforehand into blocks, which do not depend on who plays them.
 
-A block is one restart of an env, in which each slot plays one episode to its end. No slot starts a second
-one, so short episodes are not favoured.
+A block is one restart of an env, in which each slot plays one episode to its end. No slot's second episode
+counts, so short episodes are not favoured.
 """
 
 from collections.abc import Sequence

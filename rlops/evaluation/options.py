@@ -13,6 +13,7 @@ from rlops.config.values import parse_value
 from rlops.errors import Refusal
 
 MAX_STEPS = 100_000
+FORMATS = {"onnx": "policy.onnx", "mlflow": "mlflow_model", "rllib": "rllib_module"}
 
 T = TypeVar("T")
 Text = Annotated[str, Field(min_length=1)]
@@ -62,6 +63,10 @@ _READS = {
 }
 _NEVER = ("env.normalize_obs", "env.model.host", "env.model.max_wait_ms")
 _INSTEAD = {"parallel.workers": "workers=", "parallel.envs_per_worker": "slots=", "run.dir": "out="}
+
+
+def wants_help(args: Sequence[str]) -> bool:
+    return "-h" in args or "--help" in args
 
 
 def parse_options(cls: type[T], args: Sequence[str]) -> tuple[T, list[str]]:

@@ -17,6 +17,7 @@ from rlops.config.secrets import redact_text
 from rlops.config.tree import as_text
 from rlops.errors import Failure, Refusal
 from rlops.runs.folder import RUNS_ROOT, RunFolder
+from rlops.tracking.destination import check_destination, resolve_uri
 from rlops.tracking.provenance import provenance_tags
 from rlops.tracking.spool import Spool
 from rlops.tracking.tracker import Tracker
@@ -39,8 +40,11 @@ class Output:
 
 
 @contextmanager
-def claim_output(out: str | None, kind: str, names: Sequence[str]) -> Iterator[Output]:
+def claim_output(
+    out: str | None, kind: str, names: Sequence[str], tracking: TrackingConfig
+) -> Iterator[Output]:
     """`names` are the files that the command may write. `kind` names the default folder under ./runs."""
+    check_destination(resolve_uri(tracking.uri), tracking.experiment)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
     output = Output(absolute(out) if out else RUNS_ROOT.absolute() / kind / stamp)
     path = output.path

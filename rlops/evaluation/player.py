@@ -73,6 +73,10 @@ class Episode:
         return sum(self.returns.values())
 
 
+def in_order(episodes: list[Episode]) -> list[Episode]:
+    return sorted(episodes, key=lambda episode: episode.number)
+
+
 def most_slots(config: Config) -> int:
     """An env may not fit in memory more often than it did in training."""
     default = 1 if config.parallel.name == "serial" else 32 if is_batched(config) else 8
@@ -175,18 +179,21 @@ class _Round:
         while playing.any():
             self._step(team, generator)
             self._t += 1
-            over = env.frame.done.cpu().numpy() | (self._t == self._setup.max_steps)
-            ended = np.flatnonzero(playing & over).tolist()
+            done = env.frame.done.cpu().numpy()
+            ended = np.flatnonzero(playing & (done | (self._t == self._setup.max_steps))).tolist()
             episodes += map(self._finish, ended)
+            if isinstance(env, ArrayEnv) and done.any() and playing.any():
+                # Its slots all step together, and training never steps one past its end. These play filler.
+                env.reset(np.flatnonzero(done), None if block.tasks is None else block.tasks[done])
             pulse(len(ended))
         if self._log:
             self._log.close()
-        return episodes
+        return in_order(episodes)
 
     def _step(self, team: Team, generator: torch.Generator | None) -> None:
         env = self._env
         views = team.look()
-        if not all(view.obs.numpy().sum() < np.inf for view in views):
+        if not all(np.isfinite(view.obs.numpy()).all() for view in views):
             self._require_numbers()
         _, actions = team.decide(views, generator)
         acted = env.frame.active.cpu().numpy().copy()
@@ -200,11 +207,12 @@ class _Round:
     def _require_numbers(self) -> None:
         frame = self._env.frame
         for obs, active in zip(frame.obs, frame.active, strict=True):
-            broken = (obs.isnan().any(dim=1) & active).cpu().numpy() & self._playing
+            broken = (~obs.isfinite().all(dim=1) & active).cpu().numpy() & self._playing
             if broken.any():
                 number = self._block.episodes[int(broken.argmax())]
                 raise Failure(
-                    f"The env gave an observation with NaN in episode {number}, before step {self._t}."
+                    f"The env gave an observation that is not finite in episode {number}, "
+                    f"before step {self._t}."
                 )
 
     def _call_hook(self, log: HookLog, actions: list[Tensor], acted: np.ndarray) -> None:

@@ -131,7 +131,9 @@ def plot_comparison(
         left.legend(handles, [textwrap.fill(group["name"], 50) for group in groups])
         left.set(title="training: each run, and the mean of its group", xlabel="env steps", ylabel="return")
         left.xaxis.set_major_formatter(EngFormatter(sep=""))
-        _draw_rows(right, [(each["name"], [run["mean"] for run in each["runs"]], each) for each in groups])
+        _draw_rows(
+            right, [(each["name"], [run["return_mean"] for run in each["runs"]], each) for each in groups]
+        )
         right.set_title("evaluation: each run, mean and 95% interval")
 
 

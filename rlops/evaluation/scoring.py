@@ -45,7 +45,7 @@ def evaluate(options: EvaluateOptions, overrides: Sequence[str], subject: Subjec
         with tracked(output, subject.tracking, name, params_of(options, overrides), tags) as tracker:
             with terminal.progress(options.episodes) as advance:
                 started = time.perf_counter()
-                episodes = sorted(crew.play(blocks, advance), key=lambda episode: episode.number)
+                episodes = crew.play(blocks, advance)
                 seconds = time.perf_counter() - started
             summary = {
                 "format_version": FORMAT_VERSION,
@@ -124,8 +124,6 @@ def _print(summary: dict[str, Any]) -> None:
         terminal.print_table(("hook, in the average episode", *heads), rows)
     print(
         f"\nMean length {terminal.number(summary['length_mean'])}. "
-        f"Played {summary['env_steps']:,} steps in {summary['play_seconds']:.1f} s.",
-        *(f"Note: {note}" for note in summary["notes"]),
-        sep="\n",
-        flush=True,
+        f"Played {summary['env_steps']:,} steps in {summary['play_seconds']:.1f} s."
     )
+    terminal.print_notes(summary["notes"])

@@ -16,6 +16,7 @@ from rlops.tracking.destination import is_missing, resolve_uri, without_credenti
 from rlops.tracking.fetch import open_run, run_id_of, uri_of
 from rlops.tracking.tracker import uri_for
 
+POLICY_SECTIONS = ("policy", "policies")
 _CONNECTORS = ("env_to_module_connector", "module_to_env_connector")
 
 

@@ -16,7 +16,6 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def summarise(episodes: Sequence[Episode], multi_agent: bool) -> dict[str, Any]:
-    episodes = sorted(episodes, key=lambda episode: episode.number)
     tasks = [episode.task for episode in episodes]
     totals = np.array([episode.total for episode in episodes])
     by_task = {}

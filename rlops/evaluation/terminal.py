@@ -63,6 +63,11 @@ def score_cells(scores: Mapping[str, Any], prefix: str = "") -> list[str]:
     return cells
 
 
+def print_notes(notes: Sequence[str]) -> None:
+    for note in notes:
+        print(f"\nNote: {note}")
+
+
 def print_table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     for index, head in enumerate(heads):

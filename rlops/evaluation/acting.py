@@ -1,0 +1,112 @@
+"""`rlops.load_policy`: a saved policy for people who write their own loop."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rlops.envs.contract import MISFITS, SINGLE_AGENT
+from rlops.errors import did_you_mean
+from rlops.evaluation.process import quiet_rllib
+from rlops.evaluation.subject import POLICY_SECTIONS, open_subject
+from rlops.rllib.lineup import Lineup, SavedPolicy, read_lineup
+from rlops.rllib.network import make_policy
+
+
+def load_policy(
+    run: str | os.PathLike[str],
+    checkpoint: str | int = "last",
+    *,
+    stochastic: bool = False,
+    seed: int | None = None,
+    overrides: Sequence[str] = (),
+) -> "LoadedPolicy":
+    """`run` is a run folder or an MLflow run id, and `checkpoint` is last, best or an env step.
+
+    `seed` seeds stochastic actions. `overrides` can say where things are now: tracking.uri, policy.target.
+    """
+    quiet_rllib()
+    subject = open_subject(os.fspath(run), checkpoint, overrides, POLICY_SECTIONS)
+    return LoadedPolicy(read_lineup(subject.checkpoint.path, subject.config), stochastic, seed)
+
+
+class LoadedPolicy:
+    """Acts in one env. Call `reset` at the start of each episode, and `act` at each step."""
+
+    def __init__(self, lineup: Lineup, stochastic: bool = False, seed: int | None = None) -> None:
+        self._lineup = lineup
+        self._policies = {name: make_policy(saved) for name, saved in lineup.policies.items()}
+        self._generator = torch.Generator() if stochastic else None
+        if self._generator:
+            self._generator.seed() if seed is None else self._generator.manual_seed(seed)
+        self._memory: dict[str, Tensor | None] = {}
+        self._task: int | None = None
+
+    def reset(self, task: str | None = None) -> None:
+        """Clears the memory. A policy that was trained with tasks.observe must be told the episode's task."""
+        tasks = self._lineup.tasks
+        if task is not None and task not in tasks:
+            raise ValueError(
+                f"The run has no task {task}. {did_you_mean(task, tasks) if tasks else ''}".strip()
+            )
+        self._memory = {}
+        self._task = None if task is None else tasks.index(task)
+
+    def act(self, observation: Any, info: Any = None) -> Any:
+        """What the env's `step` takes. With several agents, all three are dicts by the agents who act."""
+        if not self._lineup.multi_agent:
+            return self._act_for(SINGLE_AGENT, observation, info)
+        agents = self._lineup.assignment
+        if not isinstance(observation, Mapping) or any(str(agent) not in agents for agent in observation):
+            raise ValueError(f"Give a dict of observations by agent. The run has {', '.join(agents)}.")
+        return {
+            agent: self._act_for(str(agent), own, None if info is None else info.get(agent, {}))
+            for agent, own in observation.items()
+        }
+
+    __call__ = act
+
+    def _act_for(self, agent: str, observation: Any, info: Any) -> Any:
+        name = self._lineup.assignment[agent]
+        saved, policy = self._lineup.policies[name], self._policies[name]
+        row = self._encode(saved, observation)
+        state = self._memory.get(agent, policy.initial_state(1))
+        with torch.no_grad():
+            decision = policy.decide(row, _mask(saved, observation, info), state, self._generator)
+        self._memory[agent] = decision.state
+        return saved.spec.agent.action.one_by_one(decision.actions)[0]
+
+    def _encode(self, saved: SavedPolicy, observation: Any) -> Tensor:
+        agent = saved.spec.agent
+        codec = agent.observation
+        row = torch.zeros(1, agent.size, dtype=codec.dtype)
+        try:
+            codec.write_one(observation, row.numpy()[0])
+        except MISFITS as error:
+            raise ValueError(
+                f"Give one observation of {codec.space}. This one does not fit: {error}"
+            ) from None
+        if agent.task_inputs:
+            if self._task is None:
+                raise ValueError(
+                    f"This policy observes its task. Call reset(task) with one of {self._lineup.tasks}."
+                )
+            row[:, codec.size :] = agent.task_columns(torch.tensor([self._task]))
+        return row
+
+
+def _mask(saved: SavedPolicy, observation: Any, info: Any) -> Tensor | None:
+    agent = saved.spec.agent
+    mask = agent.observation.mask_in(observation, info)
+    if mask is None:
+        if saved.masked and info is None:
+            raise ValueError("This policy was trained with info['action_mask']. Call act(observation, info).")
+        return None
+    parts = mask if isinstance(mask, tuple) else [mask]
+    legal = np.concatenate([np.asarray(part).ravel() for part in parts]).astype(bool)
+    if len(legal) != sum(agent.action.choices):
+        raise ValueError(f"An action_mask of {len(legal)} entries does not fit {agent.action.space}.")
+    return torch.from_numpy(legal)[None]
