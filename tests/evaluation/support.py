@@ -1,0 +1,70 @@
+"""Saved runs made without training, and evaluations without a process."""
+
+import csv
+import json
+
+import numpy as np
+
+from rlops.config.stored import save_config
+from rlops.envs.build import Share, build_env
+from rlops.envs.model import build_model
+from rlops.evaluation.dealing import deal
+from rlops.evaluation.player import Player, Setup
+from rlops.rllib.casting import new_lineup
+from rlops.rllib.lineup import write_lineup
+from rlops.runs import checkpoints
+from rlops.runs.folder import RunFolder
+from tests.config.support import load
+
+ENVS = "tests.evaluation.envs"
+TWO_PRIZES = (
+    f"env=batched env.target={ENVS}:MixBatch tasks=round_robin +tasks.pool.a.prize=1 +tasks.pool.b.prize=3"
+)
+
+
+def cast(line, slots=1):
+    """A config, and policies with weights large enough for their actions to follow what they see."""
+    config = load(line)
+    env = build_env(config, Share(slots, config.seed), build_model(config, "cpu"))
+    lineup = new_lineup(config, env.agents, env.multi_agent, None)
+    random = np.random.default_rng(config.seed)
+
+    def drawn(weights):
+        return {
+            key: (
+                random.normal(size=each.shape) * (2 if each.ndim > 1 else 0.1) / np.sqrt(each[0].size)
+            ).astype(each.dtype)
+            if each.ndim and key.rpartition(".")[2].startswith(("weight", "bias"))
+            else each
+            for key, each in weights.items()
+        }
+
+    return config, lineup.with_changes(
+        "weights", {name: drawn(each.weights) for name, each in lineup.policies.items()}
+    )
+
+
+def save_run(path, config, lineup, step=100, score=None):
+    folder = RunFolder(path)
+    path.mkdir(exist_ok=True)
+    save_config(config, folder.config)
+    checkpoints.save(folder, step, score, lambda into: write_lineup(lineup, into))
+    return path
+
+
+def play(config, lineup, episodes, **settings):
+    """The episodes, and the env's layout."""
+    player = Player(Setup(config, episodes, **settings), build_model(config, "cpu"))
+    player.equip(lineup)
+    layout = player.layout
+    blocks = deal(episodes, 0, layout.slots, range(len(config.tasks.pool)), layout.tasks_per_slot)
+    return [episode for block in blocks for episode in player.play(block, lambda _: None)], layout
+
+
+def rows_of(folder):
+    with (folder / "episodes.csv").open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def summary_of(folder):
+    return json.loads((folder / "summary.json").read_text())

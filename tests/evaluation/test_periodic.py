@@ -1,0 +1,50 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+
+from rlops.envs.seeding import seed_globals
+from rlops.errors import Refusal
+from rlops.evaluation.periodic import PeriodicEvaluator
+from tests.evaluation.support import ENVS, TWO_PRIZES, cast
+
+
+def draws():
+    return random.random(), np.random.rand(), torch.rand(1).item()
+
+
+def test_scores_repeat_and_leave_the_global_generators_alone():
+    config, lineup = cast(f"env.target={ENVS}:Noisy")
+    other = cast(f"env.target={ENVS}:Noisy seed=1")[1]
+    seed_globals(5)
+    expected = draws()
+    seed_globals(5)
+    evaluator = PeriodicEvaluator(config, None)
+    first, changed, again = (evaluator.score(each, lambda: None) for each in (lineup, other, lineup))
+    assert draws() == expected
+    assert first == again and first["evaluation/return_mean"] != changed["evaluation/return_mean"]
+
+
+def test_the_pulse_stops_an_endless_episode():
+    class Stop(BaseException):
+        pass
+
+    def pulse():
+        raise Stop
+
+    config, lineup = cast(f"env.target={ENVS}:Mix +env.kwargs.flaw=endless")
+    with pytest.raises(Stop):
+        PeriodicEvaluator(config, None).score(lineup, pulse)
+
+
+def test_every_task_is_scored():
+    config, lineup = cast(f"{TWO_PRIZES} evaluation.episodes=4")
+    scores = PeriodicEvaluator(config, None).score(lineup, lambda: None)
+    assert [scores[f"evaluation/{key}"] for key in ("task_return/a", "task_return/b", "return_mean")] == [
+        21,
+        63,
+        42,
+    ]
+    with pytest.raises(Refusal, match="cannot cover 2 tasks"):
+        PeriodicEvaluator(cast(f"{TWO_PRIZES} evaluation.episodes=1")[0], None)
