@@ -98,6 +98,8 @@ class SlotEnv(ABC):
     frame: Frame
     """`restart` may replace it with one on the env's own device."""
     multi_agent: bool = False
+    calls: int = 0
+    """Counted by an env that steps its slots in turn, so that the watchdog can time each on its own."""
     tasks_per_slot: bool = True
     """False: all slots share one task, so only `restart` can change it."""
 

@@ -81,6 +81,7 @@ class CopiesEnv(LocalEnv):
         for slot, done in enumerate(self._done.tolist()):
             if done:
                 continue
+            self.calls += 1
             self._lengths[slot] += 1
             last = self._lengths[slot] == self._limit
             moves = {ids[agent]: chosen[agent][slot] for agent in self._acting[slot]}
@@ -110,6 +111,7 @@ class CopiesEnv(LocalEnv):
             outcome = self._seats[slot].reset(
                 seeds[position], None if tasks is None else int(tasks[position])
             )
+            self.calls += 1
             self._lengths[slot] = 0
             self._ended[slot].clear()
             self._done[slot] = False
