@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from rlops.cluster.local import LocalSite, local_capacity
+from rlops.cluster.reaper import reaping
 from rlops.config.loading import expand_sweep, help_text, load_config, resume_source
 from rlops.config.overrides import parse_command_line
 from rlops.config.resume import config_for_resume
@@ -53,4 +54,5 @@ def launch(config: Config) -> int:
         )
     from rlops.training.job import run_job
 
-    return run_job(config, LocalSite())
+    with reaping() as remove_later:
+        return run_job(config, LocalSite(remove_later))

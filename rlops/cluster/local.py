@@ -8,12 +8,13 @@ import shutil
 import site
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
 import psutil
+from filelock import FileLock
 
 from rlops.plan.model import Capacity, Node, Plan
 
@@ -26,12 +27,14 @@ QUIET_RAY = {
 }
 # A socket's path holds 107 bytes, and Ray adds about 65 to its temporary folder.
 _LONGEST_TEMP_ROOT = 24
+_BOOTSTRAP = "ray_bootstrap_config.yaml"
+_IN_USE = "rlops.lock"
 
 
 def private_ray_environment(folder: Path) -> dict[str, str]:
-    """Ray's head asks the cloud metadata address who it is, unless HOME holds this file. `folder` is that HOME."""
+    """Ray's head asks the cloud metadata address who it is, unless its HOME, `folder`, holds this file."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    (folder / _BOOTSTRAP).write_text("provider:\n  type: local\n")
     return QUIET_RAY | {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
 
 
@@ -40,7 +43,9 @@ def local_capacity() -> Capacity:
 
 
 class LocalSite:
-    def __init__(self) -> None:
+    def __init__(self, remove_later: Callable[[Path], None] = lambda _: None) -> None:
+        """`remove_later` takes a folder that must go even if this process is killed."""
+        self._remove_later = remove_later
         os.environ.update(QUIET_RAY, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
         self._capacity = local_capacity()
 
@@ -51,10 +56,8 @@ class LocalSite:
     def ray(self, plan: Plan, logs: Path) -> Iterator[None]:
         import ray
 
-        root = tempfile.gettempdir()
-        folder = Path(
-            tempfile.mkdtemp(prefix="rlops", dir=root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
-        )
+        folder, in_use = _temporary_folder()
+        self._remove_later(folder)
         home = os.path.expanduser("~")
         # Idle workers would be started with the wrong HOME, and never used.
         os.environ.update(
@@ -82,6 +85,24 @@ class LocalSite:
             ray.shutdown()
             _keep_worker_output(folder, logs / "workers.log")
             shutil.rmtree(folder, ignore_errors=True)
+            in_use.release()
+
+
+def _temporary_folder() -> tuple[Path, FileLock]:
+    """Also removes those of jobs that were killed along with all that they had started."""
+    root = tempfile.gettempdir()
+    root = root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp"
+    with suppress(OSError):
+        # That file is written after the lock is taken, so a folder that is only being set up is passed over.
+        for used in Path(root).glob(f"rlops????????/{_BOOTSTRAP}"):
+            with suppress(OSError):
+                if (lock := used.with_name(_IN_USE)).stat().st_uid == os.getuid():
+                    with FileLock(lock, timeout=0):
+                        shutil.rmtree(used.parent)
+    folder = Path(tempfile.mkdtemp(prefix="rlops", dir=root))
+    in_use = FileLock(folder / _IN_USE)
+    in_use.acquire()
+    return folder, in_use
 
 
 def _keep_worker_output(folder: Path, target: Path) -> None:

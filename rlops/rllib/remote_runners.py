@@ -19,7 +19,8 @@ from rlops.errors import Failure, Refusal
 from rlops.plan.model import Plan
 from rlops.rllib.lineup import Lineup
 from rlops.rllib.runner import Fragment, Order, Runner, WorkerFault
-from rlops.rllib.runners import RestartBudget, Runners, hang
+from rlops.rllib.runners import Runners
+from rlops.rllib.watchdog import Patience, RestartBudget
 
 _POLL_S = 0.2
 _CLOSE_S = 2
@@ -61,6 +62,7 @@ class RemoteRunners(Runners):
         self._launch = launch
         self._services = services
         self._pulse = pulse
+        self._patience = Patience.of(config, plan)
         self._workers = [
             _Worker(i, RestartBudget(config.watchdog, f"Worker {i + 1}")) for i in range(plan.workers)
         ]
@@ -89,6 +91,10 @@ class RemoteRunners(Runners):
     def collect(self) -> list[Fragment]:
         fragments: list[tuple[int, Fragment]] = []
         idle_since = time.monotonic()
+        # With overlap they have sampled unwatched while the learner worked.
+        for worker in self._workers:
+            if worker.jobs:
+                worker.moved_at = idle_since
         while self._unassigned or any(worker.jobs for worker in self._workers):
             self._pulse()
             owners = {job: worker for worker in self._workers for job in worker.jobs}
@@ -97,12 +103,12 @@ class RemoteRunners(Runners):
                 for job in ready:
                     if job in owners[job].jobs and (fragment := self._receive(owners[job], job)):
                         fragments.append((owners[job].index, fragment))
-                self._watch()
                 idle_since = time.monotonic()
             else:
                 self._await_replacement(idle_since)
+            self._admit_replacements()
+            self._watch()
             if self._unassigned:
-                self._admit_replacements()
                 self._deal()
         return [fragment for _, fragment in sorted(fragments, key=lambda each: each[0])]
 
@@ -122,6 +128,8 @@ class RemoteRunners(Runners):
     def _gather(self, calls: list[Any]) -> list[Any]:
         """At start-up, when a failure is not worth a second try."""
         waiting, results = calls, {}
+        for worker in self._workers:
+            worker.moved_at = time.monotonic()
         while waiting:
             self._pulse()
             ready, waiting = ray.wait(waiting, timeout=_POLL_S)
@@ -129,6 +137,9 @@ class RemoteRunners(Runners):
                 results.update({call: _result(call) for call in ready})
             except WorkerFault as fault:
                 raise Failure(f"A worker could not start: {fault}") from None
+            for worker, call in zip(self._workers, calls, strict=True):
+                if call in waiting and self._is_hung(worker, self._patience.build_s):
+                    raise Failure(f"A worker could not start: {self._patience.hang(worker.status[1])}")
         return [results[call] for call in calls]
 
     def _assign(self, worker: _Worker, steps: int) -> None:
@@ -150,30 +161,37 @@ class RemoteRunners(Runners):
             return None
         except WorkerFault as fault:
             # The process is sound, and builds a new env for its next order.
-            worker.budget.spend(str(fault))
+            worker.budget.spend(str(fault), raised=True)
             self.restarts += 1
             self._assign(worker, worker.jobs.pop(job))
             return None
         del worker.jobs[job]
+        worker.budget.recovered()
         return fragment
 
     def _watch(self) -> None:
-        stall_s, now = self._config.watchdog.stall_s, time.monotonic()
         for worker in self._workers:
-            if not (stall_s and worker.jobs) or now - worker.moved_at < _POLL_S:
-                continue
-            if worker.ping is None:
-                worker.ping = worker.actor.status.remote()
-            if ray.wait([worker.ping], timeout=0.05)[0]:
-                ping, worker.ping, beats = worker.ping, None, worker.status[0]
-                try:
-                    worker.status = _result(ping)
-                except WorkerFault:
-                    continue
-                if worker.status[0] != beats:
-                    worker.moved_at = now
-            if now - worker.moved_at > stall_s:
-                self._replace(worker, hang(stall_s, worker.status[1]))
+            limit_s = self._patience.build_s if worker.starting else self._patience.step_s
+            if (worker.jobs or worker.starting) and self._is_hung(worker, limit_s):
+                self._replace(worker, self._patience.hang(worker.status[1]))
+
+    def _is_hung(self, worker: _Worker, limit_s: float | None) -> bool:
+        now = time.monotonic()
+        if not limit_s or now - worker.moved_at < _POLL_S:
+            return False
+        worker.ping = worker.ping or worker.actor.status.remote()
+        if ray.wait([worker.ping], timeout=0.05 if worker.jobs else 0)[0]:
+            ping, worker.ping, beats = worker.ping, None, worker.status[0]
+            try:
+                worker.status = _result(ping)
+            except WorkerFault:
+                # The call that it was busy with reports its death.
+                return False
+            if worker.status[0] != beats:
+                worker.moved_at = now
+        # One that has never answered may still be waiting for a node.
+        has_run = bool(worker.jobs) or worker.status[0] >= 0
+        return has_run and now - worker.moved_at > limit_s
 
     def _replace(self, worker: _Worker, fault: str) -> None:
         ray.kill(worker.actor)
@@ -198,8 +216,8 @@ class RemoteRunners(Runners):
         ray.wait([worker.starting for worker in self._workers if worker.starting], timeout=_POLL_S)
         if time.monotonic() - since > self._config.cluster.wait_s:
             raise Failure(
-                f"All workers are lost, and no new one started within cluster.wait_s={self._config.cluster.wait_s:g}. "
-                "Give the cluster room for them, then resume the run."
+                "All workers are lost, and no new one started within "
+                f"cluster.wait_s={self._config.cluster.wait_s:g}. Make room for them, then resume the run."
             )
 
 

@@ -116,8 +116,11 @@ def _verify(folder: Path) -> None:
     for name, checksum in _manifest(folder)["files"].items():
         if not (folder / name).is_file():
             raise Damaged(f"{name} is missing")
-        if _checksum(folder / name) != checksum:
-            raise Damaged(f"{name} does not match its checksum")
+        try:
+            if _checksum(folder / name) != checksum:
+                raise Damaged(f"{name} does not match its checksum")
+        except OSError as error:
+            raise Damaged(f"{name} cannot be read: {error.strerror}") from error
 
 
 def _checksum(path: Path) -> str:

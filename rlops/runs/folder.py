@@ -26,6 +26,10 @@ class RunFolder:
         return self.path / "plan.txt"
 
     @property
+    def packages(self) -> Path:
+        return self.path / "packages.txt"
+
+    @property
     def result(self) -> Path:
         return self.path / "result.json"
 
@@ -46,6 +50,11 @@ class RunFolder:
     def spool(self) -> Path:
         """What is on its way to MLflow."""
         return self.path / "tracking"
+
+    @property
+    def reserve(self) -> Path:
+        """Space that a running job holds, so that it can say how it ended even on a full disk."""
+        return self.path / ".reserve"
 
     @property
     def lock(self) -> Path:

@@ -28,6 +28,9 @@ class SenderProcess:
         self._process: subprocess.Popen[bytes] | None = None
         self._started_at = float("-inf")
 
+    def start_early(self) -> None:
+        self._start_unless_running("early")
+
     def keep_alive(self) -> None:
         if time.monotonic() - self._started_at >= RESTART_EVERY_S:
             self._start_unless_running()
@@ -40,14 +43,18 @@ class SenderProcess:
         try:
             return _tell_and_wait(self._process, status) == 0
         finally:
+            self.kill()
+
+    def kill(self) -> None:
+        if self._process:
             self._process.kill()
             self._process.wait()
 
-    def _start_unless_running(self) -> None:
+    def _start_unless_running(self, *flags: str) -> None:
         if self._process and self._process.poll() is None:
             return
         self._started_at = time.monotonic()
-        arguments = [str(self._folder.path), self._session, str(os.getpid())]
+        arguments = [str(self._folder.path), self._session, str(os.getpid()), *flags]
         # With no memory or disk for a sender, training goes on and the spool keeps the points.
         with suppress(OSError), Spool(self._folder).log.open("ab") as log:
             self._process = subprocess.Popen(

@@ -2,14 +2,17 @@
 
 import getpass
 import platform
+import re
 import subprocess
 from contextlib import suppress
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 
 from rlops.runs.folder import write_atomically
 
 _PACKAGES = ("rlops", "ray", "torch", "gymnasium", "mlflow")
+_HEADER = re.compile(r"^(Name|Version): *(\S+)", re.MULTILINE)
 
 
 def provenance_tags() -> dict[str, str]:
@@ -27,8 +30,10 @@ def write_package_versions(path: Path) -> None:
     """Every installed package as `name==version`. Where one came from is left out: a URL can hold a token."""
     versions: dict[str, str] = {}
     for package in metadata.distributions():
-        about = package.metadata
-        if about and about["Name"]:
+        # Parsing all of each file, README included, would hold a job's start up by a quarter of a second.
+        text = package.read_text("METADATA") or package.read_text("PKG-INFO") or ""
+        about = dict(match.groups() for match in islice(_HEADER.finditer(text), 2))
+        if about.keys() == {"Name", "Version"}:
             versions.setdefault(about["Name"], about["Version"])
     write_atomically(path, "".join(f"{name}=={versions[name]}\n" for name in sorted(versions, key=str.lower)))
 

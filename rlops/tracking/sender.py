@@ -1,4 +1,4 @@
-"""The process that delivers a job's spool: `python -m rlops.tracking.sender FOLDER SESSION JOB_PID`.
+"""The process that delivers a job's spool: `python -m rlops.tracking.sender FOLDER SESSION JOB_PID [early]`.
 
 The store comes in MLFLOW_TRACKING_URI, which keeps its credentials off the command line. The job's
 last word, its status, comes on standard input. The exit code is 0 if everything was delivered.
@@ -12,12 +12,13 @@ import sys
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlops.runs.folder import RunFolder
-from rlops.tracking.destination import scrub
+from rlops.tracking.destination import is_missing, scrub
 from rlops.tracking.spool import Spool
 from rlops.tracking.system import Sample, SystemMonitor
 
@@ -84,6 +85,17 @@ class Sender:
                 return True
         return False
 
+    def await_begin(self) -> None:
+        """A job that is still starting may yet be refused, and must then have left nothing in the store."""
+        with suppress(Exception):  # The first delivery reports it.
+            with _loading():
+                import rlops.tracking.client  # noqa: F401
+            if not is_missing(self._uri):
+                self._store = _connect(self._uri)
+        spool = Spool(self._folder)
+        while not spool.has_begun(self._session) and not self._job.over.wait(0.1):
+            continue
+
     def _attempt(self, end: str | None) -> bool:
         try:
             self._deliver(end)
@@ -130,18 +142,23 @@ class Sender:
 
 def _connect(uri: str) -> "Store":
     """MLflow is imported this late so that the job is already watched during the seconds that takes."""
-    gc.disable()  # Collections that find nothing would be a quarter of the cost.
-    try:
+    with _loading():
         from rlops.tracking.client import Store
 
-        store = Store(uri)
+        return Store(uri)
+
+
+@contextmanager
+def _loading() -> Iterator[None]:
+    gc.disable()  # Collections that find nothing would be a quarter of the cost.
+    try:
+        yield
         gc.freeze()
-        return store
     finally:
         gc.enable()
 
 
-def main(folder: RunFolder, session: str, job_pid: int) -> int:
+def main(folder: RunFolder, session: str, job_pid: int, early: bool) -> int:
     # A signal for the whole job is the job's to answer; the sender then records that answer.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
@@ -149,9 +166,12 @@ def main(folder: RunFolder, session: str, job_pid: int) -> int:
     job = JobWatch(job_pid)
     job.start()
     with Spool(folder).sender_lock().acquire(poll_interval=0.25):
-        return 0 if Sender(folder, os.environ["MLFLOW_TRACKING_URI"], session, job).run() else 1
+        sender = Sender(folder, os.environ["MLFLOW_TRACKING_URI"], session, job)
+        if early:
+            sender.await_begin()
+        return 0 if sender.run() else 1
 
 
 if __name__ == "__main__":
     # The job is waiting, and tearing MLflow's modules down takes a second.
-    os._exit(main(RunFolder(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3])))
+    os._exit(main(RunFolder(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3]), "early" in sys.argv[4:]))

@@ -105,6 +105,11 @@ class Spool:
         progress = self.progress()
         return not progress.is_unfinished and not any(self.events(progress))
 
+    def has_begun(self, session: str) -> bool:
+        progress = self.progress()
+        begins = [progress.begin, *(event for event, _, _ in self.events(progress))]
+        return any(event and event.get("session") == session for event in begins)
+
     def open_session(self) -> Event | None:
         """The `begin` event of the latest session, if that session has no `end`."""
         progress = self.progress()

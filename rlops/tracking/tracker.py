@@ -6,8 +6,8 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
@@ -49,6 +49,18 @@ class Tracker:
         self._delivered = True
         self._given_run_id: str | None = None
         self._last_steps: dict[str, int] = {}
+
+    @contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """The sender loads MLflow while the job starts. The store is not touched before `begin`."""
+        with suppress(OSError):
+            self._spool.path.mkdir(exist_ok=True)
+            self._sender.start_early()
+        try:
+            yield
+        finally:
+            if not self._open:
+                self._sender.kill()
 
     def begin(
         self,

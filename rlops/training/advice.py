@@ -1,9 +1,12 @@
-"""Names where a run's time went, and the setting to try next."""
+"""Names where a run's time went, and what to try next."""
+
+import shlex
 
 from rlops.config.algos import OnPolicyConfig
 from rlops.config.schema import Config
 from rlops.plan.model import Plan
-from rlops.plan.traits import has_model, is_batched
+from rlops.plan.traits import has_model, is_batched, iteration_steps
+from rlops.training.result import Result
 
 _NAMES = {
     "env": "stepping the env",
@@ -45,6 +48,16 @@ def _remedy(config: Config, plan: Plan, part: str) -> str:
             f"{first}, {'' if plan.overlap else 'parallel.overlap=true, '}or gpu=learner for a large network"
         )
     if part == "waiting":
-        return f"algo.{'train_batch_size' if isinstance(algo, OnPolicyConfig) else 'steps_per_round'} doubled, or fewer parallel.workers"
+        key, steps = iteration_steps(config)
+        return f"{key}={2 * steps}, or fewer parallel.workers"
     wider = f"parallel.envs_per_worker={plan.envs_per_worker * 4}"
     return f"parallel=vector {wider}" if plan.strategy == "serial" else wider
+
+
+def next_steps(run: str, result: Result) -> str:
+    further = f" stop.env_steps={2 * result.env_steps} stop.return_mean=null stop.minutes=null"
+    return (
+        f"  Evaluate: python -m rlops.evaluate {shlex.quote(f'run={run}')}\n"
+        f"  Continue: python -m rlops.launch {shlex.quote(f'resume={run}')}"
+        f"{further if result.status == 'finished' else ''}"
+    )

@@ -34,14 +34,12 @@ class Stopwatch:
 
 
 class Curves:
-    def __init__(self, folder: RunFolder, tracker: Tracker, resume_step: int) -> None:
+    def __init__(self, folder: RunFolder, tracker: Tracker) -> None:
         self._folder = folder
         self._tracker = tracker
         self._latest: dict[str, float] = {}
         self.pending = Stopwatch()
         """Since the last point."""
-        if folder.metrics.exists():
-            self._drop_after(resume_step)
 
     def add(self, iteration: Iteration, wall: float) -> None:
         self.pending.add(iteration, wall)
@@ -57,11 +55,13 @@ class Curves:
         with suppress(OSError), self._folder.metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps({"format_version": FORMAT_VERSION, "env_steps": env_steps, **point}) + "\n")
 
-    def _drop_after(self, env_steps: int) -> None:
+    def drop_after(self, env_steps: int) -> None:
         """Those steps are about to be taken again. A kill may also have left half a line."""
+        if not self._folder.metrics.exists():
+            return
         kept = []
-        for line in self._folder.metrics.read_text(encoding="utf-8").splitlines():
-            with suppress(ValueError):
+        for line in self._folder.metrics.read_text(encoding="utf-8", errors="replace").splitlines():
+            with suppress(ValueError, KeyError, TypeError):
                 if json.loads(line)["env_steps"] <= env_steps:
                     kept.append(line + "\n")
         write_atomically(self._folder.metrics, "".join(kept))

@@ -1,15 +1,16 @@
 """One training job from its config to its result. Every cluster target runs this."""
 
-import shlex
+import os
+import signal
 import sys
-from contextlib import ExitStack
+import threading
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from rlops.config.schema import Config
-from rlops.config.secrets import redact_text
 from rlops.config.stored import flatten, save_config
-from rlops.errors import Failure, Refusal, user_traceback
+from rlops.errors import EXIT_FAILED, Failure, Refusal, user_traceback
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.planner import make_plan
@@ -19,9 +20,10 @@ from rlops.runs.folder import RunFolder, write_atomically
 from rlops.tracking.destination import check_destination
 from rlops.tracking.provenance import provenance_tags, write_package_versions
 from rlops.tracking.tracker import Tracker
-from rlops.training.advice import bottleneck
+from rlops.training.advice import bottleneck, next_steps
+from rlops.training.output import Censor, safe_output
 from rlops.training.result import Result, write_result
-from rlops.training.signals import Stopped, StopRequest
+from rlops.training.signals import StopRequest, after, bound_exit
 from rlops.training.site import Site
 from rlops.training.workspace import claim_folder, run_name
 
@@ -29,13 +31,16 @@ if TYPE_CHECKING:
     from rlops.training.loop import Loop
 
 _RUN_ID_WAIT_S = 30
+_SHUTDOWN_S = 60
+_EXIT_S = 10
+_RESERVE_BYTES = 128 * 1024
 
 
 def run_job(config: Config, site: Site) -> int:
-    """Returns the exit code, or raises a Refusal or a Failure."""
+    """Returns the exit code, or raises a Failure, or a Refusal that has left no trace."""
     capacity = site.capacity()
     plan = make_plan(config, capacity)
-    with claim_folder(config) as folder:
+    with safe_output(Censor(config)), claim_folder(config) as folder:
         return _Job(config, plan, folder).run(site, capacity)
 
 
@@ -44,33 +49,39 @@ class _Job:
         self._config = config
         self._plan = plan
         self._folder = folder
+        self._censor = Censor(config)
         self._tracker = Tracker(folder, config.tracking)
         check_destination(self._tracker.uri, config.tracking.experiment)
         self._resumed = _last_checkpoint(folder)
-        self._stop = StopRequest()
+        self._stop = StopRequest(self._abandon)
         self._loop: Loop | None = None
         self._begun = False
+        self._result: Result | None = None
+        self._reporting = threading.Lock()
+        """Never released: the run is reported once, by the main thread or by one that gives up on it."""
 
     def run(self, site: Site, capacity: Capacity) -> int:
         self._stop.listen()
         print(describe_plan(self._config, self._plan), flush=True)
-        with ExitStack() as running:
+        with self._tracker.warming_up(), ExitStack() as running:
             try:
-                reached = self._train(site, capacity, running)
+                result = Result("finished", self._train(site, capacity, running))
             except BaseException as error:
                 if isinstance(error, Refusal) and not self._begun:
-                    raise
-                # A signal to the whole process group also kills workers, and that is no failure.
-                if isinstance(error, Stopped) or (self._stop.exit_code and isinstance(error, Failure)):
-                    self._end(Result("stopped", "a signal"), running)
-                    return self._stop.exit_code or 1
+                    raise Refusal(self._censor(str(error))) from None
+                # While Ray starts, its own handler answers SIGTERM by exiting.
+                if isinstance(error, SystemExit) and error.code == signal.SIGTERM:
+                    self._stop.on_signal(signal.SIGTERM)
+                    self._stop.listen()
                 known = isinstance(error, Refusal | Failure)
-                self._end(
-                    Result("failed", redact_text(str(error) if known else user_traceback(error))), running
-                )
-                raise
-            self._end(Result("finished", reached), running)
-        return 0
+                result = self._cut_short(str(error) if known else user_traceback(error))
+            self._settle(result)
+            self._shut_down(running)
+            self._report(result)
+        bound_exit(self._exit_code(result), _EXIT_S)
+        if result.status == "failed":
+            raise Failure(result.reason)
+        return self._exit_code(result)
 
     def _train(self, site: Site, capacity: Capacity, running: ExitStack) -> str:
         folder = self._folder
@@ -87,6 +98,7 @@ class _Job:
         from rlops.training.loop import Loop
         from rlops.training.session import open_session
 
+        self._stop.check()
         session = running.enter_context(
             open_session(self._config, self._plan, folder.logs, self._stop, self._resumed)
         )
@@ -98,53 +110,84 @@ class _Job:
 
     def _begin(self) -> None:
         config, folder = self._config, self._folder
-        self._begun = True
         stored = replace(config, resume=None)
-        folder.result.unlink(missing_ok=True)
-        save_config(stored, folder.config)
-        write_atomically(folder.plan, describe_plan(config, self._plan) + "\n")
-        write_package_versions(folder.path / "packages.txt")
         resume_step = (self._resumed.env_steps if self._resumed else 0) if config.resume else None
-        self._tracker.begin(run_name(config), flatten(stored), provenance_tags(), resume_step=resume_step)
-        for path in (folder.config, folder.plan, folder.path / "packages.txt"):
+        try:
+            folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+            write_atomically(folder.plan, describe_plan(config, self._plan) + "\n")
+            write_package_versions(folder.packages)
+            save_config(stored, folder.config)
+            self._tracker.begin(run_name(config), flatten(stored), provenance_tags(), resume_step=resume_step)
+        except OSError as error:
+            folder.reserve.unlink(missing_ok=True)
+            raise Refusal(
+                f"run.dir={folder.path} cannot be written: {error.strerror}. Free some space, or move it."
+            ) from None
+        self._begun = True
+        folder.result.unlink(missing_ok=True)
+        for path in (folder.config, folder.plan, folder.packages):
             self._tracker.log_artifact(path)
         if config.resume:
             self._tracker.remove_artifact(folder.result)
 
-    def _end(self, result: Result, running: ExitStack) -> None:
+    def _cut_short(self, reason: str) -> Result:
+        # A signal to the whole process group also kills workers, and that is no failure.
+        return (
+            Result("stopped", "a signal") if self._stop.exit_code else Result("failed", self._censor(reason))
+        )
+
+    def _exit_code(self, result: Result) -> int:
+        return {"finished": 0, "stopped": self._stop.exit_code}.get(result.status, EXIT_FAILED) or 0
+
+    def _settle(self, result: Result) -> Result:
+        """Before anything that may take long, since a supervisor's SIGKILL may be on its way."""
         if not self._begun:
             self._begin()
-        self._fill(result)
-        # Written before anything that may take long, since a supervisor's SIGKILL may be on its way.
-        self._write(result)
-        try:
-            running.close()
-        finally:
-            if result.mlflow_run_id is None:
-                result.mlflow_run_id = self._tracker.wait_for_run_id(_RUN_ID_WAIT_S)
-                self._write(result)
-            self._tracker.set_tags({"rlops.reason": result.reason})
-            for path in (self._folder.metrics, self._folder.result):
-                self._tracker.log_artifact(path)
-            self._tracker.close(result.status)
-        self._sum_up(result)
-
-    def _fill(self, result: Result) -> None:
+        self._result = result
         checkpoint = self._loop.checkpoint if self._loop else self._resumed
         result.checkpoint = str(checkpoint.path) if checkpoint else None
         result.env_steps = checkpoint.env_steps if checkpoint else 0
         result.mlflow_run_id = self._tracker.run_id
         if self._loop and (progress := self._loop.progress).seconds:
-            returns = progress.returns
-            result.env_steps, result.env_steps_per_s = (
-                progress.env_steps,
-                progress.env_steps / progress.seconds,
-            )
-            result.return_mean, result.agent_returns, result.task_returns = (
-                returns.mean,
-                returns.by_agent,
-                returns.by_task,
-            )
+            result.env_steps = progress.env_steps
+            result.env_steps_per_s = progress.env_steps / progress.seconds
+            result.return_mean = progress.returns.mean
+            result.agent_returns = progress.returns.by_agent
+            result.task_returns = progress.returns.by_task
+        self._folder.reserve.unlink(missing_ok=True)
+        self._write(result)
+        return result
+
+    def _shut_down(self, running: ExitStack) -> None:
+        """The outcome is decided, and trouble in taking things down does not change it."""
+        deadline = after(_SHUTDOWN_S, self._abandon, f"Shutting down took more than {_SHUTDOWN_S} seconds.")
+        try:
+            running.close()
+        except Exception as error:
+            if not self._stop.exit_code:
+                print(f"rlops: while shutting down:\n{user_traceback(error)}", file=sys.stderr)
+        finally:
+            deadline.cancel()
+
+    def _abandon(self, reason: str) -> None:
+        print(f"rlops: {reason}", file=sys.stderr, flush=True)
+        code = EXIT_FAILED
+        with suppress(Exception):
+            result = self._result or self._settle(self._cut_short(reason))
+            code = self._exit_code(result)
+            self._report(result)
+        os._exit(code)
+
+    def _report(self, result: Result) -> None:
+        self._reporting.acquire()
+        if result.mlflow_run_id is None:
+            result.mlflow_run_id = self._tracker.wait_for_run_id(_RUN_ID_WAIT_S)
+            self._write(result)
+        self._tracker.set_tags({"rlops.reason": result.reason})
+        for path in (self._folder.metrics, self._folder.result):
+            self._tracker.log_artifact(path)
+        self._tracker.close(result.status)
+        self._sum_up(result)
 
     def _write(self, result: Result) -> None:
         try:
@@ -160,14 +203,8 @@ class _Job:
             print(bottleneck(self._config, self._plan, self._loop.stopwatch.shares()))
         run = str(self._folder.path) if self._config.cluster.name == "local" else result.mlflow_run_id
         print(f"  Run:      {run}\n  MLflow:   {self._tracker.where()}")
-        if result.checkpoint:
-            print(f"  Evaluate: python -m rlops.evaluate {shlex.quote(f'run={run}')}")
-            further = (
-                f" stop.env_steps={2 * result.env_steps} stop.return_mean=null stop.minutes=null"
-                if why
-                else ""
-            )
-            print(f"  Continue: python -m rlops.launch {shlex.quote(f'resume={run}')}{further}")
+        if result.checkpoint and run:
+            print(next_steps(run, result))
         sys.stdout.flush()
 
 

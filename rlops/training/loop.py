@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from rlops.config.schema import Config
-from rlops.errors import Failure
+from rlops.errors import Failure, Refusal
 from rlops.plan.model import Plan
 from rlops.rllib.engine import LearnerBroken
 from rlops.rllib.lineup import write_lineup
@@ -42,7 +42,7 @@ class Loop:
             self.progress.read(resumed.path)
         self.checkpoint = resumed
         self.stopwatch = Stopwatch()
-        self._curves = Curves(folder, tracker, self.progress.env_steps)
+        self._curves = Curves(folder, tracker)
         self._saved_at = time.monotonic()
         self._evaluator = None
         if config.evaluation.every_steps:
@@ -52,13 +52,14 @@ class Loop:
 
     def run(self, stop: StopRequest) -> str:
         """Returns the stop that was reached. However it ends, what was learned is saved if it is sound."""
+        self._curves.drop_after(self.progress.env_steps)
         try:
             with Display(self._config.stop) as display:
                 return self._train(stop, display)
         except LearnerBroken:
             self._write_point({})
             raise
-        except (Stopped, Failure):
+        except (Stopped, Failure, Refusal):
             self._write_point({})
             self._try_to_save(None)
             raise

@@ -17,7 +17,7 @@ from rlops.rllib.casting import new_lineup, require_fit
 from rlops.rllib.engine import Engine
 from rlops.rllib.lineup import Lineup, read_lineup
 from rlops.rllib.remote_runners import RemoteRunners
-from rlops.rllib.runners import LocalRunner
+from rlops.rllib.runners import LocalRunner, Runners
 from rlops.rllib.stock import StockEngine
 from rlops.runs import checkpoints
 from rlops.runs.checkpoints import Checkpoint
@@ -49,9 +49,11 @@ def open_session(
             engine = StockEngine(config, plan, launch, lineup, logs)
         else:
             services = stack.enter_context(open_services(config, plan, stop.check))
-            runners = (RemoteRunners if plan.remote_workers else LocalRunner)(
-                config, plan, launch, services, stop.check
-            )
+            runners: Runners
+            if plan.remote_workers:
+                runners = RemoteRunners(config, plan, launch, services, stop.check)
+            else:
+                runners = LocalRunner(config, plan, launch, services, stop.check, stop.abandon)
             stack.callback(runners.close)
             lineup = _lineup(config, *runners.describe(), checkpoint)
             runners.equip(lineup)

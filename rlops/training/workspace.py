@@ -1,5 +1,6 @@
 """Finds or makes a job's run folder, and keeps every other process out of it."""
 
+import os
 import re
 import secrets
 import shutil
@@ -24,13 +25,14 @@ def run_name(config: Config) -> str:
 
 @contextmanager
 def claim_folder(config: Config) -> Iterator[RunFolder]:
-    """If the job is refused before it writes its config, no trace of it stays."""
+    """If the job is refused, no trace of it stays."""
     source = _source(config)
     folder = RunFolder(Path(config.run.dir) if config.run.dir else source or _new_path(config))
-    is_new = not folder.path.exists()
+    made = [path for path in (folder.path, *folder.path.parents) if not os.path.exists(path)]
     lock = FileLock(folder.lock)
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
+        found = set(folder.path.iterdir())
         lock.acquire(timeout=0)
     except Timeout:
         raise Refusal(
@@ -43,13 +45,24 @@ def claim_folder(config: Config) -> Iterator[RunFolder]:
             _fill(folder, config, source)
         folder.logs.mkdir(exist_ok=True)
         yield folder
+    except Refusal:
+        _clear(folder, found, made, copied=config.resume is not None and folder.config not in found)
+        raise
     finally:
         lock.release()
-        if is_new and not folder.config.exists():
-            shutil.rmtree(folder.path, ignore_errors=True)
-        elif not folder.config.exists():
-            with suppress(OSError):
-                folder.lock.unlink()
+
+
+def _clear(folder: RunFolder, found: set[Path], made: list[Path], copied: bool) -> None:
+    """Only rlops's own entries go: the folder may be one that the user keeps other things in."""
+    own = {folder.logs, folder.spool, folder.plan, folder.packages, folder.config, folder.lock}
+    for path in (own | {folder.checkpoints, folder.metrics, folder.result} if copied else own) - found:
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+    for path in made:
+        with suppress(OSError):
+            path.rmdir()
 
 
 def _source(config: Config) -> Path | None:
@@ -78,6 +91,8 @@ def _fill(folder: RunFolder, config: Config, source: Path | None) -> None:
                 )
         except Timeout:
             raise Refusal(f"resume={config.resume} is still running. Stop it first.") from None
+        except OSError as error:
+            raise Refusal(f"resume={config.resume} cannot be copied to {folder.path}: {error}") from None
     elif config.resume:
         download_run(config.resume, config.tracking.uri, folder.path)
 

@@ -26,4 +26,4 @@ def no_sender(monkeypatch):
     """Trackers only spool, which leaves the test to deliver, at moments that it chooses."""
     from rlops.tracking.process import SenderProcess
 
-    monkeypatch.setattr(SenderProcess, "_start_unless_running", lambda self: None)
+    monkeypatch.setattr(SenderProcess, "_start_unless_running", lambda self, *flags: None)

@@ -1,0 +1,69 @@
+"""What a job prints never ends it, and never shows a secret of its config."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from typing import Any, TextIO
+
+from rlops.config.schema import Config
+from rlops.config.secrets import redact, redact_text
+from rlops.config.tree import leaves
+
+# A shorter one would mask ordinary words.
+_SHORTEST_SECRET = 6
+
+
+class Censor:
+    """An env's traceback may quote a secret that it was given, with no name beside it."""
+
+    def __init__(self, config: Config) -> None:
+        tree = asdict(config)
+        self._masks = {
+            real: shown
+            for (_, real), (_, shown) in zip(leaves(tree), leaves(redact(tree)), strict=True)
+            if real != shown and isinstance(real, str) and len(real) >= _SHORTEST_SECRET
+        }
+
+    def mask_known(self, text: str) -> str:
+        for real, shown in self._masks.items():
+            text = text.replace(real, shown)
+        return text
+
+    def __call__(self, text: str) -> str:
+        return redact_text(self.mask_known(text))
+
+
+class _Forgiving:
+    """The disk under a log file may fill up, and a pipe's reader or a terminal may go away."""
+
+    def __init__(self, stream: TextIO, censor: Censor) -> None:
+        self._stream = stream
+        self._censor = censor
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):
+            self._stream.write(self._censor.mask_known(text))
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def safe_output(censor: Censor) -> Iterator[None]:
+    streams = {name: getattr(sys, name) for name in ("stdout", "stderr")}
+    for name, stream in streams.items():
+        setattr(sys, name, _Forgiving(stream, censor))
+    try:
+        yield
+    finally:
+        for name, stream in streams.items():
+            # A broken stream stays wrapped, since Python's last flush would change the exit code.
+            with suppress(OSError):
+                stream.flush()
+                setattr(sys, name, stream)
