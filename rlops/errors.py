@@ -31,7 +31,9 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 def user_traceback(error: BaseException) -> str:
     """The traceback of `error` without the leading frames that belong to rlops."""
     report = traceback.TracebackException.from_exception(error)
-    own = [frame.filename.startswith((_PACKAGE, "<frozen")) for frame in report.stack]
+    files = [frame.filename for frame in report.stack]
+    # torch's no_grad decorator puts a frame of its _contextlib.py between two of ours.
+    own = [file.startswith((_PACKAGE, "<frozen")) or file.endswith("_contextlib.py") for file in files]
     if not all(own):
         del report.stack[: own.index(False)]
     return "".join(report.format()).rstrip()
