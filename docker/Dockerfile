@@ -45,7 +45,9 @@ RUN pip wheel --quiet --no-deps --no-index --no-build-isolation --wheel-dir /whe
 FROM dependencies
 ARG PIP_OPTIONS=
 COPY docker/requirements.txt /opt/rlops/extra.txt
-RUN pip install --quiet $PIP_OPTIONS -c /opt/rlops/constraints.txt -r /opt/rlops/extra.txt
+# A tmpfs mounted on the home folder belongs to root, and takes its mode from the folder below.
+RUN pip install --quiet $PIP_OPTIONS -c /opt/rlops/constraints.txt -r /opt/rlops/extra.txt \
+    && chmod 1777 /home/rlops
 COPY --from=wheel /wheel /opt/rlops/wheel
 RUN pip install --quiet --no-deps --no-index /opt/rlops/wheel/*.whl
 # No telemetry. Ray reports even that its statistics are off, unless the report has nowhere to go.

@@ -22,7 +22,7 @@ x-health: &health
   interval: 5s
   timeout: 10s
   retries: 6
-  start_period: 180s
+  start_period: 120s
 
 services:
   head:
@@ -39,7 +39,7 @@ services:
     ports: ["127.0.0.1:${RLOPS_DASHBOARD_PORT:-8265}:8265"]
     healthcheck:
       <<: *health
-      test: &ray-is-up [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:52365/api/healthz')"]
+      test: &ray-is-up python -c "import urllib.request as u; u.urlopen('http://127.0.0.1:52365/api/healthz')"
 
   worker:
     <<: *ray
@@ -72,7 +72,7 @@ services:
     ports: ["127.0.0.1:${RLOPS_MLFLOW_PORT:-5000}:5000"]
     healthcheck:
       <<: *health
-      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:5000/health')"]
+      test: python -c "import urllib.request as u; u.urlopen('http://127.0.0.1:5000/health')"
 
 volumes:
   mlflow:

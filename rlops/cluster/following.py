@@ -70,12 +70,14 @@ def follow(job: RemoteJob, patience_s: float, owned: bool) -> tuple[int, Outcome
                     stopping = True
                     say(f"stopping {job.name}. Press Ctrl-C again not to wait for it.")
                 code = job.poll(relay)
+            except Refusal as error:  # Such as a login that has expired.
+                raise _lost(job, error) from None
             except Unreachable as error:
                 if lost_at is None:
                     lost_at = time.monotonic()
                     say(f"{error} Trying again for {patience_s:g} s (cluster.wait_s).")
                 if time.monotonic() - lost_at >= patience_s:
-                    raise Failure(f"{error} The job may still be running.\n{commands(job)}") from None
+                    raise _lost(job, error) from None
             else:
                 if lost_at is not None:
                     say("connected again.")
@@ -83,6 +85,10 @@ def follow(job: RemoteJob, patience_s: float, owned: bool) -> tuple[int, Outcome
                 if code is not None:
                     return (128 + signals[0] if signals and code == EXIT_STOPPED else code), relay.outcome
             time.sleep(POLL_S + relay.shown / _LOG_CHARACTERS_PER_S)
+
+
+def _lost(job: RemoteJob, error: Exception) -> Failure:
+    return Failure(f"{error} The job may still be running.\n{commands(job)}")
 
 
 def commands(job: RemoteJob) -> str:

@@ -121,7 +121,8 @@ def connect(address: str | None) -> JobsApi:
 def find_address(address: str | None) -> str:
     ambient = os.environ.get("RAY_ADDRESS", "")
     record = remembered()
-    address = address or (ambient if ambient.startswith("http") else None) or (record and record.address)
+    if not address:
+        address = ambient if ambient.startswith("http") else record.address if record else None
     if not address:
         raise Refusal("cluster=ray needs a cluster: run `make cluster-up`, or set cluster.address.")
     address = (address if "://" in address else f"http://{address}").rstrip("/")

@@ -4,6 +4,7 @@ import json
 import os
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from rlops.errors import Refusal
 from rlops.runs.folder import require_format
@@ -19,6 +20,8 @@ class Record:
     token: str
     dashboard_port: int
     mlflow_port: int
+    options: dict[str, Any] = field(default_factory=dict)
+    """What up was told, which holds for a second up that says nothing else."""
     scratch: str | None = None
     """Ray's temporary folder, for local processes."""
     context: str | None = None

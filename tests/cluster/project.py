@@ -85,14 +85,6 @@ class Mlflow:
         files = self._get(f"artifacts/list?run_id={run_id}&path=checkpoints").get("files", [])
         return [file["path"] for file in files]
 
-    def running_with_a_checkpoint(self):
-        experiment = self._get("experiments/get-by-name?experiment_name=rlops")["experiment"]
-        for run in self._get(f"runs/search?experiment_ids={experiment['experiment_id']}").get("runs", []):
-            run_id = run["info"]["run_id"]
-            # The older of two is whole.
-            if run["info"]["status"] == "RUNNING" and len(self.checkpoints(run_id)) > 1:
-                return run_id
-
     def check_finished(self, run_id):
         """The run is whole, and the odd text reached it unchanged. The env checks its own copy."""
         run = self.run(run_id)

@@ -17,6 +17,7 @@ import psutil
 import pytest
 
 from rlops.cluster.jobs_api import JobsApi
+from rlops.tracking.fetch import find_run
 from tests.cluster.kuberay.stand_in import start_submitter
 from tests.cluster.project import ODD_TEXT, TINY, Mlflow, read_result, until_opened, write_project
 from tests.cluster.tools import CLUSTER, LAUNCH, Background, make, run, user_environment
@@ -102,6 +103,9 @@ def test_a_users_env_trains_and_is_evaluated_by_its_run_id(cluster, tmp_path):
     cluster.run(*evaluate, f"tracking.uri={cluster.uri}", f"out={tmp_path}/scores")
     assert json.loads((tmp_path / "scores/summary.json").read_text())["return_mean"] == 10
 
+    (cluster.project / "hooks.py").write_text("def on_step(env, step):\n    print('hooked at', env.t)\n")
+    assert "hooked at 10" in cluster.run(*evaluate, "cluster=ray", "hook=hooks.py:on_step")
+
 
 class Relay(socketserver.ThreadingTCPServer):
     """Passes connections on to `port` while `open` is set."""
@@ -133,7 +137,7 @@ def test_a_detached_job_is_listed_followed_through_a_dropped_connection_and_stop
     with Relay(cluster.ports[0]) as relay:
         follow = (*CLUSTER, "follow", "long", f"cluster.address=127.0.0.1:{relay.server_address[1]}")
         with cluster.start(tmp_path / "log", *follow, RAY_AUTH_TOKEN=cluster.token) as follower:
-            follower.wait_for_text("stepping on")
+            follower.wait_for_text("steps/s")
             relay.open.clear()
             follower.wait_for_text("Trying again")
             assert re.search(r"RUNNING +long", cluster.run(*CLUSTER, "jobs"))
@@ -167,7 +171,7 @@ def test_a_sweep_is_ranked_under_one_parent_despite_a_failure(cluster, tmp_path)
 
 def test_a_rayjobs_entrypoint_trains_and_its_retry_continues_the_same_run(cluster, kube, tmp_path):
     settings = (*TINY, *until_opened(tmp_path / "gate"), "checkpoint.every_s=1", f"run.dir={tmp_path}/run")
-    launch = (*LAUNCH, "cluster=kuberay", "cluster.job_name=real", "cluster.retries=1", *settings)
+    launch = (*LAUNCH, "cluster=kuberay", "cluster.job_name=real", "+tracking.tags.case=retry", *settings)
     in_pod = cluster.environment | {"RAY_AUTH_TOKEN": cluster.token, "PYTHONUNBUFFERED": "1"}
     ray = JobsApi(cluster.address, cluster.token)
     with cluster.start(
@@ -184,7 +188,9 @@ def test_a_rayjobs_entrypoint_trains_and_its_retry_continues_the_same_run(cluste
 
         with attempt("real-1") as submitter:
             launcher.wait_for_text("stepping on")
-            run_id = submitter.wait_until(cluster.mlflow.running_with_a_checkpoint)
+            run_id = submitter.wait_until(lambda: find_run(cluster.uri, "rlops", {"case": "retry"}))
+            # The older of two is whole.
+            submitter.wait_until(lambda: len(cluster.mlflow.checkpoints(run_id)) > 1)
             for process in cluster.processes():
                 with suppress(psutil.Error):
                     if process.cmdline()[1:] == ["-m", "rlops.cluster.job"]:

@@ -8,6 +8,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from filelock import FileLock, Timeout
 
@@ -27,6 +28,8 @@ def up(options: Options) -> int:
         earlier = remembered()
         record = _same_cluster(earlier, options) if earlier else _new_cluster(options)
         options.check_for(record.target)
+        record.options |= options.target_settings()
+        options = replace(options, **record.options)
         try:
             _TARGETS[record.target].start(record, options, again=earlier is not None)
         except Failure as error:
@@ -81,8 +84,11 @@ def _new_cluster(options: Options) -> Record:
 
 
 def _same_cluster(record: Record, options: Options) -> Record:
-    for name in ("target", "dashboard_port", "mlflow_port"):
-        asked, current = getattr(options, name), getattr(record, name)
+    fixed = {name: getattr(record, name) for name in ("target", "dashboard_port", "mlflow_port", "context")}
+    if record.target == "local":
+        fixed["cpus"] = record.options.get("cpus", "all")
+    for name, current in fixed.items():
+        asked = getattr(options, name)
         if asked not in (None, current):
             raise Refusal(f"{name.upper()}={asked}: a cluster is up with {current}. Run `make cluster-down`.")
     return record

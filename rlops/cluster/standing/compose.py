@@ -8,8 +8,9 @@ from rlops.cluster.standing import host
 from rlops.cluster.standing.health import healthy, ray_nodes
 from rlops.cluster.standing.options import Options
 from rlops.config.cluster import DEFAULT_IMAGE
-from rlops.errors import Refusal
+from rlops.errors import Failure, Refusal
 
+_PROJECT = "--project-name=rlops"
 _CANDIDATES = {
     ("docker", "compose"): "docker",
     ("docker-compose",): "docker",
@@ -44,22 +45,26 @@ def start(record: Record, options: Options, again: bool) -> None:
         "RLOPS_MLFLOW_PORT": record.mlflow_port,
     }
     remember(record)
-    host.run(
-        *compose,
-        *(f"--file={file}" for file in files),
-        *("up", "--detach", "--remove-orphans"),
-        environment={name: str(value) for name, value in settings.items()},
-    )
-    host.wait_until(
-        lambda: healthy(record) and len(ray_nodes(record)) > workers,
-        f"The stack is not healthy (see `{' '.join(compose)} --project-name rlops logs`)",
-        options.wait_s,
-        {},
-    )
+    try:
+        host.run(
+            *compose,
+            *(f"--file={file}" for file in files),
+            *("up", "--detach", "--remove-orphans"),
+            environment={name: str(value) for name, value in settings.items()},
+        )
+        host.wait_until(
+            lambda: healthy(record) and len(ray_nodes(record)) > workers,
+            "The stack is not healthy",
+            options.wait_s,
+            {},
+        )
+    except Failure as error:
+        logs = host.output(*compose, _PROJECT, "logs", "--tail=15", "--no-color")
+        raise Failure(f"{error}\n{logs.rstrip()}") from None
 
 
 def stop(record: Record) -> str:
-    host.run(*_require_compose(), "--project-name=rlops", "down")
+    host.run(*_require_compose(), _PROJECT, "down")
     return "the volume rlops_mlflow"
 
 

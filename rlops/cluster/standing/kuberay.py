@@ -25,11 +25,9 @@ _KEPT = ("Namespace", "PersistentVolume", "PersistentVolumeClaim")
 
 def start(record: Record, options: Options, again: bool) -> None:
     host.require_tools("kuberay", "kubectl")
-    if not (options.context or again):
+    if not options.context:
         raise Refusal("TARGET=kuberay needs CONTEXT=NAME, one of `kubectl config get-contexts`.")
-    if again and options.context not in (None, record.context):
-        raise Refusal(f"CONTEXT={options.context}: a cluster is up in {record.context}. Take it down first.")
-    record.context = options.context or record.context
+    record.context = options.context
     manifests = render(options.overlay or "dev", options.image)
     try:
         kinds = _kubectl(record, "api-resources", "--api-group=ray.io", "--output=name")

@@ -1,6 +1,7 @@
 """What `make cluster-up` can be told."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from rlops.errors import Refusal
 
@@ -28,6 +29,9 @@ class Options:
     workers: int | None = None
     compose_override: str | None = None
     cpus: int | None = None
+
+    def target_settings(self) -> dict[str, Any]:
+        return {name: value for name in _READ_BY if (value := getattr(self, name)) is not None}
 
     def check_for(self, target: str) -> None:
         for name, targets in _READ_BY.items():

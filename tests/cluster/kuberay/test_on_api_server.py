@@ -229,6 +229,8 @@ def test_down_removes_only_what_up_created(kube):
     ports = (f"--dashboard-port={free_port()}", f"--mlflow-port={free_port()}")
     with pytest.raises(Failure, match=r"(?s)The cluster is not ready.*make cluster-down"):
         main(["up", "--target=kuberay", "--context=admin", "--wait-s=1", "--image=mine:1", *ports])
+    with pytest.raises(Failure, match="not ready"):
+        main(["up", "--wait-s=1"])  # It keeps the image.
     images = [
         each["spec"]["containers"][0]["image"] for each in pod_templates(kube.get("raycluster", "rlops"))
     ]
