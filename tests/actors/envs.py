@@ -122,16 +122,16 @@ class Drift(BatchedEnv):
 
     def __init__(self, num_envs, device, model=None, reports=None):
         super().__init__(num_envs)
-        self.model, self.state = model, torch.zeros(num_envs, 4)
+        self.model, self.state = model, torch.zeros(num_envs, 4, device=device)
         report(reports, "env", device=device)
 
     def reset_slots(self, slots):
-        self.state[slots] = torch.from_numpy(self.random(slots, 4))
+        self.state[slots] = torch.as_tensor(self.random(slots, 4), device=self.state.device)
         return self.state[slots]
 
     def step_slots(self, actions):
         self.state = self.model(self.state + actions[:, None])["next"]
-        return self.state, self.state[:, 0], torch.zeros(self.num_envs, dtype=torch.bool)
+        return self.state, self.state[:, 0], torch.zeros_like(actions, dtype=torch.bool)
 
 
 class Network(torch.nn.Module):
@@ -160,3 +160,7 @@ def network_without_weights(device, reports):
 def unrepeatable_network(reports):
     torch.seed()
     return Network(reports=reports)
+
+
+def five_poles():
+    return gymnasium.make_vec("CartPole-v1", num_envs=5)

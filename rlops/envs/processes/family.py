@@ -129,7 +129,7 @@ def _fresh_stream(descriptor: int) -> TextIO:
 def _keep_watch(parent: int, jobs: Sequence[Job], ends: list[int]) -> None:
     try:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        for number in (signal.SIGTERM, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD):
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD):
             signal.signal(number, signal.SIG_DFL)
         lines = [Connection(end) for end in ends]
         living = {_start(job, line, lines): line for job, line in zip(jobs, lines, strict=True)}

@@ -17,6 +17,7 @@ from rlops.errors import Failure, Refusal
 from rlops.plan.capacity import is_one_machine
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.traits import iteration_steps, shares_model, shortest_fragment
+from rlops.training.output import Censor, safe_output
 from rlops.training.tuning.candidates import Candidate
 from rlops.training.tuning.estimates import Costs, Row, Timing
 from rlops.training.tuning.trials import Sample, time_learning, time_sampling
@@ -39,7 +40,7 @@ def serve_search(
     """Sends all rows after each measurement, and then None."""
 
     def search() -> None:
-        with suppress(TimeoutError):
+        with suppress(TimeoutError), safe_output(Censor(config)):
             for rows in _Search(config, capacity, candidates, log.parent, deadline).run():
                 line.send_bytes(succeeded(rows))
 
