@@ -59,6 +59,8 @@ def policy_spec(config: Config, name: str, agent: AgentSpec) -> PolicySpec:
         }
     elif isinstance(algo, SACConfig):
         model["twin_q"] = algo.twin_q
+        # The critics join observation and action in these layers, which would otherwise be 2 x 256.
+        model |= {"fusionnet_hiddens": network.hidden[-1:], "fusionnet_activation": network.activation}
     else:
         # RLlib's head with a free standard deviation cannot take a time axis.
         model["free_log_std"] = not agent.action.choices and not network.cell_size

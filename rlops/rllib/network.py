@@ -30,6 +30,9 @@ class ModuleNetwork:
             self.initial_state = torch.cat(
                 [torch.as_tensor(each).flatten() for each in tree.flatten(self._state_layout)]
             )
+        # The public methods walk the whole module to set its mode, which the default ones do not heed.
+        self._forward_inference = module.forward_inference if spec.target else module._forward_inference
+        self.forward_train = module.forward_train if spec.target else module._forward_train
         self._actor = self._critic = None
         is_plain = spec.target is None and not self._state_shapes and "conv_filters" not in spec.model_config
         if is_plain and spec.algo in ("ppo", "appo") and hasattr(module.encoder, "actor_encoder"):
@@ -43,8 +46,8 @@ class ModuleNetwork:
         if self.spec.algo == "dqn":
             return self.module.compute_q_values(self.batch(obs, None))["qf_preds"], None
         if state is None:
-            return self.module.forward_inference(self.batch(obs, None))[Key.ACTION_DIST_INPUTS], None
-        result = self.module.forward_inference(self.batch(obs[:, None], state))
+            return self._forward_inference(self.batch(obs, None))[Key.ACTION_DIST_INPUTS], None
+        result = self._forward_inference(self.batch(obs[:, None], state))
         parts = [each.flatten(1) for each in tree.flatten(result[Key.STATE_OUT])]
         return result[Key.ACTION_DIST_INPUTS][:, 0], torch.cat(parts, dim=1)
 
@@ -60,7 +63,7 @@ class ModuleNetwork:
         if self._actor is not None:
             return self.outputs(obs, None)[0], self.values(obs, None)
         batch = self.batch(obs, state)
-        result = self.module.forward_train(batch)
+        result = self.forward_train(batch)
         values = self.module.compute_values(batch, embeddings=result.get(Key.EMBEDDINGS))
         return result[Key.ACTION_DIST_INPUTS], values.reshape(obs.shape[:-1])
 

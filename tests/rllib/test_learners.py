@@ -2,6 +2,7 @@ import pytest
 import torch
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.utils.torch_utils import clip_gradients
+from torch.nn.utils import parameters_to_vector
 
 from rlops.rllib.learners.state import weights_of
 from tests.rllib.rigs import job_of
@@ -115,6 +116,18 @@ def test_a_seed_repeats_a_run(tmp_path, args):
             return [each.tolist() for module in weights_of(job.learner).values() for each in module.values()]
 
     assert weights(1) == weights(1) != weights(2)
+
+
+def test_sacs_targets_move_by_tau_at_each_update(tmp_path):
+    one_update = ("algo.num_steps_sampled_before_learning_starts=0", "algo.training_intensity=4")
+    with job_of(tmp_path, "algo=sac", "env.id=Pendulum-v1", "algo.tau=0.25", *one_update) as job:
+        pairs = job.learner.module[MODULE].get_target_network_pairs()
+        before = [parameters_to_vector(main.parameters()) for main, _ in pairs]
+        job.iterate()
+        for first, pair in zip(before, pairs, strict=True):
+            main, target = (parameters_to_vector(each.parameters()) for each in pair)
+            assert not torch.equal(main, first)
+            torch.testing.assert_close(target, 0.75 * first + 0.25 * main, rtol=0, atol=1e-6)
 
 
 def test_schedules_follow_env_steps(tmp_path):

@@ -33,7 +33,7 @@ class APPOColumnLearner(ColumnLearner, APPOTorchLearner):
         else:
             columns[Key.SEQ_LENS] = columns["loss_mask"].sum(dim=1)
         batch = columns | self.networks[name].batch(columns["obs"], state)
-        outputs = self.module[name].forward_train(batch)
+        outputs = self.networks[name].forward_train(batch)
         outputs[Key.ACTION_DIST_INPUTS] = apply_mask(
             outputs[Key.ACTION_DIST_INPUTS], batch.get("action_mask")
         )

@@ -6,6 +6,8 @@ import torch
 from ray.rllib.algorithms.dqn.dqn_learner import QF_NEXT_PREDS, QF_TARGET_NEXT_PREDS
 from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.algorithms.sac.torch.sac_torch_learner import SACTorchLearner
+from ray.rllib.core.learner.learner import Learner
+from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 from torch import Tensor
 
 from rlops.rllib.learners.base import ColumnLearner, clock
@@ -21,7 +23,7 @@ class _ReplayLearner(ColumnLearner):
         spec = self._specs[name]
         batch = columns | {key: module_input(spec, columns[key]) for key in ("obs", "new_obs")}
         batch["weights"] = torch.ones_like(columns["rewards"])
-        outputs = self.module[name].forward_train(batch)
+        outputs = self.networks[name].forward_train(batch)
         # DQN takes its next action from these, and may not bootstrap from an illegal one.
         for key in outputs.keys() & {QF_NEXT_PREDS, QF_TARGET_NEXT_PREDS}:
             legal = columns.get("next_action_mask")
@@ -55,6 +57,21 @@ class SACColumnLearner(_ReplayLearner, SACTorchLearner):
         SACTorchLearner.configure_optimizers_for_module(self, module_id, config)
         for _, optimizer in self.get_optimizers_for_module(module_id):
             optimizer.param_groups[0]["fused"] = True
+
+    def after_gradient_based_update(self, *, timesteps: dict[str, int]) -> None:
+        """The stock one reloads each target's state dict, which is a fifth of a small network's update."""
+        Learner.after_gradient_based_update(self, timesteps=timesteps)
+        now = timesteps[NUM_ENV_STEPS_SAMPLED_LIFETIME]
+        for name, module in self.module.items():
+            if now - self.last_update_ts_by_mid[name] >= self.config.target_network_update_freq:
+                self.last_update_ts_by_mid[name] = now
+                for main, target in module.get_target_network_pairs():
+                    with torch.no_grad():
+                        torch._foreach_lerp_(
+                            list(target.parameters()), list(main.parameters()), self.config.tau
+                        )
+                    for theirs, ours in zip(target.buffers(), main.buffers(), strict=True):
+                        theirs.copy_(ours)
 
     def _descend(self, name: str, loss: Tensor) -> None:
         self.compute_gradients({name: loss})
