@@ -65,6 +65,8 @@ class LocalSite:
             RAY_enable_worker_prestart="0",
             RAY_prestart_worker_first_driver="0",
         )
+        # Ray's default of 15 would put sampling behind everything else here, the tracking sender included.
+        os.environ.setdefault("RAY_worker_niceness", "0")
         try:
             try:
                 ray.init(

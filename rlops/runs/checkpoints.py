@@ -79,7 +79,12 @@ def prune(run: RunFolder, keep: int, newest: Checkpoint) -> list[Path]:
     listed = _listed(run)
     # Any that lie beyond the newest are damaged ones that a resumed run passed over.
     history = [each for each in listed if each.env_steps <= newest.env_steps]
-    kept = [*history[-keep:], max(history, key=_rank)]
+    # A damaged one must not push the best of the whole ones out.
+    ranked = sorted(history, key=_rank, reverse=True)
+    kept = [
+        *history[-keep:],
+        next(each for each in ranked if each.path == newest.path or _is_whole(each.path)),
+    ]
     removed = [each.path for each in listed if each not in kept]
     for path in removed:
         _remove(path)
@@ -121,6 +126,14 @@ def _verify(folder: Path) -> None:
                 raise Damaged(f"{name} does not match its checksum")
         except OSError as error:
             raise Damaged(f"{name} cannot be read: {error.strerror}") from error
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        _verify(folder)
+    except Damaged:
+        return False
+    return True
 
 
 def _checksum(path: Path) -> str:

@@ -40,10 +40,17 @@ class SenderProcess:
         self._start_unless_running()
         if self._process is None:
             return False
+        self.hurry()
         try:
             return _tell_and_wait(self._process, status) == 0
         finally:
             self.kill()
+
+    def hurry(self) -> None:
+        """For when the job only waits for the sender. Not every user may undo its low priority."""
+        if self._process and self._process.poll() is None:
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, os.getpriority(os.PRIO_PROCESS, 0))
 
     def kill(self) -> None:
         if self._process:

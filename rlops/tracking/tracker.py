@@ -120,6 +120,7 @@ class Tracker:
             if time.monotonic() >= deadline:
                 break
             self._sender.keep_alive()
+            self._sender.hurry()
             time.sleep(0.1)
         return self.run_id
 

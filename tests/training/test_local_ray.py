@@ -1,0 +1,54 @@
+"""The settings that a job's own Ray is started with. A stand-in takes `ray.init`, so nothing starts."""
+
+import os
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import ray
+
+from rlops.cluster.local import LocalSite
+
+PLAN = SimpleNamespace(bundles=())
+
+
+@pytest.fixture
+def starts(monkeypatch):
+    found = []
+
+    def init(**arguments):
+        bootstrap = (Path(os.environ["HOME"]) / "ray_bootstrap_config.yaml").read_text()
+        found.append(SimpleNamespace(environment=dict(os.environ), bootstrap=bootstrap, **arguments))
+
+    own = {"HOME": "/home/me", "RAY_USAGE_STATS_ENABLED": "1", "RAY_ADDRESS": "127.0.0.1:1"}
+    monkeypatch.setattr(os, "environ", own)
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    return found
+
+
+def test_it_is_a_new_ray_on_loopback_that_reports_to_nobody(starts, tmp_path):
+    with LocalSite().ray(PLAN, tmp_path):
+        assert os.environ["HOME"] == "/home/me"
+    (start,) = starts
+    assert (start.address, start.include_dashboard) == ("local", False)
+    assert start.environment["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert start.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    assert start.environment["RAY_AUTH_MODE"] == "token" and len(start.environment["RAY_AUTH_TOKEN"]) == 64
+    assert "type: local" in start.bootstrap
+    assert not Path(start._temp_dir).exists()
+
+
+def test_the_folder_of_a_dead_job_is_removed_but_not_a_live_job_s_or_a_stranger_s(starts, tmp_path):
+    with LocalSite().ray(PLAN, tmp_path):
+        live = Path(starts[0]._temp_dir)
+        with (
+            tempfile.TemporaryDirectory(prefix="rlops", dir=live.parent) as dead,
+            tempfile.TemporaryDirectory(prefix="rlops", dir=live.parent) as stranger,
+        ):
+            for file in live.iterdir():
+                (Path(dead) / file.name).write_bytes(file.read_bytes())
+            (Path(stranger) / "ray_bootstrap_config.yaml").touch()
+            with LocalSite().ray(PLAN, tmp_path):
+                assert live.exists() and Path(stranger).exists() and not Path(dead).exists()
