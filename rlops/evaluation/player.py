@@ -175,7 +175,7 @@ class _Round:
         filmed = [slot for slot, number in enumerate(block.episodes) if number < self._setup.videos]
         self._films = {slot: Film(env.user_env(slot), slot) for slot in filmed}
         self._shoot()
-        episodes = []
+        episodes: list[Episode] = []
         while playing.any():
             self._step(team, generator)
             self._t += 1

@@ -111,10 +111,9 @@ def _write(
 
 
 def _print(summary: dict[str, Any]) -> None:
-    count, cells = summary["episodes"], terminal.score_cells
-    rows = [["all", count, *cells(summary, "return_")]]
-    rows += [[f"task {name}", each["episodes"], *cells(each)] for name, each in summary["tasks"].items()]
-    rows += [[f"agent {name}", count, *cells(each)] for name, each in summary["agents"].items()]
+    rows = _rows("all", summary, "return_")
+    for name, task in summary["tasks"].items():
+        rows += _rows(f"task {name}", task)
     terminal.print_table(("return", "episodes", *terminal.SCORE_HEADS), rows)
     if summary["hook"]:
         heads = ("mean", "min", "max", "sum", "last")
@@ -127,3 +126,8 @@ def _print(summary: dict[str, Any]) -> None:
         f"Played {summary['env_steps']:,} steps in {summary['play_seconds']:.1f} s."
     )
     terminal.print_notes(summary["notes"])
+
+
+def _rows(label: str, scores: dict[str, Any], prefix: str = "") -> list[list[object]]:
+    agents = [[f"  agent {name}", "", *terminal.score_cells(each)] for name, each in scores["agents"].items()]
+    return [[label, scores["episodes"], *terminal.score_cells(scores, prefix)], *agents]

@@ -16,25 +16,28 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def summarise(episodes: Sequence[Episode], multi_agent: bool) -> dict[str, Any]:
-    tasks = [episode.task for episode in episodes]
-    totals = np.array([episode.total for episode in episodes])
     by_task = {}
-    for task in filter(None, dict.fromkeys(tasks)):
-        own = totals[[each == task for each in tasks]]
-        by_task[task] = {"episodes": len(own), **describe(own, [task] * len(own))}
-    by_agent = {
-        agent: describe(np.array([episode.returns[agent] for episode in episodes]), tasks)
-        for agent in (episodes[0].returns if multi_agent else ())
-    }
+    for task in filter(None, dict.fromkeys(episode.task for episode in episodes)):
+        own = [episode for episode in episodes if episode.task == task]
+        by_task[task] = {"episodes": len(own), **_scores(own), "agents": _by_agent(own, multi_agent)}
     return {
         "episodes": len(episodes),
-        **{f"return_{name}": value for name, value in describe(totals, tasks).items()},
+        **{f"return_{name}": value for name, value in _scores(episodes).items()},
         "length_mean": float(np.mean([episode.length for episode in episodes])),
         "env_steps": sum(episode.length for episode in episodes),
         "tasks": by_task,
-        "agents": by_agent,
+        "agents": _by_agent(episodes, multi_agent),
         "hook": _hook_means(episodes),
     }
+
+
+def _scores(episodes: Sequence[Episode], agent: str | None = None) -> dict[str, Any]:
+    returns = [episode.total if agent is None else episode.returns[agent] for episode in episodes]
+    return describe(np.array(returns), [episode.task for episode in episodes])
+
+
+def _by_agent(episodes: Sequence[Episode], multi_agent: bool) -> dict[str, dict[str, Any]]:
+    return {agent: _scores(episodes, agent) for agent in episodes[0].returns} if multi_agent else {}
 
 
 def _hook_means(episodes: Sequence[Episode]) -> dict[str, dict[str, float]]:

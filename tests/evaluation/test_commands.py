@@ -10,6 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import rlops
+from rlops import evaluate
+from rlops.cluster import ray_jobs
+from rlops.cluster.mlflow_route import Route
 from rlops.evaluation.grouping import group_runs
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
@@ -153,3 +156,14 @@ def test_help_imports_nothing_heavy():
     )
     shown = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True)
     assert shown.stdout.count("docs/evaluation.md") == 3
+
+
+def test_a_cluster_is_sent_the_run_id_the_code_and_no_key_of_this_machine(trained, monkeypatch):
+    sent = []
+    monkeypatch.setattr(ray_jobs, "route", lambda config: Route(None, None))
+    monkeypatch.setattr(ray_jobs, "submit_command", lambda *call: sent.append(call) or 0)
+    hook, run = f"{ROOT / 'examples' / 'hook.py'}:on_step", f"run={trained / 'run'}"
+    assert evaluate.main([run, "cluster=ray", "cluster.detach=true", "episodes=3", f"hook={hook}"]) == 0
+    ((module, args, config, targets),) = sent
+    assert (module, args) == ("rlops.evaluate", [f"run={result_of(trained)['mlflow_run_id']}", "episodes=3"])
+    assert config.cluster.detach and targets == {"hook": hook}

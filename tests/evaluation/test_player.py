@@ -102,9 +102,12 @@ def test_turns_reach_the_hook_and_the_summary_by_agent(calls, tmp_path):
 
 def test_a_batched_env_is_found_out_and_given_wide_blocks():
     target = "rlops.envs.examples.red_blue:RedBlueTag"
-    episodes, layout = play(*cast(f"env=multi_agent env.target={target} policy=lstm"), 24)
+    tasks = "tasks=round_robin +tasks.pool.slow.blue_speed=0 +tasks.pool.fast.blue_speed=1"
+    episodes, layout = play(*cast(f"env=multi_agent env.target={target} {tasks}"), 24)
     assert layout.slots == 4
     assert all(each.returns["red"] == -each.returns["blue"] != 0 for each in episodes)
+    fast = summarise(episodes, True)["tasks"]["fast"]["agents"]["red"]["mean"]
+    assert fast == np.mean([each.returns["red"] for each in episodes[12:]])
 
 
 def test_stochastic_actions_differ_from_greedy_ones_and_repeat():
