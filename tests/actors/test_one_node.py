@@ -64,7 +64,7 @@ def test_env_actors_give_the_frames_of_one_process():
 
 
 def test_single_envs_in_actors_share_one_model(tmp_path):
-    # With this wait, only both actors' calls arriving can start a pass in time to count as merged.
+    # A long wait, so that the two actors' calls meet even on a busy machine.
     settings = f"+env.model.kwargs.reports={tmp_path} env.model.max_wait_ms=50"
     config, plan = planned(WALK, TASKS, NETWORK, REMOTE, SHARED, settings)
     with open_services(config, plan, nothing) as services:

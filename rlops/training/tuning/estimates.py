@@ -136,10 +136,12 @@ class Costs:
             and not counts[0] <= slots <= counts[-1]
         ):
             return self._scaled(slots, name)
-        if slots <= counts[-1] or len(counts) == 1:
+        # Beyond the counts that were timed, the slope goes on. Only memory also follows it downwards.
+        if len(counts) == 1 or (slots <= counts[-1] and (slots >= counts[0] or name != "memory")):
             return float(np.interp(slots, counts, values))
         slope = max(0, (values[-1] - values[-2]) / (counts[-1] - counts[-2]))
-        return values[-1] + slope * (slots - counts[-1])
+        end = 0 if slots < counts[0] else -1
+        return max(0, values[end] + slope * (slots - counts[end]))
 
     def _scaled(self, slots: int, name: str) -> float:
         """The env's costs grow with its slots, and acting is the same as at the nearest count."""

@@ -142,17 +142,30 @@ def _time_fragments(
     end, timings = time.perf_counter() + seconds, []
     while True:
         model.seconds = model.calls = 0
-        cpu = time.process_time()
+        cpu = _busy_seconds()
         fragment = sample(steps)
-        spent = (fragment.seconds["total"], time.process_time() - cpu, fragment.seconds["env"])
-        timing = Timing(*(each / steps for each in (*spent, model.seconds, model.calls)))
+        timing = Timing(
+            wall=fragment.seconds["total"] / steps,
+            cpu=(_busy_seconds() - cpu) / steps,
+            env=fragment.seconds["env"] / steps,
+            model=model.seconds / steps,
+            model_calls=model.calls / steps,
+        )
         timings.append(timing)
         affordable = min(full_length, int((end - time.perf_counter()) / timing.wall / 2))
-        if time.perf_counter() + spent[0] / 2 > end:
+        if time.perf_counter() + timing.wall * steps / 2 > end:
             middle = median_low(each.wall for each in timings)
             return next(each for each in timings if each.wall == middle), fragment
         if affordable > steps:
             steps, timings = affordable, []
+
+
+def _busy_seconds() -> float:
+    """CPU time, and time spent queueing for a core: on a busy machine that must not pass for an idle wait."""
+    try:
+        return time.process_time() + int(Path("/proc/self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return time.process_time()
 
 
 def _no_earlier_run(run: str) -> Lineup:
