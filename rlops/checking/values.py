@@ -95,7 +95,7 @@ def _bounds(space: spaces.Space) -> tuple[Any, Any]:
     if isinstance(space, spaces.Box):
         return space.low, space.high
     if isinstance(space, spaces.Discrete):
-        return space.start, space.start + space.n - 1
+        return space.start, int(space.start) + int(space.n) - 1
     if isinstance(space, spaces.MultiDiscrete):
         return space.start, np.add(space.start, space.nvec) - 1
     return 0, 1

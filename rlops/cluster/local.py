@@ -47,6 +47,8 @@ class LocalSite:
         """`remove_later` takes a folder that must go even if this process is killed."""
         self._remove_later = remove_later
         os.environ.update(QUIET_RAY, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+        # Once a signal has killed its head, Ray would end this process in a minute, even in mid-upload.
+        os.environ.setdefault("RAY_gcs_rpc_server_reconnect_timeout_s", "900")
         self._capacity = local_capacity()
 
     def capacity(self) -> Capacity:

@@ -194,6 +194,8 @@ class RemoteRunners(Runners):
         return has_run and now - worker.moved_at > limit_s
 
     def _replace(self, worker: _Worker, fault: str) -> None:
+        # A signal that killed the worker may have killed Ray too, and then every call to it blocks.
+        self._pulse()
         ray.kill(worker.actor)
         self._unassigned += sum(worker.jobs.values())
         worker.jobs, worker.ping, worker.status = {}, None, (-1, "")

@@ -32,7 +32,7 @@ def write_package_versions(path: Path) -> None:
     for package in metadata.distributions():
         # Parsing all of each file, README included, would hold a job's start up by a quarter of a second.
         text = package.read_text("METADATA") or package.read_text("PKG-INFO") or ""
-        about = dict(match.groups() for match in islice(_HEADER.finditer(text), 2))
+        about = {match[1]: match[2] for match in islice(_HEADER.finditer(text), 2)}
         if about.keys() == {"Name", "Version"}:
             versions.setdefault(about["Name"], about["Version"])
     write_atomically(path, "".join(f"{name}=={versions[name]}\n" for name in sorted(versions, key=str.lower)))

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 _RUN_ID_WAIT_S = 30
 _SHUTDOWN_S = 60
+_DEAD_RAY_S = 5
 _EXIT_S = 10
 _RESERVE_BYTES = 128 * 1024
 
@@ -160,7 +161,14 @@ class _Job:
 
     def _shut_down(self, running: ExitStack) -> None:
         """The outcome is decided, and trouble in taking things down does not change it."""
-        deadline = after(_SHUTDOWN_S, self._abandon, f"Shutting down took more than {_SHUTDOWN_S} seconds.")
+        # A signal to the whole process group has killed a local Ray, which then never answers.
+        ray_may_be_dead = (
+            self._stop.exit_code and self._plan.needs_ray and self._config.cluster.name == "local"
+        )
+        limit_s = _DEAD_RAY_S if ray_may_be_dead else _SHUTDOWN_S
+        deadline = after(
+            limit_s, self._abandon, f"Ending the job's processes, after {limit_s} seconds' wait."
+        )
         try:
             running.close()
         except Exception as error:

@@ -117,4 +117,5 @@ class Drill:
 
     def clean_up(self):
         for command in self.commands:
-            command.kill()
+            if command.code is None:
+                command.kill()

@@ -91,4 +91,4 @@ def test_a_run_killed_at_twenty_moments_always_resumes_from_a_whole_checkpoint(d
     every_step = list(range(BATCH, drill.result["env_steps"] + 1, BATCH))
     assert [point["env_steps"] for point in drill.points] == every_step
     assert [step for step, _ in history(drill.uri, drill.result["mlflow_run_id"], "episodes")] == every_step
-    wait_until_gone([process for command in drill.commands for process in command.descendants()])
+    wait_until_gone([each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(drill.folder)])

@@ -106,13 +106,13 @@ def test_workers_are_replaced_on_the_current_task_and_two_jobs_leave_each_other_
 
 def test_a_run_moved_to_workers_keeps_a_flat_footprint_and_ends_when_their_env_keeps_raising(drill):
     drill.start(
-        "+env.kwargs.width=512", "env.kwargs.pause_s=0", f"stop.env_steps={BATCH}", "policy.hidden=[16]"
+        "+env.kwargs.width=1024", "env.kwargs.pause_s=0", f"stop.env_steps={BATCH}", "policy.hidden=[16]"
     )
     drill.ends(0, "finished")
     drill.resume(*WORKERS, "stop.env_steps=null", "checkpoint.every_s=0.5")
-    drill.trains(40)
+    drill.trains(30)
     early = footprint(drill.command, drill.run)
-    drill.trains(360)
+    drill.trains(160)
     late = footprint(drill.command, drill.run)
     # A process that kept its batches would have grown by 20 MB or more.
     assert len(early.memory) == 3 and early.memory.keys() == late.memory.keys()
