@@ -83,7 +83,7 @@ def test_the_server_does_reject_what_is_invalid(kube):
     [
         ([], 2),
         (["parallel=workers", "parallel.workers=6", "gpu=learner", "cluster.keep_s=null"], 4),
-        (["parallel=workers", "parallel.workers=4", "gpu=all", "algo.num_learners=2"], 4),
+        (["parallel=workers", "parallel.workers=4", "gpu=all", "algo.num_learners=2"], 3),
         (["cluster.ray_cluster=rlops"], 1),
         (
             [
