@@ -1,6 +1,8 @@
 """What a job prints never ends it, and never shows a secret of its config."""
 
+import logging
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
@@ -12,6 +14,8 @@ from rlops.config.tree import leaves
 
 # A shorter one would mask ordinary words.
 _SHORTEST_SECRET = 6
+# This thread prints a page for each dead worker, whatever `ray.init` is told.
+_RAY_NOTICES = "ray_listen_error_messages"
 
 
 class Censor:
@@ -42,8 +46,14 @@ class _Forgiving:
         self._censor = censor
 
     def write(self, text: str) -> int:
-        with suppress(OSError):
-            self._stream.write(self._censor.mask_known(text))
+        shown = self._censor.mask_known(text)
+        # Standard error is left alone, since Ray's logger writes there until it is given a file.
+        if self is sys.stdout and threading.current_thread().name == _RAY_NOTICES:
+            if shown.strip():
+                logging.getLogger("ray").error(shown.rstrip())
+        else:
+            with suppress(OSError):
+                self._stream.write(shown)
         return len(text)
 
     def flush(self) -> None:

@@ -76,6 +76,7 @@ def test_workers_are_replaced_on_the_current_task_and_two_jobs_leave_each_other_
     drill.order("hang", worker=1)
     drill.says("it hung for more than watchdog.stall_s=6 seconds")
     assert "time.sleep(1000)" in drill.command.stderr
+    assert "raylet" not in drill.command.stdout
     wait_until_gone([hung])
     other.start("parallel=workers", "parallel.workers=1", "env.kwargs.pause_s=0.005")
     drill.command.until(lambda: len(worker_pids(drill, 1)) == 2)
