@@ -113,6 +113,10 @@ class Tracker:
         reached = run.get("session") == self._session
         return run["run_id"] if reached else self._given_run_id or run.get("run_id")
 
+    def hurry(self) -> None:
+        """The work is over, so the sender need not give way to it any longer."""
+        self._sender.hurry()
+
     def wait_for_run_id(self, timeout_s: float) -> str | None:
         """Wait until the store has confirmed the id. After `timeout_s`, return what is known."""
         deadline = time.monotonic() + timeout_s
@@ -120,7 +124,6 @@ class Tracker:
             if time.monotonic() >= deadline:
                 break
             self._sender.keep_alive()
-            self._sender.hurry()
             time.sleep(0.1)
         return self.run_id
 

@@ -188,6 +188,7 @@ class _Job:
 
     def _report(self, result: Result) -> None:
         self._reporting.acquire()
+        self._tracker.hurry()
         if result.mlflow_run_id is None:
             result.mlflow_run_id = self._tracker.wait_for_run_id(_RUN_ID_WAIT_S)
             self._write(result)
