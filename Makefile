@@ -30,7 +30,7 @@ train: install
 	$(WRAP) $(PY) -m rlops.launch env=batched parallel=workers $(ARGS)
 
 test: install
-	$(WRAP) $(PY) -m pytest -m 'not cluster' $(ARGS)
+	$(WRAP) $(PY) -m pytest -m 'not cluster' --numprocesses=2 --dist=loadfile $(ARGS)
 
 test-cluster: install
 	$(WRAP) $(PY) -m pytest -m cluster --durations=15 $(ARGS)

@@ -90,14 +90,14 @@ class Command:
 
     def descendants(self):
         """The live processes that it started, even those that have lost their parent."""
-        found = []
+        found = set()
+        with suppress(psutil.Error):
+            found.update(psutil.Process(self.pid).children(recursive=True))
         for process in psutil.process_iter():
             with suppress(psutil.Error):
-                if process.environ().get(_MARK) == self._id or self.pid in [
-                    each.pid for each in process.parents()
-                ]:
-                    found.append(process)
-        return found
+                if process.environ().get(_MARK) == self._id:
+                    found.add(process)
+        return list(found)
 
     def kill(self):
         for process in self.descendants():

@@ -12,4 +12,4 @@ algo:
   lr: [[0, 0.002], [1000000, 0]]
   reward_scale: 0.05
 stop:
-  env_steps: 1000000
+  env_steps: 999424

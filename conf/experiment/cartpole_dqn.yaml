@@ -11,4 +11,4 @@ algo:
   n_step: 3
 stop:
   env_steps: 200000
-  return_mean: 450
+  return_mean: 475

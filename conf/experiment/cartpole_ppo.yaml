@@ -12,4 +12,4 @@ algo:
   lr: [[0, 0.001], [100000, 0]]
   reward_scale: 0.1
 stop:
-  env_steps: 100000
+  env_steps: 99840

@@ -9,10 +9,10 @@ algo:
   train_batch_size: 4096
   minibatch_size: 512
   num_epochs: 6
-  gamma: 0.999
-  lambda_: 0.98
-  entropy_coeff: 0.01
+  gamma: 0.995
+  lambda_: 0.97
+  entropy_coeff: 0.002
   lr: [[0, 0.0015], [1000000, 0]]
-  reward_scale: 0.02
+  reward_scale: 0.05
 stop:
-  env_steps: 1000000
+  env_steps: 999424

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rlops.config.algos import OnPolicyConfig
 from rlops.config.schema import Config
@@ -132,8 +133,10 @@ class StockEngine:
     def read_state(self, folder: Path, env_steps: int) -> None:
         saved = {DEFAULT_MODULE_ID: load_tensors(folder / LEARNER_FILE)[SINGLE_AGENT]}
         on_learners(self._algorithm.learner_group, state.restore, state=saved, env_steps=env_steps)
-        key = (ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME)
-        self._algorithm.metrics.log_value(key, env_steps, reduce="lifetime_sum")
+        # Schedules read this count, which RLlib takes only as a runner's report.
+        earlier = MetricsLogger()
+        earlier.log_value(NUM_ENV_STEPS_SAMPLED_LIFETIME, env_steps, reduce="lifetime_sum")
+        self._algorithm.metrics.aggregate([earlier.reduce()], key=ENV_RUNNER_RESULTS)
 
     def stop(self) -> None:
         self._algorithm.stop()
