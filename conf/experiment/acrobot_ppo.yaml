@@ -9,7 +9,7 @@ algo:
   minibatch_size: 512
   num_epochs: 4
   lambda_: 0.94
-  lr: [[0, 0.002], [1000000, 0]]
+  lr: [[0, 0.002], [300000, 0]]
   reward_scale: 0.05
 stop:
-  env_steps: 999424
+  env_steps: 299008

@@ -12,7 +12,7 @@ algo:
   gamma: 0.995
   lambda_: 0.97
   entropy_coeff: 0.002
-  lr: [[0, 0.0015], [1000000, 0]]
+  lr: [[0, 0.0015], [500000, 0]]
   reward_scale: 0.05
 stop:
-  env_steps: 999424
+  env_steps: 499712
