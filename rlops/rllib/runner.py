@@ -26,6 +26,7 @@ from rlops.errors import Failure, Refusal, user_traceback
 from rlops.plan.model import Plan
 from rlops.rllib.lineup import Lineup
 from rlops.rllib.network import ModuleNetwork, make_policy
+from rlops.rollout.allocator import keep_freed_memory
 from rlops.rollout.batches import Recipe, make_batch
 from rlops.rollout.columns import Arrays, to_arrays
 from rlops.rollout.dealing import TaskOrder
@@ -68,6 +69,7 @@ class Runner:
         self, config: Config, plan: Plan, index: int, epoch: tuple[int, int], services: Services
     ) -> None:
         """`epoch` is the run's count of launches and this worker's of replacements. Each gives new seeds."""
+        keep_freed_memory()
         self._config = config
         self._plan = plan
         self._index = index

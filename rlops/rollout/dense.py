@@ -1,8 +1,8 @@
 """A stack of linear layers, run in the way that is quickest for small networks on a CPU.
 
 Two things cost more there than the matrix products: torch's tanh, which takes several times as long as
-its sigmoid, and products whose result has few columns. So tanh is made from a sigmoid, activations lie
-as [features, rows], and the backward pass is written out to match.
+its sigmoid, and products whose result has few columns. So tanh is made from a sigmoid, those products
+are taken transposed, and the backward pass is written out to match.
 """
 
 from collections.abc import Callable, Sequence
@@ -44,19 +44,17 @@ def dense(layers: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
             return plain(rows)
         if torch.is_grad_enabled() and parameters[0].requires_grad:
             return _Trained.apply(rows, activation, *parameters)
-        return _forward(rows, activation, parameters)[-1].T
+        return _forward(rows, activation, parameters)[-1]
 
     return run
 
 
 def _forward(rows: Tensor, activation: _Activation, parameters: Sequence[Tensor]) -> list[Tensor]:
-    """The input and each layer's output, as [features, rows]."""
-    outputs, gain = [rows.T], activation.gain
+    """The input and each layer's output."""
+    outputs, gain = [rows], activation.gain
     for weight, bias in zip(parameters[:-2:2], parameters[1:-2:2], strict=True):
-        outputs.append(
-            activation.apply(torch.addmm(bias.unsqueeze(1), weight, outputs[-1], beta=gain, alpha=gain))
-        )
-    return [*outputs, torch.addmm(parameters[-1].unsqueeze(1), parameters[-2], outputs[-1])]
+        outputs.append(activation.apply(torch.addmm(bias, outputs[-1], weight.T, beta=gain, alpha=gain)))
+    return [*outputs, torch.addmm(parameters[-1].unsqueeze(1), parameters[-2], outputs[-1].T).T]
 
 
 class _Trained(torch.autograd.Function):
@@ -64,14 +62,17 @@ class _Trained(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, activation: _Activation, *parameters: Tensor) -> Tensor:
         *ctx.inputs, result = _forward(rows, activation, parameters)
         ctx.activation, ctx.weights = activation, parameters[::2]
-        return result.T
+        return result
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         """Observations need no gradient."""
-        grad, gradients = upstream[0].T.contiguous(), []  # type: ignore[var-annotated]
+        grad = upstream[0]
+        gradients: list[Tensor] = []
         for layer in reversed(range(len(ctx.weights))):
-            gradients[:0] = grad @ ctx.inputs[layer].T, grad.sum(dim=1)
+            inputs, weight = ctx.inputs[layer], ctx.weights[layer]
+            is_narrow = weight.shape[1] < weight.shape[0]
+            gradients[:0] = (inputs.T @ grad).T if is_narrow else grad.T @ inputs, grad.sum(dim=0)
             if layer:
-                grad = ctx.activation.backward(ctx.weights[layer].T @ grad, ctx.inputs[layer])
+                grad = ctx.activation.backward(grad @ weight, inputs)
         return None, None, *gradients

@@ -19,6 +19,7 @@ from rlops.rllib.learners.state import weights_of
 from rlops.rllib.lineup import PolicySpec
 from rlops.rllib.modules import module_spec
 from rlops.rllib.network import ModuleNetwork
+from rlops.rollout.allocator import keep_freed_memory
 from rlops.rollout.columns import Arrays, Columns, length, take, to_tensors
 
 
@@ -39,6 +40,7 @@ class ColumnLearner(TorchLearner):
     """`learner_config_dict["policies"]` holds the specs, by module id."""
 
     def build(self) -> None:
+        keep_freed_memory()
         super().build()
         self.networks = {name: ModuleNetwork(spec, self.module[name]) for name, spec in self._specs.items()}
 
