@@ -52,7 +52,7 @@ def strategies(options):
             for layout, rate in rates.items()
         ]
         table(f"The {name} env, two cores", ["", "Steps/s", "Against vector", "Against the best"], rows)
-        print("\nauto chose:", *re.findall(r"parallel=\w+ parallel\..*", said["auto"])[-1:])
+        print("\nauto chose:", *re.findall(r"To pin this choice: (.*)", said["auto"]))
 
 
 def shared(options):

@@ -65,21 +65,16 @@ def _return_at(contender, steps):
 def scale(options):
     base = WORKLOADS["batched"]
     sizes = [base, replace(base, slots=2560), replace(base, steps=320)]
-    memory = {}
-    racing = {each: rlops(*each.overrides()) for each in sizes}
-    rates = race(
-        racing, options, CORES[:1], then=lambda size, each: memory.update({size: each.peak_memory()})
-    )
-    rows = [
-        [
-            size.slots,
-            f"{size.batch:,}",
-            f"{1e6 / rate.median:.1f}",
-            f"{rates[base] / rate:.2f}",
-            f"{memory[size]:,.0f}",
-        ]
-        for size, rate in rates.items()
-    ]
-    table(
-        "Batched CartPole, one core", ["Slots", "Batch", "µs per step", "Against the first", "Peak MB"], rows
-    )
+    memory, learning = {}, {}
+
+    def note(size, contender):
+        memory[size] = contender.peak_memory()
+        learning[size] = np.median([each["time/learning"] for each in contender.points()])
+
+    rates = race({each: rlops(*each.overrides()) for each in sizes}, options, CORES[:1], then=note)
+    header = ["Slots", "Batch", "µs per step", "Of that, learning", "Against the first", "Peak MB"]
+    rows = []
+    for size, rate in rates.items():
+        times = [f"{1e6 / rate.median:.1f}", f"{learning[size]:.0%}", f"{rates[base] / rate:.2f}"]
+        rows.append([size.slots, f"{size.batch:,}", *times, f"{memory[size]:,.0f}"])
+    table("Batched CartPole, one core", header, rows)

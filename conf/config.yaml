@@ -44,4 +44,4 @@ evaluation:  # during training; its score then chooses the best checkpoint
 
 watchdog:
   stall_s: 600  # one env call that takes longer counts as hung; null: never
-  max_restarts: 5  # dead, hung or raising workers replaced in any ten minutes before the run fails
+  max_restarts: 5  # times that each worker may die, hang or raise in any ten minutes before the run fails

@@ -18,6 +18,7 @@ _WEIGHTS = "the saved weights belong to that network"
 _FIXED = {
     "algo.name": "the checkpoint holds that algorithm's networks and optimiser",
     "algo.dueling": _WEIGHTS,
+    "algo.double_q": _WEIGHTS,
     "algo.twin_q": _WEIGHTS,
     "env.name": "the policy was trained on that kind of env",
     "env.normalize_obs": "the policy expects its observations scaled as before",
@@ -74,7 +75,7 @@ def _fixed_values(config: Config) -> dict[str, tuple[Any, str]]:
     described = networks(config)
     for key in ("policy", *(f"policies.{name}.network" for name in config.policies)):
         network = described.get(key, config.policy)
-        for name in ("name", "hidden", "activation", "cell_size", "filters"):
+        for name in ("name", "hidden", "activation", "cell_size", "max_seq_len", "filters", "kwargs"):
             fixed[f"{key}.{name}"] = (getattr(network, name), _WEIGHTS)
         # The module's file may move.
         fixed[f"{key}.target"] = (network.target and network.target.rpartition(":")[2], _WEIGHTS)

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 
+from rlops.config.algos import OnPolicyConfig
 from rlops.config.schema import Config
 from rlops.errors import Refusal
 from rlops.plan.traits import ENV_PROCESS_STRATEGIES, is_batched, iteration_steps, shortest_fragment
 
+SHORT_FRAGMENT = 16
 _SLOTS, _BATCHED_SLOTS = 8, 32
 _MOST_DEFAULT_ENV_PROCESSES = 256
 
@@ -39,10 +41,16 @@ def _workers_and_slots(config: Config, cores: float) -> tuple[int, int]:
     parallel = config.parallel
     most_slots = iteration_steps(config)[1] // shortest_fragment(config)
     fewest_slots = parallel.env_processes or (2 if parallel.name in ENV_PROCESS_STRATEGIES else 1)
+    # Defaults keep fragments long enough to learn from, however many cores there are.
+    roomy = (
+        iteration_steps(config)[1] // SHORT_FRAGMENT
+        if isinstance(config.algo, OnPolicyConfig)
+        else most_slots
+    )
     workers = parallel.workers or 1
     if parallel.workers is None and parallel.name == "workers":
-        workers = max(1, min(max(2, int(cores)), most_slots // (parallel.envs_per_worker or 1)))
-    slots = parallel.envs_per_worker or _default_slots(config, fewest_slots, most_slots // workers)
+        workers = max(1, min(max(2, min(int(cores), roomy)), most_slots // (parallel.envs_per_worker or 1)))
+    slots = parallel.envs_per_worker or _default_slots(config, fewest_slots, roomy // workers)
     if workers * slots > most_slots:
         raise _too_many_slots(config, workers, slots)
     return workers, slots

@@ -9,12 +9,11 @@ from rlops.config.schema import Config
 from rlops.plan.capacity import is_one_machine
 from rlops.plan.combinations import check_combinations
 from rlops.plan.fitting import Placement, place
-from rlops.plan.layout import Layout
+from rlops.plan.layout import SHORT_FRAGMENT, Layout
 from rlops.plan.limits import check_counts, check_memory
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.traits import counted, has_model, iteration_steps, least_weights, shares_model
 
-SHORT_FRAGMENT = 16
 # Below this, torch's threads cost more than they save.
 _LARGE_NETWORK_WEIGHTS = 200_000
 _MOST_DEFAULT_THREADS = 16

@@ -166,3 +166,10 @@ def test_the_description_says_who_does_what():
     ):
         assert fact in text
     assert "measures at launch" in describe_plan(load("parallel=auto"), plan_for("parallel=auto"))
+
+
+@pytest.mark.parametrize("cores", [2, 16, 64, 512])
+def test_default_counts_leave_long_fragments_on_any_machine(cores):
+    plan = plan_for("env=batched parallel=workers", cores)
+    assert min(plan.fragment_lengths) >= 16
+    assert (plan.workers, plan.steps_per_iteration) == (min(cores, 128), 2048)

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlops.errors import Refusal
+from rlops.plan.layout import SHORT_FRAGMENT
 from rlops.plan.model import Capacity, Node
-from rlops.plan.planner import SHORT_FRAGMENT
 from rlops.training.signals import Stopped, StopRequest
 from rlops.training.tuning import choose_layout
 from rlops.training.tuning.candidates import list_candidates

@@ -8,8 +8,9 @@ from itertools import product
 from rlops.config.schema import Config, ParallelConfig, Strategy
 from rlops.errors import Refusal
 from rlops.plan.fitting import place
+from rlops.plan.layout import SHORT_FRAGMENT
 from rlops.plan.model import Capacity, Plan
-from rlops.plan.planner import SHORT_FRAGMENT, make_plan
+from rlops.plan.planner import make_plan
 from rlops.plan.traits import is_batched, iteration_steps, shares_model, shortest_fragment
 
 _MOST_ENV_PROCESSES = 128
