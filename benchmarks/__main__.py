@@ -4,11 +4,11 @@ import argparse
 
 from benchmarks.learning import learning, spread
 from benchmarks.outage import outage
-from benchmarks.parallel import evaluation, shared, strategies
+from benchmarks.parallel import copies, evaluation, shared, strategies
 from benchmarks.startup import solve, startup
 from benchmarks.throughput import overlap, scale, throughput
 
-SPEED = (throughput, overlap, scale, startup, solve, strategies, shared, evaluation, outage)
+SPEED = (throughput, overlap, scale, startup, solve, strategies, shared, copies, evaluation, outage)
 SUITES = {each.__name__: each for each in (*SPEED, learning, spread)}
 
 
@@ -19,7 +19,7 @@ def main():
     )
     parser.add_argument("--only", nargs="+", help="these workloads, envs or presets of a suite")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=3, help="of each contender's turn")
+    parser.add_argument("--seconds", type=float, default=1, help="of each contender's turn")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}. Choose from: {', '.join(SUITES)}")

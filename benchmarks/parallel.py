@@ -55,23 +55,28 @@ def strategies(options):
         print("\nauto chose:", *re.findall(r"To pin this choice: (.*)", said["auto"]))
 
 
+HOSTS = ("worker", "shared")
+
+
 def shared(options):
     workload = replace(WORKLOADS["network"], slots=512, steps=16, minibatch=8192, epochs=1)
-    hosts = ("worker", "shared")
     rates = race(
-        {host: rlops(*workload.overrides(2), f"env.model.host={host}") for host in hosts}, options, CORES[:2]
+        {host: rlops(*workload.overrides(2), f"env.model.host={host}") for host in HOSTS}, options, CORES[:2]
     )
     rows = [[host, f"{rate:,.0f}", f"{rate / rates['worker']:.2f}"] for host, rate in rates.items()]
     table("2 workers of 256 slots, 2x1024 network", ["Host", "Steps/s", "Against worker"], rows)
 
+
+def copies(options):
+    small = replace(WORKLOADS["network"], slots=4, steps=2, minibatch=8, epochs=1)
+
     def megabytes(host, width):
-        small = replace(workload, slots=4, steps=2, minibatch=8)
         with rlops(*small.overrides(4), f"env.model.host={host}", f"+env.model.kwargs.width={width}") as job:
             job.warm_up()
             return job.memory()
 
     rows = []
-    for host in hosts:
+    for host in HOSTS:
         growth = megabytes(host, 10_206) - megabytes(host, 8)
         rows.append([host, f"{growth:,.0f}", f"{growth / 400:.1f}"])
     table(
