@@ -20,6 +20,7 @@ from rlops.envs.processes.messages import ProcessFault, attempt, failed, unwrap
 from rlops.envs.seeding import seed_globals
 from rlops.errors import Failure
 from rlops.plan.model import Plan
+from rlops.rollout.allocator import keep_freed_memory
 
 _RETRIES = 5
 _METRICS_WAIT_S = 1
@@ -36,6 +37,7 @@ class ModelActor:
         self._opening = attempt(self._open, config, device, threads, clients, subject="its factory")
 
     def _open(self, config: Config, device: str, threads: int, clients: int) -> int:
+        keep_freed_memory()
         seed_globals(config.seed)
         model = build_model(config, device)
         assert model is not None
