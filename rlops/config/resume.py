@@ -75,7 +75,7 @@ def _fixed_values(config: Config) -> dict[str, tuple[Any, str]]:
     described = networks(config)
     for key in ("policy", *(f"policies.{name}.network" for name in config.policies)):
         network = described.get(key, config.policy)
-        for name in ("name", "hidden", "activation", "cell_size", "max_seq_len", "filters", "kwargs"):
+        for name in ("name", "hidden", "activation", "cell_size", "filters", "kwargs"):
             fixed[f"{key}.{name}"] = (getattr(network, name), _WEIGHTS)
         # The module's file may move.
         fixed[f"{key}.target"] = (network.target and network.target.rpartition(":")[2], _WEIGHTS)

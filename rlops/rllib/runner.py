@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from rlops.actors.strategies import Services, env_device, open_env
+from rlops.config.policies import network_of
 from rlops.config.schema import Config
 from rlops.envs.build import Share
 from rlops.envs.contract import AgentSpec, SlotEnv
@@ -196,7 +197,7 @@ class Runner:
         return Fragment(batches, moments, masked, rollout.episodes, rollout.env_steps, seconds, gauges)
 
     def _recipe(self, name: str) -> Recipe:
-        algo, spec = self._config.algo, self._lineup.policies[name].spec
+        algo, network = self._config.algo, network_of(self._config, name)
         has_memory = self._policies[name].network.initial_state is not None
         return Recipe(
             algo.name,
@@ -204,7 +205,7 @@ class Runner:
             algo.reward_scale,
             getattr(algo, "lambda_", 1),
             getattr(algo, "n_step", 1),
-            spec.model_config.get("max_seq_len", 20) if has_memory else None,
+            network.kwargs.get("max_seq_len", network.max_seq_len or 20) if has_memory else None,
         )
 
 
