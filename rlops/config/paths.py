@@ -12,7 +12,7 @@ from rlops.errors import Refusal
 
 _TARGETS = ("env.target", "env.model.target", "policy.target", "policies.*.network.target")
 _RUNS = ("resume", "policies.*.load")
-_RUN_ID = re.compile(r"[0-9a-f]{32}")
+RUN_ID = re.compile(r"[0-9a-f]{32}")
 
 
 def _is(path: KeyPath, patterns: tuple[str, ...]) -> bool:
@@ -38,7 +38,7 @@ def _located(path: KeyPath, value: Any) -> Any:
     if _is(path, _TARGETS):
         source, name = split_target(value, key)
         return f"{require_file(value, key) if source.endswith('.py') else source}:{name}"
-    if _is(path, _RUNS) and not _RUN_ID.fullmatch(value):
+    if _is(path, _RUNS) and not RUN_ID.fullmatch(value):
         if not os.path.exists(absolute(value)):
             raise Refusal(f"{setting(key, value)} is neither a run folder nor an MLflow run id.")
         return str(absolute(value))

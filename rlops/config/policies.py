@@ -10,8 +10,6 @@ from rlops.config.tree import merged
 from rlops.config.validation import validate
 from rlops.errors import Refusal
 
-SINGLE_AGENT = "agent"
-
 
 def network_of(config: Config, policy_name: str) -> PolicyConfig:
     entry = config.policies.get(policy_name)

@@ -62,6 +62,10 @@ class RunFolder:
         return self.path / "run.lock"
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlops"
+
+
 def write_atomically(path: Path, text: str) -> None:
     """A reader sees the old content or the new, even after a kill or a power cut."""
     partial = path.with_name(f".{path.name}.partial")

@@ -4,7 +4,6 @@ MLflow is imported only when a store has to be asked.
 """
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,8 +11,9 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
+from rlops.config.paths import RUN_ID
 from rlops.errors import Failure, Refusal
-from rlops.runs.folder import RunFolder
+from rlops.runs.folder import RunFolder, cache_folder
 from rlops.tracking import names
 from rlops.tracking.destination import (
     check_destination,
@@ -29,8 +29,6 @@ from rlops.tracking.spool import Spool
 if TYPE_CHECKING:
     from rlops.tracking.client import Run, Store
 
-_RUN_ID = re.compile(r"[0-9a-f]{32}")
-
 
 def open_run(run: str, uri: str | None, checkpoints: bool = True) -> RunFolder:
     """A folder to read `run` from. Without `checkpoints`, a download brings only the top-level files."""
@@ -38,13 +36,13 @@ def open_run(run: str, uri: str | None, checkpoints: bool = True) -> RunFolder:
     if os.path.isfile(folder.config):
         _mark_folder_if_killed(folder, uri)
         return folder
-    if not _RUN_ID.fullmatch(run):
+    if not RUN_ID.fullmatch(run):
         found = f"has no {folder.config.name}" if os.path.isdir(folder.path) else "is not a folder"
         raise Refusal(f"{run} {found}. Name a run folder, or give an MLflow run id (32 hex digits).")
     with _store_with(run, uri) as (store, record):
         if local := _local_folder(record):
             return local
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlops" / "runs"
+        cache = cache_folder() / "runs"
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(cache / f"{run}.lock"):
             folder = _download(store, record, cache / run, checkpoints)
@@ -122,7 +120,7 @@ def _store_with(run_id: str, uri: str | None) -> Iterator[tuple["Store", "Run"]]
         f"The MLflow store {without_credentials(uri)} has no run {run_id}, or it was deleted. "
         "Check the id, or name its store with tracking.uri or MLFLOW_TRACKING_URI."
     )
-    if is_missing(uri) or not _RUN_ID.fullmatch(run_id):
+    if is_missing(uri) or not RUN_ID.fullmatch(run_id):
         raise absent
     with connected(uri) as store:
         from rlops.tracking.killed import mark_if_killed

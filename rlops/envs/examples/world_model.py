@@ -1,8 +1,6 @@
 """CartPole inside a learned model: every step of every slot is one forward pass."""
 
-import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +11,7 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from torch import Tensor, nn
 
 from rlops.envs.batched import BatchedEnv
+from rlops.runs.folder import cache_folder
 
 # Cart position and velocity, pole angle and angular velocity.
 _RANGE = torch.tensor([2.6, 3.5, 0.26, 3.5])
@@ -62,7 +61,7 @@ class Dynamics(nn.Module):
 
 def fitted_dynamics() -> Dynamics:
     """Fitted on first use, then read from the user's cache."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlops"
+    folder = cache_folder()
     path = folder / "cartpole-dynamics-1.pt"
     try:
         folder.mkdir(parents=True, exist_ok=True)
