@@ -32,11 +32,13 @@ class Reservation:
 
 @contextmanager
 def reserve(plan: Plan, wait_s: float, pulse: Callable[[], None]) -> Iterator[Reservation]:
+    # Counted first: while a group waits that fits in sum but not per card, Ray counts it as placed.
+    shortfall = _shortfall(plan, ray.available_resources())
     group = placement_group(
         [{"CPU": each.cpus} | ({"GPU": each.gpus} if each.gpus else {}) for each in plan.bundles]
     )
     try:
-        _wait_for(group, plan, wait_s, pulse)
+        _wait_for(group, shortfall, wait_s, pulse)
         yield Reservation(group, plan.bundles)
     finally:
         remove_placement_group(group)
@@ -53,25 +55,26 @@ def reserve_driver_gpus(gpus: float) -> Iterator[None]:
         remove_placement_group(group)
 
 
-def _wait_for(group: Any, plan: Plan, wait_s: float, pulse: Callable[[], None]) -> None:
+def _wait_for(group: Any, shortfall: str, wait_s: float, pulse: Callable[[], None]) -> None:
     started, next_notice = time.monotonic(), float(_QUIET_S)
     while not group.wait(1):
         pulse()
         waited = time.monotonic() - started
+        if min(waited, wait_s) > next_notice:
+            print(f"Waiting up to {wait_s:g} s for {shortfall}.", flush=True)
+            next_notice += 30
         if waited > max(wait_s, _QUIET_S):
             raise Refusal(
                 f"After cluster.wait_s={wait_s:g} seconds, the cluster still has no room for "
-                f"{_shortfall(plan)}. Lower parallel.workers, add nodes, or wait longer."
+                f"{shortfall}. Lower parallel.workers, add nodes, or wait longer."
             )
-        if waited > next_notice:
-            print(f"Waiting up to {wait_s:g} s for {_shortfall(plan)}.", flush=True)
-            next_notice += 30
 
 
-def _shortfall(plan: Plan) -> str:
+def _shortfall(plan: Plan, free: dict[str, float]) -> str:
     kinds = Counter((each.role, each.cpus, each.gpus) for each in plan.bundles)
     need = ", ".join(
         f"{count} x {role} ({cpus:g} CPU, {gpus:g} GPU)" for (role, cpus, gpus), count in kinds.items()
     )
-    free = ray.available_resources()
-    return f"{need}; free now: {free.get('CPU', 0):g} CPU, {free.get('GPU', 0):g} GPU"
+    if any(0 < each.gpus < 1 for each in plan.bundles):
+        need += ", each GPU share on one card"
+    return f"{need}; free at the start: {free.get('CPU', 0):g} CPU, {free.get('GPU', 0):g} GPU"

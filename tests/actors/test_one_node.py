@@ -10,6 +10,7 @@ import psutil
 import pytest
 import ray
 import torch
+from ray.util.placement_group import placement_group, remove_placement_group
 
 from rlops.actors.reservation import reserve
 from rlops.actors.strategies import env_device, open_env, open_services
@@ -145,14 +146,25 @@ def test_fractions_pack_on_cards_and_a_dead_env_actor_raises(tmp_path):
     assert {(each["device"], each["cards"]) for each in built} == {("cuda", "0"), ("cuda", "1")}
 
 
+def another_job_gets_the_whole_node():
+    """By taking it. Ray's own count of what is free is wrong while a group waits."""
+    group = placement_group([{"CPU": 2, "GPU": 1}] * 2)
+    try:
+        return group.wait(60)
+    finally:
+        remove_placement_group(group)
+
+
 def test_a_plan_without_room_holds_nothing_while_it_waits_and_then_gives_up(capsys):
     _, plan = planned("parallel=workers parallel.workers=3 gpu=env gpu.env=0.6", nodes=(Node(4, gpus=3),))
     until(everything_is_free)
-    free = []
+    tries = []
     with (
-        pytest.raises(Refusal, match=r"cluster.wait_s=4 .* 3 x worker \(1 CPU, 0.6 GPU\)"),
-        reserve(plan, 4, lambda: free.append(everything_is_free())),
+        pytest.raises(Refusal) as refusal,
+        reserve(plan, 4, lambda: tries.append(another_job_gets_the_whole_node())),
     ):
         pass
-    assert free and all(free)
-    assert "Waiting up to 4 s for 3 x worker" in capsys.readouterr().out
+    assert tries and all(tries)
+    shortfall = "3 x worker (1 CPU, 0.6 GPU), each GPU share on one card; free at the start: 4 CPU, 2 GPU."
+    assert f"Waiting up to 4 s for {shortfall}" in capsys.readouterr().out
+    assert f"cluster.wait_s=4 seconds, the cluster still has no room for {shortfall}" in str(refusal.value)
