@@ -15,6 +15,7 @@ from rlops.config.schema import Config, WatchdogConfig
 from rlops.errors import Failure
 from rlops.plan.model import Plan
 from rlops.rllib.runner import stack_text
+from rlops.rllib.sentry import Sentry
 
 T = TypeVar("T")
 
@@ -103,6 +104,7 @@ class MainThreadWatch:
         self._limit_s: float | None = None
         self._quiet_ticks = 0
         self._closed = threading.Event()
+        self._sentry = Sentry()
         threading.Thread(target=self._keep_watch, daemon=True).start()
 
     def run(
@@ -110,13 +112,21 @@ class MainThreadWatch:
     ) -> T:
         signal.signal(signal.SIGUSR2, self._break_in)
         self._quiet_ticks, self._limit_s, self._pulse = 0, limit_s, pulse
+        self._tell_sentry()
         try:
             return call()
         finally:
             self._pulse = None
+            self._tell_sentry()
 
     def close(self) -> None:
         self._closed.set()
+        self._sentry.close()
+
+    def _tell_sentry(self) -> None:
+        # This debugger pauses every thread.
+        limit_s = self._limit_s if self._pulse and "pydevd" not in sys.modules else None
+        self._sentry.expect_word_within(limit_s + _DEAF_S if limit_s else 0)
 
     def _overdue_s(self) -> float:
         return self._quiet_ticks * _TICK_S - (self._limit_s or math.inf)
@@ -125,12 +135,15 @@ class MainThreadWatch:
         main, beats, calm_ticks = threading.main_thread().ident or 0, -1, 0
         while not self._closed.wait(_TICK_S):
             pulse, before, beats = self._pulse, beats, self._heartbeat()
+            self._tell_sentry()
             calm_ticks += 1
             if pulse is None or beats != before:
                 self._quiet_ticks = 0
                 continue
             self._quiet_ticks += 1
             if self._overdue_s() > _DEAF_S:
+                # Reporting the failure may take long.
+                self._sentry.close()
                 self._on_deaf(stack_text(sys._current_frames().get(main)))
             # The pause lets the env's own clean-up run.
             if calm_ticks >= _TICKS_BETWEEN_SIGNALS and (self._overdue_s() > 0 or _raises(pulse)):

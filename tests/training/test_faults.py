@@ -4,11 +4,13 @@ import os
 import resource
 import signal
 import subprocess
+import time
 from contextlib import suppress
 
 import psutil
 import pytest
 
+from tests.tracking.server import wait_until
 from tests.training.drills import wait_until_gone
 
 
@@ -65,6 +67,24 @@ def test_a_deadlock_in_native_code_ends_the_run(drill):
     drill.order("deadlock")
     drill.ends(1, "failed", "cannot be interrupted", "pthread_mutex_lock")
     assert drill.checkpoint.env_steps == drill.result["env_steps"]
+
+
+def test_a_deadlock_that_holds_the_gil_is_killed_and_a_longer_suspension_is_not(drill):
+    drill.start("watchdog.stall_s=1", "checkpoint.every_s=0.001")
+    drill.trains()
+    drill.order("slow")
+    os.kill(drill.command.pid, signal.SIGSTOP)
+    time.sleep(13)
+    os.kill(drill.command.pid, signal.SIGCONT)
+    drill.trains()
+
+    drill.order("deadlock_with_gil")
+    command = drill.command.wait(-signal.SIGKILL)
+    assert "hung for 11 seconds in native code that holds the GIL" in command.stderr
+    assert "in obey" in command.stderr
+    wait_until(lambda: drill.has_status("killed"))
+    wait_until_gone(command.descendants())
+    assert drill.checkpoint.env_steps
 
 
 def test_sigterm_is_obeyed_by_an_env_that_hangs_will_not_close_and_leaves_threads_and_processes(drill):

@@ -80,10 +80,15 @@ class Troubled(gymnasium.Env):
         if order == "slow":
             time.sleep(0.5)
             self.write("slow")
-        if order == "deadlock":
-            mutex = ctypes.create_string_buffer(64)
+        if order == "blurt":
+            print(f"logging in with {self.api_key}", flush=True)
+        if order in ("deadlock", "deadlock_with_gil"):
+            mutex, libc = (
+                ctypes.create_string_buffer(64),
+                ctypes.CDLL if order == "deadlock" else ctypes.PyDLL,
+            )
             for _ in range(2):
-                ctypes.CDLL(None).pthread_mutex_lock(mutex)
+                libc(None).pthread_mutex_lock(mutex)
         if order == "spawn":
             self.write("children", child=subprocess.Popen(["sleep", "1000"], start_new_session=True).pid)
         if order == "cling":
