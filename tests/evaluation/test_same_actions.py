@@ -23,6 +23,10 @@ CASES = {
     "continuous": ("continuous", ""),
     "masked": ("mask_in_info", TASKS),
     "recurrent": ("plain", "policy=lstm env.normalize_obs=true"),
+    "own_module": (
+        "plain",
+        "policy.target=tests.rllib.test_policies:Linear +policy.kwargs.width=4 env.normalize_obs=true",
+    ),
     "dqn": ("mask_in_observation", "algo=dqn"),
     "sac": ("continuous", "algo=sac"),
     "appo_cnn": ("image", "algo=appo policy=cnn policy.filters=[[4,3,2]] policy.hidden=[16]"),

@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
+from rlops.config.stored import load_saved_config
+from rlops.rllib.casting import new_lineup
 from rlops.rllib.lineup import read_lineup
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
 from tests.commands import Command, points_of, result_of, train
+from tests.evaluation.support import play
 from tests.rollout.rigs import zoo
 from tests.tracking.stores import client_for, history
 
@@ -85,3 +88,24 @@ def test_the_stock_sampler_calls_per_step_callbacks_and_resumes(tmp_path):
     assert len((tmp_path / "steps.txt").read_text()) == first["env_steps"]
     Command("launch", tmp_path, f"resume={tmp_path / 'run'}", "stop.env_steps=6000").wait()
     assert result_of(tmp_path)["return_mean"] > max(40, first["return_mean"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "algo=dqn env.id=CartPole-v1 algo.training_intensity=4",
+        "algo=sac env.id=Pendulum-v1 algo.training_intensity=8",
+        "algo=appo env.id=CartPole-v1 algo.train_batch_size=256 algo.minibatch_size=256 "
+        "parallel=workers parallel.workers=1",
+    ],
+    ids=lambda line: line.split()[0],
+)
+def test_the_stock_sampler_updates_and_evaluates_the_other_algorithms(tmp_path, line):
+    train(tmp_path, "sampler=rllib", *line.split(), "stop.env_steps=2048")
+    assert result_of(tmp_path)["env_steps"] >= 2048
+    trained = lineup_of(tmp_path)
+    config = load_saved_config(RunFolder(tmp_path / "run").config)
+    new = new_lineup(config, [trained.policies["agent"].spec.agent], False, None).policies["agent"].weights
+    moved = max(abs(each - new[key]).max() for key, each in trained.policies["agent"].weights.items())
+    assert moved > 1e-4
+    assert len(play(config, trained, 2)[0]) == 2
