@@ -48,7 +48,7 @@ def main(args: list[str]) -> int:
             )
     prepare_process(QUIET_RAY, options.threads)
     subject = open_subject(options.run, options.checkpoint, overrides)
-    with claim_output(options.out, "evaluations", _FILES, subject.tracking) as output:
+    with claim_output(options.out, "evaluations", _FILES, subject) as output:
         # Only now: torch and RLlib take seconds to import.
         from rlops.evaluation.scoring import evaluate
 
@@ -89,7 +89,8 @@ def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> 
         for each in parse_command_line(args).overrides
         if not _stays_here(each.key) and each.key not in ("run", *targets)
     ]
-    return ray_jobs.submit_command("rlops.evaluate", [f"run={run_id}", *sent], config, targets)
+    cpus = options.workers * options.threads
+    return ray_jobs.submit_command("rlops.evaluate", [f"run={run_id}", *sent], config, targets, cpus)
 
 
 def _stays_here(key: str) -> bool:

@@ -87,8 +87,8 @@ def launch(config: Config) -> int:
     return following.see_through(job, config, request.key, route.launcher)
 
 
-def submit_command(module: str, args: list[str], config: Config, targets: dict[str, str]) -> int:
-    """Run `module`'s `main` on the cluster, with the code of `config` and of `targets`.
+def submit_command(module: str, args: list[str], config: Config, targets: dict[str, str], cpus: int) -> int:
+    """Run `module`'s `main` on `cpus` cores of one node, with the code of `config` and of `targets`.
 
     `targets` are added to `args` as key=target, under the names that the nodes know them by.
     """
@@ -97,10 +97,16 @@ def submit_command(module: str, args: list[str], config: Config, targets: dict[s
     bundle.add_targets(config, code)
     moved = [f"{key}={code.add_target(target, key)}" for key, target in targets.items()]
     api = _checked_cluster(cluster)
+    live = _live_capacity(api, config)
+    if not live.elastic and cpus > (largest := max((node.cpus for node in live.nodes), default=0)):
+        raise Refusal(
+            f"workers x threads comes to {cpus} cores on one node, and the largest at {api.shown} has "
+            f"{largest:g}. Lower workers or threads."
+        )
     environment = _route(api, config).environment(credentials=True)
     archive = bundle.pack(code, Request(uuid.uuid4().hex, None, [module, *args, *moved], environment), _LIMIT)
     print(bundle.describe_upload(code, archive), flush=True)
-    job = _submit(api, config, archive, Demand(0, 0))
+    job = _submit(api, config, archive, Demand(cpus, 0))
     if cluster.detach:
         print(following.commands(job))
         return 0

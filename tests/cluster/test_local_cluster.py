@@ -105,6 +105,8 @@ def test_a_users_env_trains_and_is_evaluated_by_its_run_id(cluster, tmp_path):
 
     (cluster.project / "hooks.py").write_text("def on_step(env, step):\n    print('hooked at', env.t)\n")
     assert "hooked at 10" in cluster.run(*evaluate, "cluster=ray", "hook=hooks.py:on_step")
+    refused = cluster.run(*evaluate, "cluster=ray", "workers=2", "threads=2", expect=2)
+    assert "comes to 4 cores on one node" in refused and "has 2. Lower workers" in refused
 
 
 class Relay(socketserver.ThreadingTCPServer):

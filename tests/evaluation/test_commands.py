@@ -163,7 +163,7 @@ def test_a_cluster_is_sent_the_run_id_the_code_and_no_key_of_this_machine(traine
     monkeypatch.setattr(ray_jobs, "route", lambda config: Route(None, None))
     monkeypatch.setattr(ray_jobs, "submit_command", lambda *call: sent.append(call) or 0)
     hook, run = f"{ROOT / 'examples' / 'hook.py'}:on_step", f"run={trained / 'run'}"
-    assert evaluate.main([run, "cluster=ray", "cluster.detach=true", "episodes=3", f"hook={hook}"]) == 0
-    ((module, args, config, targets),) = sent
-    assert (module, args) == ("rlops.evaluate", [f"run={result_of(trained)['mlflow_run_id']}", "episodes=3"])
-    assert config.cluster.detach and targets == {"hook": hook}
+    assert evaluate.main([run, "cluster=ray", "cluster.detach=true", "workers=3", f"hook={hook}"]) == 0
+    ((module, args, config, targets, cpus),) = sent
+    assert (module, args) == ("rlops.evaluate", [f"run={result_of(trained)['mlflow_run_id']}", "workers=3"])
+    assert config.cluster.detach and targets == {"hook": hook} and cpus == 3
