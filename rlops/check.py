@@ -3,6 +3,7 @@
 from rlops.config.loading import load_config
 from rlops.config.overrides import parse_command_line
 from rlops.errors import EXIT_FAILED, Refusal, run_command
+from rlops.runs.output import Censor, guard_output
 
 _HELP = """\
 Try an env without Ray: python -m rlops.check env.target=my_env.py:MyEnv [KEY=VALUE ...]
@@ -29,6 +30,7 @@ def main(args: list[str]) -> int:
     if any(override.key == "resume" for override in line.overrides):
         raise Refusal("resume= continues training. Name the env to check with env.target or env.id.")
     config = load_config(args)
+    guard_output(Censor(config))
     from rlops.checking.examination import examine
 
     report = examine(config, args)

@@ -31,7 +31,7 @@ def main(args: list[str]) -> int:
     for subject, folder in zip(subjects, folders, strict=True):
         if folders.count(folder) > 1:
             raise Refusal(f"runs names {subject.run} twice, which would narrow the intervals. Name it once.")
-    with claim_output(options.out, "comparisons", ["comparison.png"], subjects[0].tracking) as output:
+    with claim_output(options.out, "comparisons", ["comparison.png"], *subjects) as output:
         # Only now: torch and RLlib take seconds to import.
         from rlops.evaluation.comparison import compare
 

@@ -30,7 +30,7 @@ def main(args: list[str]) -> int:
         )
     prepare_process(QUIET_RAY)
     subject = open_subject(options.run, options.checkpoint, overrides, POLICY_SECTIONS)
-    with claim_output(options.out, "exports", ["policies", *FORMATS.values()], subject.tracking) as output:
+    with claim_output(options.out, "exports", ["policies", *FORMATS.values()], subject) as output:
         # Only now: torch and RLlib take seconds to import.
         from rlops.evaluation.exporting import export
 

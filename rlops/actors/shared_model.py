@@ -21,6 +21,7 @@ from rlops.envs.seeding import seed_globals
 from rlops.errors import Failure
 from rlops.plan.model import Plan
 from rlops.rollout.allocator import keep_freed_memory
+from rlops.runs.output import Censor, guard_output
 
 _RETRIES = 5
 _METRICS_WAIT_S = 1
@@ -33,6 +34,7 @@ class ModelActor:
     """After a death, Ray builds it again and repeats the calls that were under way."""
 
     def __init__(self, config: Config, device: str, threads: int, clients: int) -> None:
+        guard_output(Censor(config))
         self._weights: int | None = None
         self._opening = attempt(self._open, config, device, threads, clients, subject="its factory")
 

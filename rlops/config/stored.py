@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from rlops.common.files import write_atomically
 from rlops.config.building import build_config
 from rlops.config.changes import with_changes
 from rlops.config.overrides import parse_command_line
@@ -113,12 +114,7 @@ def save_config(config: Config, path: Path) -> None:
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
     data = {"format_version": FORMAT_VERSION, **map_leaves(stored, redact(tree))}
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        yaml.dump(data, file, _Dumper, sort_keys=False, allow_unicode=True)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    write_atomically(path, yaml.dump(data, None, _Dumper, sort_keys=False, allow_unicode=True))
 
 
 def load_saved_config(

@@ -16,7 +16,9 @@ from rlops.config.schema import TrackingConfig
 from rlops.config.secrets import redact_text
 from rlops.config.tree import as_text
 from rlops.errors import Failure, Refusal
+from rlops.evaluation.subject import Subject
 from rlops.runs.folder import RUNS_ROOT, RunFolder
+from rlops.runs.output import Censor, guard_output
 from rlops.tracking.destination import check_destination, resolve_uri
 from rlops.tracking.provenance import provenance_tags
 from rlops.tracking.spool import Spool
@@ -29,8 +31,9 @@ _RUN_ID_WAIT_S = 30
 
 
 class Output:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, censor: Censor) -> None:
         self.path = path
+        self.censor = censor
         self.scratch = path / _SCRATCH
         """Results are made here, so that a command that fails leaves none."""
 
@@ -40,13 +43,13 @@ class Output:
 
 
 @contextmanager
-def claim_output(
-    out: str | None, kind: str, names: Sequence[str], tracking: TrackingConfig
-) -> Iterator[Output]:
+def claim_output(out: str | None, kind: str, names: Sequence[str], *subjects: Subject) -> Iterator[Output]:
     """`names` are the files that the command may write. `kind` names the default folder under ./runs."""
+    censor, tracking = Censor(*(each.config for each in subjects)), subjects[0].tracking
+    guard_output(censor)
     check_destination(resolve_uri(tracking.uri), tracking.experiment)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    output = Output(absolute(out) if out else RUNS_ROOT.absolute() / kind / stamp)
+    output = Output(absolute(out) if out else RUNS_ROOT.absolute() / kind / stamp, censor)
     path = output.path
     is_new, lock = not path.exists(), FileLock(path / _LOCK)
     try:
@@ -98,7 +101,7 @@ def tracked(
         yield tracker
         output.publish(tracker)
     except Exception as error:
-        tracker.set_tags({"rlops.reason": redact_text(str(error))})
+        tracker.set_tags({"rlops.reason": output.censor(str(error))})
         tracker.close("failed")
         raise
     except BaseException:

@@ -21,6 +21,7 @@ from rlops.rllib.lineup import Lineup
 from rlops.rllib.runner import Fragment, Order, Runner, WorkerFault
 from rlops.rllib.runners import Runners
 from rlops.rllib.watchdog import Patience, RestartBudget
+from rlops.runs.output import Censor, guard_output
 
 _POLL_S = 0.2
 _CLOSE_S = 2
@@ -29,6 +30,10 @@ _CLOSE_S = 2
 # The second thread answers the watchdog while the first one samples.
 @ray.remote(concurrency_groups={"watchdog": 1})
 class RemoteRunner(Runner):
+    def __init__(self, config: Config, *arguments: Any) -> None:
+        guard_output(Censor(config))
+        super().__init__(config, *arguments)
+
     @ray.method(concurrency_group="watchdog")
     def status(self) -> tuple[int, str]:
         return super().status()

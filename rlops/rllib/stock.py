@@ -26,6 +26,7 @@ from rlops.rllib.modules import module_input, module_spec
 from rlops.rllib.settings import rllib_config
 from rlops.rollout.dealing import TaskOrder
 from rlops.rollout.episodes import Episodes
+from rlops.runs.output import Censor, guard_output
 
 _LOGGED = {"policy_loss": "policy_loss", "value_loss": "vf_loss", "entropy": "entropy", "q_loss": "qf_loss"}
 
@@ -38,6 +39,8 @@ class StockEnv(gymnasium.Wrapper):
         index, count = context.worker_index, context["envs_per_worker"]
         # RLlib's vector_index is always 0, and its seeds overlap between runners.
         slot = context["built"] = context.get("built", -1) + 1
+        if index and not slot:
+            guard_output(Censor(context["config"]))
         share = Share(1, context["seed"], index * count + slot, slot, index, context.num_workers)
         self._seed: int | None = share.seed + share.first_slot
         super().__init__(build_env(context["config"], share).user_env(0))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlops.common.files import write_atomically
 from rlops.errors import Refusal
 
 RUNS_ROOT = Path("runs")
@@ -64,19 +65,6 @@ class RunFolder:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rlops"
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old content or the new, even after a kill or a power cut."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_json(path: Path, data: Any) -> None:

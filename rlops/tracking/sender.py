@@ -4,7 +4,6 @@ The store comes in MLFLOW_TRACKING_URI, which keeps its credentials off the comm
 last word, its status, comes on standard input. The exit code is 0 if everything was delivered.
 """
 
-import gc
 import os
 import select
 import signal
@@ -12,11 +11,11 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rlops.common.importing import quick_imports
 from rlops.runs.folder import RunFolder
 from rlops.tracking.destination import is_missing, scrub
 from rlops.tracking.spool import Spool
@@ -88,7 +87,7 @@ class Sender:
     def await_begin(self) -> None:
         """A job that is still starting may yet be refused, and must then have left nothing in the store."""
         with suppress(Exception):  # The first delivery reports it.
-            with _loading():
+            with quick_imports():
                 import rlops.tracking.client  # noqa: F401
             if not is_missing(self._uri):
                 self._store = _connect(self._uri)
@@ -142,20 +141,10 @@ class Sender:
 
 def _connect(uri: str) -> "Store":
     """MLflow is imported this late so that the job is already watched during the seconds that takes."""
-    with _loading():
+    with quick_imports():
         from rlops.tracking.client import Store
 
         return Store(uri)
-
-
-@contextmanager
-def _loading() -> Iterator[None]:
-    gc.disable()  # Collections that find nothing would be a quarter of the cost.
-    try:
-        yield
-        gc.freeze()
-    finally:
-        gc.enable()
 
 
 def main(folder: RunFolder, session: str, job_pid: int, early: bool) -> int:

@@ -4,8 +4,9 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 
+from rlops.common.files import write_atomically
 from rlops.rllib.engine import Iteration
-from rlops.runs.folder import RunFolder, write_atomically
+from rlops.runs.folder import RunFolder
 from rlops.tracking.tracker import Tracker
 
 FORMAT_VERSION = 1

@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from rlops.common.files import write_atomically
 from rlops.config.schema import Config
 from rlops.config.stored import flatten, save_config
 from rlops.errors import EXIT_FAILED, Failure, Refusal, user_traceback
@@ -16,12 +17,12 @@ from rlops.plan.model import Capacity, Plan
 from rlops.plan.planner import make_plan
 from rlops.runs import checkpoints
 from rlops.runs.checkpoints import Checkpoint
-from rlops.runs.folder import RunFolder, write_atomically
+from rlops.runs.folder import RunFolder
+from rlops.runs.output import Censor, safe_output
 from rlops.tracking.destination import check_destination
 from rlops.tracking.provenance import provenance_tags, write_package_versions
 from rlops.tracking.tracker import Tracker
 from rlops.training.advice import bottleneck, next_steps
-from rlops.training.output import Censor, safe_output
 from rlops.training.result import Result, write_result
 from rlops.training.signals import StopRequest, after, bound_exit
 from rlops.training.site import Site

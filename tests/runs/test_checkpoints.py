@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlops.common.files import write_atomically
 from rlops.errors import Refusal
 from rlops.runs import checkpoints
-from rlops.runs.folder import RunFolder, write_atomically
+from rlops.runs.folder import RunFolder
 
 
 @pytest.fixture

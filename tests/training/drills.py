@@ -6,8 +6,9 @@ from pathlib import Path
 
 import psutil
 
+from rlops.common.files import write_atomically
 from rlops.runs import checkpoints
-from rlops.runs.folder import RunFolder, write_atomically
+from rlops.runs.folder import RunFolder
 from tests.commands import Command
 from tests.tracking.server import wait_until
 from tests.tracking.stores import client_for

@@ -12,9 +12,14 @@ from rlops.tracking.destination import sqlite_uri
 from tests.commands import ROOT, TINY, Command
 from tests.tracking.server import MlflowServer, free_port
 from tests.tracking.stores import client_for, fresh_store, history
-from tests.training.drills import ENV
+from tests.training.drills import BATCH, ENV
 
 PASSWORD, KEY = "hunter2-hunter2", "sk-0123456789abcdef"
+
+
+def files_with_secrets(folder):
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return [path for path in files for secret in (PASSWORD, KEY) if secret.encode() in path.read_bytes()]
 
 
 def test_training_outlasts_a_stopped_server_every_point_arrives_once_and_no_secret_does(drill):
@@ -36,9 +41,26 @@ def test_training_outlasts_a_stopped_server_every_point_arrives_once_and_no_secr
                 (point["env_steps"], point[key]) for point in drill.points
             ]
     # The folder holds the run, the command's output, and the server's database and artifacts.
-    files = [path for path in drill.folder.rglob("*") if path.is_file()]
-    assert any(path.name == "config.yaml" and path.is_relative_to(server.artifacts) for path in files)
-    assert not [path for path in files for secret in (PASSWORD, KEY) if secret.encode() in path.read_bytes()]
+    assert any(server.artifacts.rglob("config.yaml"))
+    assert not files_with_secrets(drill.folder)
+
+
+def test_a_secret_that_the_env_prints_or_raises_is_masked_in_every_process(drill):
+    key = f"env.kwargs.api_key={KEY}"
+    (drill.post / "always-0").write_text("blurt")
+    (drill.post / "always-1").write_text("blurt")
+    masked = "logging in with ***"
+    assert masked in drill.start(f"+{key}", "parallel=subprocess", f"stop.env_steps={BATCH}").wait().stdout
+    drill.resume(key, "parallel=workers", "parallel.workers=1", f"stop.env_steps={2 * BATCH}").wait()
+    assert masked in (drill.run.logs / "workers.log").read_text()
+
+    evaluation = ("evaluate", drill.folder, f"run={drill.run.path}", key, "episodes=2")
+    assert masked in Command(*evaluation, "workers=2").wait().stdout
+    (drill.post / "always-0").write_text("raise")
+    assert "turned down ***" in Command(*evaluation).wait(1).stderr
+    check = Command("check", drill.folder, ENV, f"+env.kwargs.post={drill.post}", f"+{key}").wait(1)
+    assert "turned down ***" in check.stdout
+    assert not files_with_secrets(drill.folder)
 
 
 def test_launches_at_once_share_one_fresh_store(tmp_path):

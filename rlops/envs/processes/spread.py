@@ -17,6 +17,7 @@ from rlops.envs.contract import AgentSpec, Frame, SlotEnv
 from rlops.envs.model import Model, build_model
 from rlops.envs.processes.messages import ProcessFault
 from rlops.errors import Failure, Refusal
+from rlops.runs.output import Censor, guard_output
 
 CLOSE_S = 1.5
 Description = tuple[list[AgentSpec], bool]
@@ -40,6 +41,7 @@ class Part:
     """Some slots, in the process that steps them."""
 
     def __init__(self, config: Config, share: Share, shared_model: Model | None) -> None:
+        guard_output(Censor(config))
         self._build: Callable[[], SlotEnv] = lambda: build_env(
             config, share, shared_model or build_model(config, share.device)
         )

@@ -1,6 +1,7 @@
 """RLlib's learners, fed with columns."""
 
-from rlops.rllib import import_quickly
+from rlops.common.importing import quick_imports
 
 # The first torch optimiser would import it.
-import_quickly("torch._dynamo")
+with quick_imports():
+    import torch._dynamo  # noqa: F401

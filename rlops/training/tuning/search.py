@@ -17,7 +17,7 @@ from rlops.errors import Failure, Refusal
 from rlops.plan.capacity import is_one_machine
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.traits import iteration_steps, shares_model, shortest_fragment
-from rlops.training.output import Censor, safe_output
+from rlops.runs.output import Censor, safe_output
 from rlops.training.tuning.candidates import Candidate
 from rlops.training.tuning.estimates import Costs, Row, Timing
 from rlops.training.tuning.trials import Sample, time_learning, time_sampling

@@ -1,4 +1,4 @@
-"""What a job prints never ends it, and never shows a secret of its config."""
+"""What a command prints never ends it, and never shows a secret of its config."""
 
 import logging
 import sys
@@ -16,13 +16,14 @@ from rlops.config.tree import leaves
 _SHORTEST_SECRET = 6
 # This thread prints a page for each dead worker, whatever `ray.init` is told.
 _RAY_NOTICES = "ray_listen_error_messages"
+_STREAMS = ("stdout", "stderr")
 
 
 class Censor:
     """An env's traceback may quote a secret that it was given, with no name beside it."""
 
-    def __init__(self, config: Config) -> None:
-        tree = asdict(config)
+    def __init__(self, *configs: Config) -> None:
+        tree = dict(enumerate(map(asdict, configs)))
         self._masks = {
             real: shown
             for (_, real), (_, shown) in zip(leaves(tree), leaves(redact(tree)), strict=True)
@@ -64,11 +65,16 @@ class _Forgiving:
         return getattr(self._stream, name)
 
 
+def guard_output(censor: Censor) -> None:
+    """For the rest of this process's life."""
+    for name in _STREAMS:
+        setattr(sys, name, _Forgiving(getattr(sys, name), censor))
+
+
 @contextmanager
 def safe_output(censor: Censor) -> Iterator[None]:
-    streams = {name: getattr(sys, name) for name in ("stdout", "stderr")}
-    for name, stream in streams.items():
-        setattr(sys, name, _Forgiving(stream, censor))
+    streams = {name: getattr(sys, name) for name in _STREAMS}
+    guard_output(censor)
     try:
         yield
     finally:
