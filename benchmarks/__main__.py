@@ -3,13 +3,13 @@
 import argparse
 
 from benchmarks.learning import learning, spread
-from benchmarks.outage import outage
 from benchmarks.parallel import copies, evaluation, shared, strategies
 from benchmarks.startup import solve, startup
-from benchmarks.throughput import overlap, scale, throughput
+from benchmarks.throughput import overlap, returns, scale, throughput
+from benchmarks.tracking import outage, sender
 
-SPEED = (throughput, overlap, scale, startup, solve, strategies, shared, copies, evaluation, outage)
-SUITES = {each.__name__: each for each in (*SPEED, learning, spread)}
+SPEED = (throughput, overlap, scale, startup, solve, strategies, shared, copies, evaluation, outage, sender)
+SUITES = {each.__name__: each for each in (*SPEED, learning, returns, spread)}
 
 
 def main():

@@ -32,34 +32,39 @@ def throughput(options):
         )
 
 
-def overlap(options):
-    """On two cores. Then the returns, each after the same number of steps."""
-    workload, steps = WORKLOADS["network"], 40 * WORKLOADS["network"].batch
-
-    racing = {
-        "SB3, 1 thread": peer("sb3", "network"),
-        "SB3, 2 threads": peer("sb3", "network", "--threads=2"),
-        "rlops, vector": rlops(*workload.overrides()),
-        "rlops, overlap, 1 worker": rlops(*workload.overrides(), "parallel.overlap=true"),
-        "rlops, overlap, 2 workers": rlops(*workload.overrides(2), "parallel.overlap=true"),
+def _on_two_cores(seed=0):
+    workload = WORKLOADS["network"]
+    return {
+        "SB3, 1 thread": peer("sb3", "network", f"--seed={seed}"),
+        "SB3, 2 threads": peer("sb3", "network", f"--seed={seed}", "--threads=2"),
+        "rlops, vector": rlops(*workload.overrides(), f"seed={seed}"),
+        "rlops, overlap, 1 worker": rlops(*workload.overrides(), f"seed={seed}", "parallel.overlap=true"),
+        "rlops, overlap, 2 workers": rlops(*workload.overrides(2), f"seed={seed}", "parallel.overlap=true"),
     }
-    returns = {}
-    rates = race(
-        racing, options, CORES[:2], then=lambda name, each: returns.update({name: _return_at(each, steps)})
-    )
+
+
+def overlap(options):
+    rates = race(_on_two_cores(), options, CORES[:2])
     best = max(rates["SB3, 1 thread"], rates["SB3, 2 threads"], key=lambda each: each.median)
-    rows = [
-        [name, f"{rate:,.0f}", f"{rate / best:.2f}", f"{returns[name]:.1f}"] for name, rate in rates.items()
-    ]
-    table("DNN env, two cores", ["", "Steps/s", "Against SB3's best", f"Return at {steps:,} steps"], rows)
+    rows = [[name, f"{rate:,.0f}", f"{rate / best:.2f}"] for name, rate in rates.items()]
+    table("DNN env, two cores", ["", "Steps/s", "Against SB3's best"], rows)
 
 
-def _return_at(contender, steps):
-    contender.resume()
-    contender.until(lambda: contender.points()[-1]["env_steps"] >= steps)
-    contender.pause()
-    points = [each for each in contender.points() if each.get("return_mean") is not None]
-    return np.interp(steps, [each["env_steps"] for each in points], [each["return_mean"] for each in points])
+def returns(options):
+    """What the contenders of `overlap` learn. Each round is a seed."""
+    first, last = (iterations * WORKLOADS["network"].batch for iterations in (90, 120))
+    rows = []
+    for name in ("SB3, 2 threads", "rlops, vector", "rlops, overlap, 2 workers"):
+        means = [_mean_return(_on_two_cores(seed)[name], first, last) for seed in range(options.rounds)]
+        rows.append([name, f"{np.mean(means):.1f}", ", ".join(f"{each:.1f}" for each in means)])
+    table(f"DNN env, training returns from step {first:,} to {last:,}", ["", "Mean", "By seed"], rows)
+
+
+def _mean_return(contender, first, last):
+    with contender:
+        contender.until(lambda: any(each["env_steps"] >= last for each in contender.points()[-1:]))
+        points = contender.points()
+    return np.mean([each["return_mean"] for each in points if first < each["env_steps"] <= last])
 
 
 def scale(options):

@@ -3,6 +3,7 @@
 import numpy as np
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from benchmarks import workloads as settings
@@ -66,6 +67,8 @@ def main():
         seed=given.seed,
         device="cpu",
     )
+    # Or each call of learn makes a temporary folder.
+    model.set_logger(Logger(None, []))
     points = Points(given.points)
     while True:
         model.learn(workload.batch, log_interval=None, reset_num_timesteps=False)
