@@ -32,14 +32,14 @@ def throughput(options):
         )
 
 
-def _on_two_cores(seed=0):
-    workload = WORKLOADS["network"]
+def _on_two_cores(seed=0, *more):
+    workload, own = WORKLOADS["network"], (f"seed={seed}", *more)
     return {
         "SB3, 1 thread": peer("sb3", "network", f"--seed={seed}"),
         "SB3, 2 threads": peer("sb3", "network", f"--seed={seed}", "--threads=2"),
-        "rlops, vector": rlops(*workload.overrides(), f"seed={seed}"),
-        "rlops, overlap, 1 worker": rlops(*workload.overrides(), f"seed={seed}", "parallel.overlap=true"),
-        "rlops, overlap, 2 workers": rlops(*workload.overrides(2), f"seed={seed}", "parallel.overlap=true"),
+        "rlops, vector": rlops(*workload.overrides(), *own),
+        "rlops, overlap, 1 worker": rlops(*workload.overrides(), *own, "parallel.overlap=true"),
+        "rlops, overlap, 2 workers": rlops(*workload.overrides(2), *own, "parallel.overlap=true"),
     }
 
 
@@ -54,8 +54,10 @@ def returns(options):
     """What the contenders of `overlap` learn. Each round is a seed."""
     first, last = (iterations * WORKLOADS["network"].batch for iterations in (90, 120))
     rows = []
-    for name in ("SB3, 2 threads", "rlops, vector", "rlops, overlap, 2 workers"):
-        means = [_mean_return(_on_two_cores(seed)[name], first, last) for seed in range(options.rounds)]
+    for name in options.only or ("SB3, 2 threads", "rlops, vector", "rlops, overlap, 2 workers"):
+        # A point at every iteration, as SB3 writes them.
+        runs = (_on_two_cores(seed, "run.log_every_s=0")[name] for seed in range(options.rounds))
+        means = [_mean_return(run, first, last) for run in runs]
         rows.append([name, f"{np.mean(means):.1f}", ", ".join(f"{each:.1f}" for each in means)])
     table(f"DNN env, training returns from step {first:,} to {last:,}", ["", "Mean", "By seed"], rows)
 

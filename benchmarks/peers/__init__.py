@@ -42,8 +42,9 @@ class Points:
 class Batch:
     """A benchmark's batched env on numpy, with its time limit."""
 
-    def __init__(self, workload, slots):
+    def __init__(self, workload, slots, seed=0):
         self.env = {"batched": envs.CartPoles, "network": envs.NetworkEnv}[workload](slots)
+        self.env.seed_slots(seed * slots + np.arange(slots))
         self.lengths, self.returns = np.zeros(slots, int), np.zeros(slots)
 
     def reset(self, slots):

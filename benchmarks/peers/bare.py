@@ -56,7 +56,7 @@ def main():
     env = (
         Copies(workload.slots)
         if workload.env == settings.PLAIN_ENV
-        else Batch(given.workload, workload.slots)
+        else Batch(given.workload, workload.slots, given.seed)
     )
     size = env.env.observation_space.shape[0]
     actor, critic = network(size, int(env.env.action_space.n)), network(size, 1)

@@ -51,7 +51,7 @@ def main():
     if workload.env == settings.PLAIN_ENV:
         env = make_vec_env("CartPole-v1", workload.slots, given.seed)
     else:
-        env = BatchedVecEnv(Batch(given.workload, workload.slots))
+        env = BatchedVecEnv(Batch(given.workload, workload.slots, given.seed))
     model = PPO(
         "MlpPolicy",
         env,
