@@ -209,7 +209,7 @@ def value_at(schedule: float | list[tuple[int, float]], env_steps: int) -> float
 
 def _array_config(config: Config, plan: Plan, specs: dict[str, Any]) -> AlgorithmConfig:
     algo = config.algo
-    own: dict[str, Any] = {"policies": specs}
+    own: dict[str, Any] = {"policies": specs, "overlap": plan.overlap}
     more: dict[str, Any] = {
         "_learner_class": _LEARNERS[algo.name],
         "learner_config_dict": own,

@@ -52,6 +52,29 @@ def test_ppo_has_the_stock_learners_loss_and_gradients(tmp_path, args):
         torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.parametrize("args", [(), ("env.id=Pendulum-v1",), ("policy=lstm",)])
+def test_a_lagging_batch_is_weighted_and_clipped_around_the_current_policy(tmp_path, args):
+    with job_of(tmp_path, *SMALL, *args, "algo.lr=1e-12") as job:
+        learner, batch = job.learner, job.batch()
+        module, real = learner.module[MODULE], batch.get("loss_mask", ...)
+        for _ in range(3):
+            unsettle(module)
+        outputs = module.forward_train(learner.networks[MODULE].batch(batch["obs"], batch.get("state")))
+        now = module.get_train_action_dist_cls().from_logits(outputs["action_dist_inputs"])
+        ratios = (now.logp(batch["actions"]) - batch["action_logp"]).exp()[real]
+        assert ratios.min() < 0.8 and ratios.max() > 1.2
+
+        surrogates = -learner.row_losses(MODULE, learner.caught_up(MODULE, batch), report=True)[1][0]
+        expected = batch["advantages"][real] * ratios.clamp(max=2)
+        torch.testing.assert_close(surrogates[real], expected, rtol=1e-3, atol=1e-3)
+
+        def reported_kl(overlap):
+            learner.config.learner_config_dict["overlap"] = overlap
+            return learner.learn({MODULE: batch}, 0, 256, seed=0).metrics[MODULE]["kl"]
+
+        assert reported_kl(True) < 1e-5 < 0.01 < reported_kl(False)
+
+
 @pytest.mark.parametrize("clip_by", ["global_norm", "norm", "value"])
 def test_a_gradient_step_equals_rllibs_clipping_and_torchs_adam(tmp_path, clip_by):
     with job_of(tmp_path, *SMALL, "algo.grad_clip=0.01", f"+algo.rllib.grad_clip_by={clip_by}") as job:

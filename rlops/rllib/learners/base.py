@@ -106,12 +106,15 @@ class ColumnLearner(TorchLearner):
                 parameter.grad = gradient
         optimizer.step()
 
-    def _minibatches(self, batch: Columns, generator: torch.Generator) -> Iterator[Columns]:
-        """One epoch, in parts of nearly equal size. Sequences count by their real rows."""
+    def _minibatches(self, batch: Columns, generator: torch.Generator | None) -> Iterator[Columns]:
+        """One epoch, in parts of nearly equal size, and in order without a generator.
+
+        Sequences count by their real rows.
+        """
         count = length(batch)
         rows = int(batch["loss_mask"].sum()) if "loss_mask" in batch else count
         parts = min(count, max(1, round(rows / self.config.learner_config_dict["minibatch_size"])))
-        if self.config.shuffle_batch_per_epoch and parts > 1:
+        if generator and self.config.shuffle_batch_per_epoch and parts > 1:
             batch = take(batch, torch.randperm(count, generator=generator).to(self.device))
         for columns in zip(*(each.tensor_split(parts) for each in batch.values()), strict=True):
             yield dict(zip(batch, columns, strict=True))

@@ -10,6 +10,8 @@ from rlops.rollout.columns import Columns, length
 from rlops.rollout.distributions import apply_mask, scored_distribution
 
 _TERMS = ("policy_loss", "value_loss", "entropy", "kl")
+# So that an action which was rare when it was sampled cannot take over the gradient.
+_MOST_WEIGHT = 2
 
 
 class PPOColumnLearner(ColumnLearner, PPOTorchLearner):
@@ -41,6 +43,25 @@ class PPOColumnLearner(ColumnLearner, PPOTorchLearner):
             losses = losses + self.curr_kl_coeffs_per_module[name] * kl
         return losses, torch.stack([-surrogate, value_loss, entropy, kl]).detach() if report else None
 
+    @torch.no_grad()
+    def caught_up(self, name: str, batch: Columns) -> Columns:
+        """A batch from the policy before the last update, weighted as if this one had sampled it.
+
+        Clipping around that older policy would hold each update back, or undo the one before.
+        """
+        network, outputs = self.networks[name], []
+        for part in self._minibatches(batch, None):
+            inputs, _ = network.outputs_and_values(part["obs"], part.get("state"))
+            outputs.append(apply_mask(inputs, part.get("action_mask")))
+        inputs = torch.cat(outputs)
+        logp, _ = self._distributions[name].logp_and_entropy(inputs, batch["actions"])
+        weights = (logp - batch["action_logp"]).exp().clamp(max=_MOST_WEIGHT)
+        return batch | {
+            "action_logp": logp,
+            "action_dist_inputs": inputs,
+            "advantages": batch["advantages"] * weights,
+        }
+
     def _learn(
         self, batches: dict[str, Columns], steps_before: int, steps_after: int, generator: torch.Generator
     ) -> dict[str, dict[str, float]]:
@@ -57,6 +78,8 @@ class PPOColumnLearner(ColumnLearner, PPOTorchLearner):
         advantages, targets = batch["advantages"][real], batch["value_targets"][real]
         spread = advantages.std(correction=0)
         batch = batch | {"advantages": (batch["advantages"] - advantages.mean()) / spread.clamp(min=1e-4)}
+        if self.config.learner_config_dict["overlap"]:
+            batch = self.caught_up(name, batch)
         totals = torch.zeros(len(_TERMS), device=self.device)
         for epochs_left in reversed(range(self.config.num_epochs)):
             for minibatch in self._minibatches(batch, generator):
