@@ -18,6 +18,7 @@ STALL_S = 20.0
 LONGEST_WAIT_S = 600.0
 # Well above what a sender that is only waiting uses in STALL_S.
 _WORKING_CPU_S = 0.1
+_LAST_SENDERS = 2
 
 
 class SenderProcess:
@@ -37,14 +38,19 @@ class SenderProcess:
 
     def finish(self, status: str) -> bool:
         """Wait while the sender works, then make sure that it is gone. True if it delivered everything."""
-        self._start_unless_running()
-        if self._process is None:
-            return False
-        self.hurry()
-        try:
-            return _tell_and_wait(self._process, status) == 0
-        finally:
-            self.kill()
+        for _ in range(_LAST_SENDERS):
+            self._start_unless_running()
+            if self._process is None:
+                return False
+            self.hurry()
+            try:
+                code = _tell_and_wait(self._process, status)
+            finally:
+                self.kill()
+            # One that was killed has not shown that the store is out of reach.
+            if code is None or code >= 0:
+                break
+        return code == 0
 
     def hurry(self) -> None:
         """For when the job only waits for the sender. Not every user may undo its low priority."""

@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import threading
 
 import pytest
 
@@ -90,3 +91,13 @@ def test_a_server_that_hangs_keeps_neither_the_job_nor_a_sender(folder, tmp_path
         assert is_gone(sender)
         assert f"python -m rlops.tracking send '{folder.path}'" in capsys.readouterr().err
         wait_until(lambda: is_gone(orphan))
+
+
+def test_a_sender_that_is_killed_while_the_job_waits_for_it_is_replaced(folder, uri):
+    tracker = begun(folder, uri)
+    sender = sender_of(os.getpid())
+    sender.suspend()
+    log_steps(tracker, range(5))
+    threading.Timer(1, sender.kill).start()
+    assert tracker.close("finished")
+    assert client_for(uri).get_run(tracker.run_id).info.status == "FINISHED"
