@@ -36,7 +36,7 @@ test-cluster: install
 	$(WRAP) $(PY) -m pytest -m cluster --durations=15 $(ARGS)
 
 test-kind: install
-	$(PY) -m pytest tests/cluster/kind_check.py $(ARGS)
+	$(PY) -m pytest tests/backends/kind_check.py $(ARGS)
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from benchmarks.envs import NetworkEnv
-from rlops.envs.native import NativeEnv
-from rlops.rollout.batches import Recipe, make_batch
-from rlops.rollout.dense import dense
-from rlops.rollout.distributions import Categorical
-from rlops.rollout.policy import Policy
-from rlops.rollout.sampler import Sampler
+from rlops.envs.adapters.arrays import NativeEnv
+from rlops.models.dense import dense
+from rlops.sampling.batches import Recipe, make_batch
+from rlops.sampling.distributions import Categorical
+from rlops.sampling.policy import Policy
+from rlops.sampling.sampler import Sampler
 
 
 class Network:

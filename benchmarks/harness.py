@@ -14,7 +14,7 @@ from statistics import median
 
 import psutil
 
-from rlops.cluster.local import private_ray_environment
+from rlops.backends.local import private_ray_environment
 from rlops.runs.folder import RunFolder
 from rlops.tracking.destination import QUIET_ENVIRONMENT
 from rlops.tracking.fetch import run_id_of

@@ -1,9 +1,10 @@
 """Is my env sound, and how fast is it? `python -m rlops.check env.target=my_env.py:MyEnv`."""
 
+from rlops.cli.process import run_command
 from rlops.config.loading import load_config
 from rlops.config.overrides import parse_command_line
-from rlops.errors import EXIT_FAILED, Refusal, run_command
-from rlops.runs.output import Censor, guard_output
+from rlops.errors import EXIT_FAILED, ConfigError
+from rlops.runs.output import SecretMasker, guard_output
 
 _HELP = """\
 Try an env without Ray: python -m rlops.check env.target=my_env.py:MyEnv [KEY=VALUE ...]
@@ -26,12 +27,12 @@ def main(args: list[str]) -> int:
         return 0
     line = parse_command_line(args)
     if line.sweep:
-        raise Refusal("-m sweeps training runs only. Check one env at a time.")
+        raise ConfigError("-m sweeps training runs only. Check one env at a time.")
     if any(override.key == "resume" for override in line.overrides):
-        raise Refusal("resume= continues training. Name the env to check with env.target or env.id.")
+        raise ConfigError("resume= continues training. Name the env to check with env.target or env.id.")
     config = load_config(args)
-    guard_output(Censor(config))
-    from rlops.checking.examination import examine
+    guard_output(SecretMasker(config))
+    from rlops.evaluation.checker.examination import examine
 
     report = examine(config, args)
     print(report)

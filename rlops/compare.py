@@ -12,8 +12,9 @@ All play in the first run's env unless you change it, as in env=single env.id=Ca
 task, max_steps, slots and threads, as rlops.evaluate does. See docs/evaluation.md.
 """
 
-from rlops.cluster.local import QUIET_RAY
-from rlops.errors import Refusal, run_command
+from rlops.backends.local import QUIET_RAY
+from rlops.cli.process import run_command
+from rlops.errors import ConfigError
 from rlops.evaluation.options import CompareOptions, parse_options, wants_help
 from rlops.evaluation.output import claim_output
 from rlops.evaluation.process import prepare_process
@@ -30,7 +31,9 @@ def main(args: list[str]) -> int:
     folders = [subject.folder.path.resolve() for subject in subjects]
     for subject, folder in zip(subjects, folders, strict=True):
         if folders.count(folder) > 1:
-            raise Refusal(f"runs names {subject.run} twice, which would narrow the intervals. Name it once.")
+            raise ConfigError(
+                f"runs names {subject.run} twice, which would narrow the intervals. Name it once."
+            )
     with claim_output(options.out, "comparisons", ["comparison.png"], *subjects) as output:
         # Only now: torch and RLlib take seconds to import.
         from rlops.evaluation.comparison import compare

@@ -1,10 +1,8 @@
 """The ways a command ends badly, and their exit codes."""
 
 import difflib
-import signal
-import sys
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 
 EXIT_FAILED = 1
@@ -13,7 +11,7 @@ EXIT_REFUSED = 2
 _PACKAGE = str(Path(__file__).parent)
 
 
-class Refusal(Exception):
+class ConfigError(Exception):
     """Input that cannot work. The message names the key, the value and the remedy."""
 
 
@@ -37,15 +35,3 @@ def user_traceback(error: BaseException) -> str:
     if not all(own):
         del report.stack[: own.index(False)]
     return "".join(report.format()).rstrip()
-
-
-def run_command(main: Callable[[list[str]], int]) -> None:
-    """Run a command's `main` on the process's arguments, and exit with its code."""
-    try:
-        code = main(sys.argv[1:])
-    except (Refusal, Failure) as error:
-        print(f"rlops: {error}", file=sys.stderr)
-        code = EXIT_REFUSED if isinstance(error, Refusal) else EXIT_FAILED
-    except KeyboardInterrupt:
-        code = 128 + signal.SIGINT
-    sys.exit(code)

@@ -20,10 +20,11 @@ env.*, tasks.pool.*, policy.target, tracking.*, run.name, and cluster=ray. See d
 
 from dataclasses import replace
 
-from rlops.cluster.local import QUIET_RAY
+from rlops.backends.local import QUIET_RAY
+from rlops.cli.process import run_command
 from rlops.config.overrides import parse_command_line
 from rlops.config.targets import require_file, split_target
-from rlops.errors import Refusal, run_command
+from rlops.errors import ConfigError
 from rlops.evaluation.options import EvaluateOptions, given, parse_options, wants_help
 from rlops.evaluation.output import claim_output
 from rlops.evaluation.process import prepare_process
@@ -43,7 +44,7 @@ def main(args: list[str]) -> int:
         return _submit(options, overrides, args)
     for override in parse_command_line(overrides).overrides:
         if override.key.startswith("cluster."):
-            raise Refusal(
+            raise ConfigError(
                 f"{override.key} would be ignored on this machine. Add cluster=ray, or leave it out."
             )
     prepare_process(QUIET_RAY, options.threads)
@@ -57,18 +58,18 @@ def main(args: list[str]) -> int:
 
 
 def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> int:
-    from rlops.cluster import ray_jobs
+    from rlops.backends import ray_jobs
     from rlops.config.loading import load_config
     from rlops.config.stored import load_saved_config
     from rlops.tracking.fetch import open_run, run_id_of
 
     if options.out:
-        raise Refusal(f"out={options.out}: a cluster leaves its results in MLflow. Leave it out.")
+        raise ConfigError(f"out={options.out}: a cluster leaves its results in MLflow. Leave it out.")
     here = [str(each) for each in parse_command_line(overrides).overrides if _stays_here(each.key)]
     uri = ray_jobs.route(load_config(here)).launcher
     folder = open_run(options.run, uri, checkpoints=False)
     if (run_id := run_id_of(folder)) is None:
-        raise Refusal(
+        raise ConfigError(
             f"run={options.run} is not in MLflow, where the cluster would read it. Evaluate it here."
         )
     config = load_saved_config(folder.config, overrides, needs=())

@@ -9,8 +9,9 @@
 It also takes policy.target, tracking.* and run.name. See docs/evaluation.md.
 """
 
-from rlops.cluster.local import QUIET_RAY
-from rlops.errors import Refusal, run_command
+from rlops.backends.local import QUIET_RAY
+from rlops.cli.process import run_command
+from rlops.errors import ConfigError
 from rlops.evaluation.options import FORMATS, ExportOptions, parse_options, wants_help
 from rlops.evaluation.output import claim_output
 from rlops.evaluation.process import prepare_process
@@ -23,9 +24,9 @@ def main(args: list[str]) -> int:
         return 0
     options, overrides = parse_options(ExportOptions, args)
     if options.register and "mlflow" not in (options.formats or FORMATS):
-        raise Refusal(f"register={options.register} needs the MLflow model. Add mlflow to formats.")
+        raise ConfigError(f"register={options.register} needs the MLflow model. Add mlflow to formats.")
     if set(options.register or "") & set("/:"):
-        raise Refusal(
+        raise ConfigError(
             f"register={options.register}: MLflow takes no / or : in a model's name. Choose another."
         )
     prepare_process(QUIET_RAY)

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from rlops.cluster.local import QUIET_RAY
-from rlops.errors import run_command
+from rlops.backends.local import QUIET_RAY
+from rlops.cli.process import run_command
 from tests.tracking.stores import fresh_store
 
 ROOT = Path(__file__).parents[1]

@@ -1,11 +1,14 @@
 import os
 import signal
 
-from rlops.cluster.local import QUIET_RAY
-from rlops.tracking.destination import QUIET_ENVIRONMENT
+from rlops.backends.local import QUIET_RAY
+from rlops.cli.process import log_to_terminal
+from rlops.tracking.destination import mlflow_environment
 
 # Before any test imports Ray or MLflow.
-os.environ.update(QUIET_RAY | QUIET_ENVIRONMENT)
+os.environ.update(QUIET_RAY | mlflow_environment())
+# Tests that call a command's `main` read what it prints.
+log_to_terminal()
 # Test workers share the cores, where torch's threads would spin against each other.
 os.environ["OMP_NUM_THREADS"] = "1"
 # nohup and a shell's background jobs ignore these, and so would every process that a test starts.

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from rlops.cluster.launcher import main
+from rlops.cli.launch import main
 from tests.commands import ROOT, Command
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -1,30 +1,41 @@
-"""Hydra's part: the built-in conf/ and users' folders, composed for a choice in each group."""
+"""Hydra's part: composes conf/ and users' folders for a choice in each group, and expands sweeps."""
 
 import copy
 import functools
-from collections.abc import Sequence
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra._internal.core_plugins.file_config_source import FileConfigSource
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, Quote, QuotedString
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from rlops.config.builtin import CONF_DIR
-from rlops.config.hints import child_hint, fields
-from rlops.config.overrides import CommandLine, Override
+from rlops.config.overrides import (
+    SWEEP_FLAGS,
+    SWEEP_FUNCTION,
+    CommandLine,
+    Override,
+    parse_command_line,
+    parse_value,
+    split_commas,
+)
 from rlops.config.schema import Config
 from rlops.config.secrets import redact_text
-from rlops.config.tree import Tree
-from rlops.config.values import parse_value
-from rlops.config.yaml_files import parse_yaml, read_text, scalar
-from rlops.errors import Refusal, did_you_mean
+from rlops.config.tree import Tree, setting
+from rlops.config.validation import child_hint, fields
+from rlops.config.yaml_files import CONF_DIR, parse_yaml, read_text, scalar
+from rlops.errors import ConfigError, did_you_mean
 
 GROUPS = ("env", "parallel", "gpu", "algo", "policy", "tasks", "cluster")
 EXPERIMENT = "experiment"
@@ -45,7 +56,7 @@ class _UserFolder(FileConfigSource):
             header = self._get_header_dict(text)
             config = OmegaConf.create(_settings(text, path))
         except (ValueError, OmegaConfBaseException) as error:
-            raise Refusal(f"{path}: {_first_lines(error)}") from None
+            raise ConfigError(f"{path}: {_first_lines(error)}") from None
         if config_path.startswith(f"{EXPERIMENT}/"):
             header["package"] = header["package"] or "_global_"
         return ConfigResult(provider=self.provider, path=self.full_path(), config=config, header=header)
@@ -54,7 +65,7 @@ class _UserFolder(FileConfigSource):
 def _settings(text: str, path: Path) -> Tree:
     data = parse_yaml(text, path)
     if not data:
-        raise Refusal(f"{path} is empty. Put settings in it, or leave it out.")
+        raise ConfigError(f"{path} is empty. Put settings in it, or leave it out.")
     # A heading whose keys are all commented out would otherwise erase its whole section.
     return {
         name: value
@@ -101,7 +112,7 @@ def _option(override: Override, config_dirs: Sequence[Path]) -> str:
         advice = f"Rename {name}.yml to {name}.yaml."
     elif group == "env":
         advice += " A Gymnasium id goes in env.id, and your own class in env.target."
-    raise Refusal(f"{redact_text(str(override))} is not a choice. {advice}")
+    raise ConfigError(f"{redact_text(str(override))} is not a choice. {advice}")
 
 
 def compose(choices: dict[str, str], config_dirs: Sequence[Path] = ()) -> Tree:
@@ -128,14 +139,16 @@ def _compose(overrides: list[str]) -> Tree:
         with hydra.initialize_config_dir(str(CONF_DIR), version_base="1.3"):
             tree: Any = OmegaConf.to_container(hydra.compose("config", overrides))
     except (HydraException, OmegaConfBaseException, ValueError) as error:
-        raise Refusal(
+        raise ConfigError(
             f"The config files do not fit together. {_first_lines(error.__cause__ or error)}"
         ) from None
     except RecursionError:
-        raise Refusal("A config file's defaults list leads back to that file. Remove the entry.") from None
+        raise ConfigError(
+            "A config file's defaults list leads back to that file. Remove the entry."
+        ) from None
     for group in GROUPS:
         if isinstance(choice := tree.get(group), str):
-            raise Refusal(
+            raise ConfigError(
                 f"A config file has `{group}: {choice}`. "
                 f"A choice goes in the file's defaults list, as `- override /{group}: {choice}`."
             )
@@ -156,7 +169,67 @@ def _require_own_names(config_dirs: Sequence[Path]) -> None:
         for folder in config_dirs:
             own = folder / builtin.relative_to(CONF_DIR)
             if own.is_file() and own.read_bytes() != builtin.read_bytes():
-                raise Refusal(
+                raise ConfigError(
                     f"{own} has the name of a built-in file, so it would not be read. Rename it, "
                     f"or move its settings to {folder / EXPERIMENT / 'NAME.yaml'} and pass experiment=NAME."
                 )
+
+
+MAX_JOBS = 1000
+
+
+def expand_sweep(args: list[str]) -> list[list[str]] | None:
+    """None without -m. The last swept key changes fastest."""
+    if not any(arg in SWEEP_FLAGS for arg in args):
+        return None
+    line = parse_command_line(args)
+    # As in a single run, the last value of a key wins; the others would only repeat jobs.
+    last = {override.key: override for override in line.overrides}
+    axes = [
+        [str(replace(override, text=text)) for text in _swept_values(override, line)]
+        for override in line.overrides
+        if last[override.key] is override or "+" in override.prefix
+    ]
+    if math.prod(map(len, axes)) > MAX_JOBS:
+        raise ConfigError(f"The sweep has more than {MAX_JOBS} jobs, which is the limit. Sweep fewer values.")
+    return [[*line.dir_flags, *job] for job in itertools.product(*axes)]
+
+
+def _as_typed(value: Any) -> str:
+    if isinstance(value, str):
+        plain = re.fullmatch(r"[\w./-]+", value) and scalar(value) is value
+        return value if plain else QuotedString(value, Quote.single).with_quotes()
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _swept_values(override: Override, line: CommandLine) -> list[str]:
+    values = split_commas(override.text)
+    if len(values) > 1:
+        values = [value.strip() for value in values]
+    elif SWEEP_FUNCTION.fullmatch(override.text):
+        values = list(itertools.islice(_function_values(override, line), MAX_JOBS + 1))
+    else:
+        return values
+    if not values or "" in values:
+        raise ConfigError(
+            f"{setting(override.key, override.text)} has an empty value. Write a sweep as a,b,c."
+        )
+    return values
+
+
+def _function_values(override: Override, line: CommandLine) -> Iterator[str]:
+    shown = setting(override.key, override.text)
+    try:
+        sweep = OverridesParser.create().parse_override(f"key={override.text}")
+        if isinstance(pattern := sweep.value(), Glob):
+            if not is_group(override.key, line.config_dirs):
+                raise ConfigError(
+                    f"{shown}: glob() chooses among a group's options. List the values as a,b,c."
+                )
+            yield from pattern.filter(group_options(override.key, line.config_dirs))
+        else:
+            yield from map(_as_typed, sweep.sweep_iterator())
+    except HydraException:
+        raise ConfigError(
+            f"{shown} is not a list of values. Use a,b,c, choice(a,b), range(start,stop,step) or glob(*)."
+        ) from None

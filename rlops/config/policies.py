@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 
-from rlops.config.builtin import group_defaults
 from rlops.config.schema import Config, PolicyConfig
 from rlops.config.tree import merged
 from rlops.config.validation import validate
-from rlops.errors import Refusal
+from rlops.config.yaml_files import group_defaults
+from rlops.errors import ConfigError
 
 
 def network_of(config: Config, policy_name: str) -> PolicyConfig:
@@ -36,20 +36,20 @@ def map_agents(config: Config, agents: Sequence[str]) -> dict[str, str]:
         for pattern in entry.agents or [name]:
             matched = [agent for agent in agents if agent == pattern or fnmatchcase(agent, pattern)]
             if not matched:
-                raise Refusal(f"policies.{name}.agents: {pattern} matches no agent. {listing}")
+                raise ConfigError(f"policies.{name}.agents: {pattern} matches no agent. {listing}")
             for agent in matched:
                 if mapping.setdefault(agent, name) != name:
-                    raise Refusal(
+                    raise ConfigError(
                         f"Agent {agent} is matched by both policies.{mapping[agent]} and policies.{name}. "
                         f"Narrow the `agents` of one. {listing}"
                     )
     for agent in agents:
         if agent not in mapping and agent in config.policies:
-            raise Refusal(
+            raise ConfigError(
                 f"policies.{agent} is named after an agent that it does not match. "
                 f"Add {agent} to its `agents`, or rename it. {listing}"
             )
     mapping = {agent: mapping.get(agent, agent) for agent in agents}
     if all(name in config.policies and config.policies[name].frozen for name in mapping.values()):
-        raise Refusal(f"Every policy is frozen, so nothing would learn. Unfreeze one. {listing}")
+        raise ConfigError(f"Every policy is frozen, so nothing would learn. Unfreeze one. {listing}")
     return mapping

@@ -6,13 +6,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from rlops.config.paths import require_target_files
 from rlops.config.policies import networks
 from rlops.config.schema import Config
 from rlops.config.secrets import MASK, redact_text
 from rlops.config.stored import ACTING_SECTIONS, UNSET_SECRET, load_saved_config, require_secrets
+from rlops.config.targets import require_target_files
 from rlops.config.tree import lookup, setting
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 
 _WEIGHTS = "the saved weights belong to that network"
 _FIXED = {
@@ -37,13 +37,13 @@ def config_for_resume(path: Path, overrides: Sequence[str] = ()) -> Config:
     after = _fixed_values(config)
     for key, (value, reason) in before.items():
         if key in after and after[key][0] != value:
-            raise Refusal(
+            raise ConfigError(
                 f"Cannot resume with {setting(key, after[key][0])}: the run has {setting(key, value)}, "
                 f"and {reason}. Leave it as it was, or start a new run."
             )
     require_secrets(config, (*ACTING_SECTIONS, "algo", "cluster"))
     if MASK in (config.tracking.uri or ""):
-        raise Refusal(
+        raise ConfigError(
             "The saved config leaves out the secret in tracking.uri. "
             "Give the address again, as tracking.uri=URI or in MLFLOW_TRACKING_URI."
         )

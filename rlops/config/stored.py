@@ -1,5 +1,6 @@
 """A Config as data: whole for a job, and without its secrets for a run folder or MLflow."""
 
+import copy
 import math
 import os
 import re
@@ -10,16 +11,82 @@ from typing import Any
 
 import yaml
 
-from rlops.common.files import write_atomically
-from rlops.config.building import build_config
-from rlops.config.changes import with_changes
-from rlops.config.overrides import parse_command_line
-from rlops.config.schema import Config
+from rlops.config.composition import GROUPS, compose, split_choices
+from rlops.config.loading import build_config, with_overrides
+from rlops.config.overrides import CommandLine, parse_command_line
+from rlops.config.schema import EXAMPLES, Config
 from rlops.config.secrets import MASK, redact
-from rlops.config.tree import KeyPath, Tree, as_text, dotted, leaves, map_leaves
+from rlops.config.tree import KeyPath, Tree, as_text, difference, dotted, leaves, lookup, map_leaves, merged
 from rlops.config.validation import validate
-from rlops.config.yaml_files import read_yaml, scalar
-from rlops.errors import Refusal
+from rlops.config.yaml_files import group_defaults, read_yaml, scalar
+from rlops.errors import ConfigError
+from rlops.utils import write_atomically
+
+# The trained policy depends on these, so they outlast a new choice in their group.
+_KEPT = {"env": ("normalize_obs",), "tasks": ("pool", "observe")}
+
+
+def with_changes(saved: Tree, line: CommandLine) -> Tree:
+    """A choice that the run already has changes nothing; another one replaces its whole section."""
+    choices, settings = split_choices(line)
+    sections, extras = _chosen(saved, choices, line)
+
+    def changed(tree: Tree) -> Tree:
+        for group, section in sections.items():
+            kept = _KEPT.get(group, ()) if section["name"] != "none" else ()
+            tree = tree | {group: section | {key: tree[group][key] for key in kept}}
+        return with_overrides(merged(tree, extras) if extras else tree, settings)
+
+    tree = changed(saved)
+    if _env_identity(tree) == _env_identity(saved):
+        return tree
+    tree = changed(_without_env(saved))
+    if _had_example_tasks(saved) and not tree["tasks"]["pool"] and "tasks" not in choices:
+        tree["tasks"] = group_defaults("tasks", "none")
+    return tree
+
+
+def _chosen(saved: Tree, choices: dict[str, str], line: CommandLine) -> tuple[Tree, Tree]:
+    """The sections to replace, and what experiments and users' own files set on top of them."""
+    repeated = {
+        group: option for group, option in choices.items() if lookup(saved, f"{group}.name") == option
+    }
+    if repeated == choices:
+        return {}, {}
+    fresh, unchosen = compose(choices, line.config_dirs), compose(repeated)
+    names = {group: str(lookup(fresh, f"{group}.name")) for group in GROUPS}
+    plain = compose(names)
+    sections = {
+        group: plain[group]
+        for group, name in names.items()
+        if name != lookup(saved, f"{group}.name") and (group in choices or name != unchosen[group]["name"])
+    }
+    return sections, difference(fresh, plain)
+
+
+def _env_identity(tree: Tree) -> tuple[Any, ...]:
+    """A class whose file has moved is still the same env."""
+    class_name = str(lookup(tree, "env.target")).rpartition(":")[2]
+    return lookup(tree, "env.name"), lookup(tree, "env.id"), lookup(tree, "env.example"), class_name
+
+
+def _had_example_tasks(saved: Tree) -> bool:
+    example = EXAMPLES.get(saved["env"]["example"])
+    return bool(example and example.tasks and saved["tasks"]["pool"] == example.tasks)
+
+
+def _without_env(saved: Tree) -> Tree:
+    tree = copy.deepcopy(saved)
+    tree["env"] = group_defaults("env", saved["env"]["name"]) | {
+        key: saved["env"][key] for key in _KEPT["env"]
+    }
+    if _had_example_tasks(saved):
+        tree["tasks"]["pool"] = {}
+    example = EXAMPLES.get(saved["env"]["example"])
+    if example and saved["stop"]["return_mean"] == example.return_mean:
+        tree["stop"]["return_mean"] = "auto"
+    return tree
+
 
 FORMAT_VERSION = 1
 # What it takes to build a run's env and policies again.
@@ -66,9 +133,9 @@ def _decode(value: Any) -> Any:
 def _without_version(data: Tree, source: str) -> Tree:
     version = data.get("format_version")
     if version is None:
-        raise Refusal(f"{source} has no format_version, so it is not a config that rlops saved.")
+        raise ConfigError(f"{source} has no format_version, so it is not a config that rlops saved.")
     if version not in range(1, FORMAT_VERSION + 1):
-        raise Refusal(
+        raise ConfigError(
             f"{source} has format_version {version}, and this rlops reads up to {FORMAT_VERSION}. "
             "Upgrade rlops."
         )
@@ -142,7 +209,7 @@ def require_secrets(config: Config, sections: Sequence[str]) -> None:
         if value == UNSET_SECRET or (value == again and MASK in str(value))
     ]
     if masked:
-        raise Refusal(
+        raise ConfigError(
             f"The saved config leaves out the secret in {', '.join(masked)}. Give it again, as "
             f"{masked[0]}=VALUE or '{masked[0]}=${{oc.env:NAME}}'."
         )

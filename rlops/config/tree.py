@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from rlops.config.secrets import redact
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 
 Tree = dict[str, Any]
 KeyPath = tuple[Any, ...]
@@ -84,12 +84,14 @@ def require_modest(data: Any, source: str) -> None:
     raise too_large(source)
 
 
-def too_deep(source: str) -> Refusal:
-    return Refusal(f"{source} is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten it.")
+def too_deep(source: str) -> ConfigError:
+    return ConfigError(
+        f"{source} is nested more than {MAX_DEPTH} levels deep, which is the limit. Flatten it."
+    )
 
 
-def too_large(source: str) -> Refusal:
-    return Refusal(
+def too_large(source: str) -> ConfigError:
+    return ConfigError(
         f"{source} is too large: the limit is {MAX_BYTES:,} bytes and {MAX_VALUES:,} values. "
         "Keep data in a file of its own, and pass its path to the env."
     )

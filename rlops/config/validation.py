@@ -1,18 +1,101 @@
 """Turn plain data into a typed section, or refuse it by key."""
 
+import dataclasses
+import functools
 import math
 import re
-from typing import Any, TypeVar
+import types
+import typing
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, Union
 
 import pydantic
 from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic_core import ErrorDetails
 
-from rlops.config.hints import fields, item_hint, kinds, options, unknown_key
 from rlops.config.secrets import redact_text
 from rlops.config.tree import KeyPath, Tree, dotted, leaves, require_modest, setting
-from rlops.errors import Refusal, did_you_mean
+from rlops.errors import ConfigError, did_you_mean
+
+
+def allowed_types(hint: Any) -> list[Any]:
+    """The types that `hint` allows, without their constraints."""
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is Annotated:
+        return allowed_types(arguments[0])
+    if origin in (Union, types.UnionType):
+        return [option for argument in arguments for option in allowed_types(argument)]
+    return [hint]
+
+
+def kinds(hint: Any) -> set[Any]:
+    """As `allowed_types`, but list for list[int], str for a word or a path, and without None."""
+    found = {typing.get_origin(option) or option for option in allowed_types(hint)} - {types.NoneType}
+    return {str if kind in (Literal, Path) else kind for kind in found}
+
+
+@functools.cache
+def _fields(option: Any) -> dict[str, Any]:
+    return typing.get_type_hints(option, include_extras=True) if dataclasses.is_dataclass(option) else {}
+
+
+def fields(hint: Any, data: Any = None) -> dict[str, Any]:
+    """The keys of a section. Of several sections, the one that `data` names, else all of them."""
+    sections = [_fields(option) for option in allowed_types(hint)]
+    name = data.get("name") if isinstance(data, dict) else None
+    named = [keys for keys in sections if name in typing.get_args(keys.get("name"))]
+    return {key: child for keys in named or sections for key, child in keys.items()}
+
+
+def item_hint(hint: Any, container: type) -> Any:
+    """What a list or a dict holds."""
+    for option in allowed_types(hint):
+        if typing.get_origin(option) is container:
+            return typing.get_args(option)[-1]
+    return Any
+
+
+def child_hint(hint: Any, name: str) -> Any:
+    return fields(hint).get(name) or item_hint(hint, dict)
+
+
+def all_keys(hint: Any) -> Iterator[str]:
+    for name, child in fields(hint).items():
+        yield name
+        yield from (f"{name}.{key}" for key in all_keys(child))
+
+
+def unknown_key(root: Any, path: KeyPath, siblings: dict[str, Any]) -> ConfigError:
+    """The refusal for a key whose last part is not among `siblings`."""
+    key, known = dotted(path), list(all_keys(root))
+    elsewhere = [other for other in known if other.endswith(f".{path[-1]}") and other != key]
+    if elsewhere:
+        return ConfigError(f"Unknown key {key}. Did you mean {' or '.join(elsewhere)}?")
+    advice = did_you_mean(str(path[-1]), siblings)
+    if advice.startswith("Did you mean ") and path[:-1]:
+        advice = advice.replace("mean ", f"mean {dotted(path[:-1])}.", 1)
+    if path[:-1] == ("algo",):
+        advice += " RLlib's other settings are passed as +algo.rllib.NAME=VALUE."
+    return ConfigError(f"Unknown key {key}. {advice}")
+
+
+def hint_at(root: Any, path: KeyPath) -> Any:
+    """What the key at `path` holds. A key that the schema cannot have is refused."""
+    hint = root
+    for depth, name in enumerate(path, 1):
+        known = fields(hint)
+        if known and name not in known:
+            raise unknown_key(root, path[:depth], known)
+        if not known and not kinds(hint) & {dict, Any}:
+            parent = dotted(path[: depth - 1])
+            raise ConfigError(
+                f"Unknown key {dotted(path)}: {parent} is one value. Set it whole, as {parent}=..."
+            )
+        hint = child_hint(hint, name)
+    return hint
+
 
 T = TypeVar("T")
 
@@ -30,15 +113,17 @@ def interpolate(tree: Tree) -> Tree:
     try:
         resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
-        raise Refusal(f"{error.full_key} is ???, which means that it needs a value. Give it one.") from None
+        raise ConfigError(
+            f"{error.full_key} is ???, which means that it needs a value. Give it one."
+        ) from None
     except OmegaConfBaseException as error:
         problem = redact_text(str(error).splitlines()[0])
-        raise Refusal(
+        raise ConfigError(
             f"{error.full_key}: {problem}. Write ${{oc.env:NAME}} for an environment variable, "
             "${some.key} for another key, and \\${ for the text itself."
         ) from None
     except RecursionError:
-        raise Refusal("The config's ${...} references form a loop. Give one of them a value.") from None
+        raise ConfigError("The config's ${...} references form a loop. Give one of them a value.") from None
     require_modest(resolved, "The config")
     return resolved
 
@@ -49,13 +134,13 @@ def validate(section: type[T], data: Any, path: KeyPath = ()) -> T:
     try:
         return pydantic.TypeAdapter(section).validate_python(data)
     except pydantic.ValidationError as error:
-        raise Refusal(_explain(error.errors(), data, path)) from None
+        raise ConfigError(_explain(error.errors(), data, path)) from None
 
 
 def _conform(root: type, hint: Any, value: Any, path: KeyPath) -> Any:
     """Refuse unknown keys, and rewrite the spellings that have only one meaning."""
     known, allowed = fields(hint, value), kinds(hint)
-    if value is None and (known or allowed == {dict}) and type(None) not in options(hint):
+    if value is None and (known or allowed == {dict}) and type(None) not in allowed_types(hint):
         return {}
     if isinstance(value, dict):
         for name in value if known else ():
@@ -79,19 +164,19 @@ def _conform(root: type, hint: Any, value: Any, path: KeyPath) -> Any:
 
 def _require_storable(value: Any, allowed: set[Any], key: str) -> None:
     if isinstance(value, float) and math.isnan(value):
-        raise Refusal(f"{key}=nan: give a real number.")
+        raise ConfigError(f"{key}=nan: give a real number.")
     if isinstance(value, bool) and allowed == {str}:
-        raise Refusal(f"{key} holds text, and YAML reads yes, no, on and off as true or false. Quote it.")
+        raise ConfigError(f"{key} holds text, and YAML reads yes, no, on and off as true or false. Quote it.")
     if not isinstance(value, str | int | float | None):
-        raise Refusal(
+        raise ConfigError(
             f"{key} is a {type(value).__name__}. Use text, numbers, true, false, lists and mappings."
         )
 
 
-def _misplaced(root: type, hint: Any, section: Tree, path: KeyPath) -> Refusal:
+def _misplaced(root: type, hint: Any, section: Tree, path: KeyPath) -> ConfigError:
     if path[-1] in fields(hint):
         choice = f"{dotted(path[:-1])}={section['name']}"
-        return Refusal(f"{dotted(path)} is not a setting of {choice}. Remove it, or make another choice.")
+        return ConfigError(f"{dotted(path)} is not a setting of {choice}. Remove it, or make another choice.")
     return unknown_key(root, path, fields(hint, section))
 
 

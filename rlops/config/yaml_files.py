@@ -1,4 +1,4 @@
-"""Read YAML as people save it, and say where it is ambiguous."""
+"""Reads YAML as people save it, and the built-in files of conf/."""
 
 import codecs
 import re
@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import yaml
 
 from rlops.config.tree import MAX_BYTES, Tree, require_modest, too_deep, too_large
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _EXPONENT = r"[eE][-+]?[0-9]+"
@@ -76,7 +76,7 @@ def read_text(path: Path) -> str:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise Refusal(f"Cannot read {path}: {error.strerror}.") from None
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise too_large(str(path))
     try:
@@ -84,23 +84,23 @@ def read_text(path: Path) -> str:
         return raw.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise Refusal(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
+        raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
 def parse_yaml(text: str, path: Path) -> Tree:
     try:
         data = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        raise Refusal(_explain(error, text, path)) from None
+        raise ConfigError(_explain(error, text, path)) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise Refusal(f"{path}, line {line}: a control character. Save the file as UTF-8 text.") from None
+        raise ConfigError(f"{path}, line {line}: a control character. Save the file as UTF-8 text.") from None
     except ValueError as error:
-        raise Refusal(f"{path}: a value does not match its !! tag ({error}). Remove the tag.") from None
+        raise ConfigError(f"{path}: a value does not match its !! tag ({error}). Remove the tag.") from None
     except RecursionError:
         raise too_deep(str(path)) from None
     if not isinstance(data, dict | None):
-        raise Refusal(f"{path} must hold `key: value` lines, with a space after each colon.")
+        raise ConfigError(f"{path} must hold `key: value` lines, with a space after each colon.")
     require_modest(data, str(path))
     return data or {}
 
@@ -120,3 +120,18 @@ def _explain(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
         context = f"{error.context}: " if error.context else ""
         problem = f"{context}{error.problem}. Check the indentation, and quote text that holds : # [ or {{"
     return f"{path}, line {mark.line + 1}: {problem}."
+
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds conf/ inside the package; a checkout, beside it.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+
+def group_defaults(group: str, option: str) -> Tree:
+    """The keys of one built-in option, without the cost of composing a whole config."""
+    own = read_yaml(CONF_DIR / group / f"{option}.yaml")
+    keys: Tree = {}
+    for entry in own.pop("defaults", []):
+        if isinstance(entry, str) and entry != "_self_":
+            keys |= group_defaults(group, entry)
+    return keys | own

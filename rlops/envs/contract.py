@@ -13,8 +13,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rlops.envs.actions import ActionCodec
-from rlops.envs.observations import ObservationCodec
+from rlops.envs.spaces import ActionCodec, ObservationCodec
 from rlops.errors import Failure
 
 SINGLE_AGENT = "agent"
@@ -114,6 +113,10 @@ class SlotEnv(ABC):
     @abstractmethod
     def step(self, actions: Sequence[Tensor]) -> None:
         """Advance every slot that is not done. Per agent, [N, ...] in the policy's terms."""
+
+    @abstractmethod
+    def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Call a method of each of the user's env objects: one per slot, or the one batched env."""
 
     @abstractmethod
     def close(self) -> None: ...

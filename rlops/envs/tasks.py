@@ -2,14 +2,14 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
-from rlops.errors import Refusal, did_you_mean
+from rlops.errors import ConfigError, Failure, did_you_mean
 
 Pool = dict[str, dict[str, Any]]
 ENV_ID = "id"
@@ -23,7 +23,7 @@ class TaskSetter:
 
     def __init__(self, env: Any, pool: Pool) -> None:
         self._params = list(pool.values())
-        self._method = _task_method(env)
+        self._method = _find_method(env, _METHODS)
         self.per_slot = self._method is not None and "slots" in inspect.signature(self._method).parameters
         """A batched env's method takes the slots that the task is for."""
         self._attributes: dict[str, tuple[Callable[[Any], None], Any]] = {}
@@ -52,9 +52,17 @@ def _layers(env: Any) -> Iterator[Any]:
         env = inner.get("env", inner.get("aec_env"))
 
 
-def _task_method(env: Any) -> Callable[..., Any] | None:
+def require_method(env: Any, name: str) -> Callable[..., Any]:
+    if method := _find_method(env, [name]):
+        return method
+    inner = list(_layers(env))[-1]
+    known = [each for each in dir(inner) if not each.startswith("_")]
+    raise Failure(f"call_envs: {type(inner).__name__} has no method {name}. {did_you_mean(name, known)}")
+
+
+def _find_method(env: Any, names: Sequence[str]) -> Callable[..., Any] | None:
     for layer in _layers(env):
-        for name in _METHODS:
+        for name in names:
             if callable(getattr(layer, name, None)):
                 return getattr(layer, name)
             if isinstance(layer, SyncVectorEnv | AsyncVectorEnv) and all(
@@ -77,7 +85,7 @@ def _attribute(env: Any, task: str, name: str) -> tuple[Callable[[Any], None], A
         if hasattr(layer, name):
             return partial(setattr, layer, name), copy.deepcopy(getattr(layer, name))
     known = [each for each in vars(layers[-1]) if not each.startswith("_")]
-    raise Refusal(
+    raise ConfigError(
         f"tasks.pool.{task}.{name}: {type(layers[-1]).__name__} has no set_task(params) or "
         f"switch_task(params) method, and no attribute {name}. {did_you_mean(name, known)}"
     )

@@ -12,8 +12,8 @@ from rlops.envs.contract import MISFITS, SINGLE_AGENT
 from rlops.errors import did_you_mean
 from rlops.evaluation.process import quiet_rllib
 from rlops.evaluation.subject import POLICY_SECTIONS, open_subject
-from rlops.rllib.lineup import Lineup, SavedPolicy, read_lineup
-from rlops.rllib.network import make_policy
+from rlops.models.network import make_policy
+from rlops.models.policy_set import PolicySet, SavedPolicy, read_policy_set
 
 
 def load_policy(
@@ -30,15 +30,15 @@ def load_policy(
     """
     quiet_rllib()
     subject = open_subject(os.fspath(run), checkpoint, overrides, POLICY_SECTIONS)
-    return LoadedPolicy(read_lineup(subject.checkpoint.path, subject.config), stochastic, seed)
+    return LoadedPolicy(read_policy_set(subject.checkpoint.path, subject.config), stochastic, seed)
 
 
 class LoadedPolicy:
     """Acts in one env. Call `reset` at the start of each episode, and `act` at each step."""
 
-    def __init__(self, lineup: Lineup, stochastic: bool = False, seed: int | None = None) -> None:
-        self._lineup = lineup
-        self._policies = {name: make_policy(saved) for name, saved in lineup.policies.items()}
+    def __init__(self, policy_set: PolicySet, stochastic: bool = False, seed: int | None = None) -> None:
+        self._policy_set = policy_set
+        self._policies = {name: make_policy(saved) for name, saved in policy_set.policies.items()}
         self._generator = torch.Generator() if stochastic else None
         if self._generator:
             self._generator.seed() if seed is None else self._generator.manual_seed(seed)
@@ -47,7 +47,7 @@ class LoadedPolicy:
 
     def reset(self, task: str | None = None) -> None:
         """Clears the memory. A policy that was trained with tasks.observe must be told the episode's task."""
-        tasks = self._lineup.tasks
+        tasks = self._policy_set.tasks
         if task is not None and task not in tasks:
             raise ValueError(
                 f"The run has no task {task}. {did_you_mean(task, tasks) if tasks else ''}".strip()
@@ -57,9 +57,9 @@ class LoadedPolicy:
 
     def act(self, observation: Any, info: Any = None) -> Any:
         """What the env's `step` takes. With several agents, all three are dicts by the agents who act."""
-        if not self._lineup.multi_agent:
+        if not self._policy_set.multi_agent:
             return self._act_for(SINGLE_AGENT, observation, info)
-        agents = self._lineup.assignment
+        agents = self._policy_set.assignment
         if not isinstance(observation, Mapping) or any(str(agent) not in agents for agent in observation):
             raise ValueError(f"Give a dict of observations by agent. The run has {', '.join(agents)}.")
         return {
@@ -70,8 +70,8 @@ class LoadedPolicy:
     __call__ = act
 
     def _act_for(self, agent: str, observation: Any, info: Any) -> Any:
-        name = self._lineup.assignment[agent]
-        saved, policy = self._lineup.policies[name], self._policies[name]
+        name = self._policy_set.assignment[agent]
+        saved, policy = self._policy_set.policies[name], self._policies[name]
         row = self._encode(saved, observation)
         state = self._memory.get(agent, policy.initial_state(1))
         with torch.no_grad():
@@ -92,7 +92,7 @@ class LoadedPolicy:
         if agent.task_inputs:
             if self._task is None:
                 raise ValueError(
-                    f"This policy observes its task. Call reset(task) with one of {self._lineup.tasks}."
+                    f"This policy observes its task. Call reset(task) with one of {self._policy_set.tasks}."
                 )
             row[:, codec.size :] = agent.task_columns(torch.tensor([self._task]))
         return row

@@ -12,7 +12,7 @@ import numpy as np
 from rlops.config.schema import Config
 from rlops.config.stored import load_saved_config
 from rlops.envs.contract import AgentSpec
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from rlops.evaluation import terminal
 from rlops.evaluation.crew import open_crew
 from rlops.evaluation.grouping import group_runs
@@ -24,8 +24,8 @@ from rlops.evaluation.scoring import blocks_for, how_played, tasks_to_play
 from rlops.evaluation.statistics import describe, improvement
 from rlops.evaluation.subject import Subject, env_name
 from rlops.evaluation.summary import episode_row, notes_on, summarise, write_csv
-from rlops.rllib.casting import require_fit
-from rlops.rllib.lineup import Lineup, read_lineup
+from rlops.models.assignment import require_fit
+from rlops.models.policy_set import PolicySet, read_policy_set
 from rlops.runs.folder import RunFolder, write_json
 
 FORMAT_VERSION = 1
@@ -44,8 +44,8 @@ def compare(
 ) -> None:
     first = subjects[0]
     tasks = tasks_to_play(options, first.config)
-    lineups = [read_lineup(each.checkpoint.path, each.config) for each in subjects]
-    _require_same_spaces(subjects, lineups)
+    policy_sets = [read_policy_set(each.checkpoint.path, each.config) for each in subjects]
+    _require_same_spaces(subjects, policy_sets)
     setups = [
         Setup(
             _in_env_of(first.config, each.config),
@@ -66,16 +66,16 @@ def compare(
         "rlops.training_runs": " ".join(each.run_id or each.run for each in subjects),
     }
     with open_crew(min(options.workers, options.episodes), options.threads) as crew:
-        layout = crew.open(setups[0], lineups[0])
+        layout = crew.open(setups[0], policy_sets[0])
         blocks = blocks_for(options, layout, tasks)
         print(f"Comparing {title}: {how_played(options)} each.", flush=True)
         with tracked(output, tracking, name, params_of(options, overrides), tags) as tracker:
             played: list[Played] = []
             with terminal.progress(options.episodes * len(subjects)) as advance:
-                for subject, setup, lineup in zip(subjects, setups, lineups, strict=True):
+                for subject, setup, policy_set in zip(subjects, setups, policy_sets, strict=True):
                     if played:
-                        crew.open(setup, lineup)
-                    played.append(Played(subject, crew.play(blocks, advance), lineup.multi_agent))
+                        crew.open(setup, policy_set)
+                    played.append(Played(subject, crew.play(blocks, advance), policy_set.multi_agent))
             notes += notes_on(
                 [episode for each in played for episode in each.episodes], layout, options.max_steps
             )
@@ -109,19 +109,23 @@ def _in_env_of(first: Config, own: Config) -> Config:
     return replace(own, env=env, tasks=tasks, parallel=first.parallel)
 
 
-def _require_same_spaces(subjects: Sequence[Subject], lineups: Sequence[Lineup]) -> None:
+def _require_same_spaces(subjects: Sequence[Subject], policy_sets: Sequence[PolicySet]) -> None:
     """Before any is played. The first is then held against the env itself."""
-    specs = {agent: lineups[0].policies[name].spec.agent for agent, name in lineups[0].assignment.items()}
-    for subject, lineup in zip(subjects, lineups, strict=True):
-        task_inputs = next(iter(lineup.policies.values())).spec.agent.task_inputs
+    specs = {
+        agent: policy_sets[0].policies[name].spec.agent for agent, name in policy_sets[0].assignment.items()
+    }
+    for subject, policy_set in zip(subjects, policy_sets, strict=True):
+        task_inputs = next(iter(policy_set.policies.values())).spec.agent.task_inputs
         agents = [
             AgentSpec(name, each.observation.space, each.action.space, task_inputs)
             for name, each in specs.items()
         ]
         try:
-            require_fit(lineup, agents)
-        except Refusal as refusal:
-            raise Refusal(f"{subject.run} cannot play in the env of {subjects[0].run}. {refusal}") from None
+            require_fit(policy_set, agents)
+        except ConfigError as refusal:
+            raise ConfigError(
+                f"{subject.run} cannot play in the env of {subjects[0].run}. {refusal}"
+            ) from None
 
 
 def _caveats(subjects: Sequence[Subject], setups: Sequence[Setup], groups: dict[str, list[int]]) -> list[str]:

@@ -15,11 +15,11 @@ from typing import Any
 import psutil
 import torch
 
-from rlops.envs.model import build_model
-from rlops.errors import Failure, Refusal
+from rlops.envs.build import build_model
+from rlops.errors import ConfigError, Failure
 from rlops.evaluation.dealing import Block
 from rlops.evaluation.player import Episode, Layout, Player, Pulse, Setup, in_order
-from rlops.rllib.lineup import Lineup
+from rlops.models.policy_set import PolicySet
 
 _POLL_S = 0.25
 _GRACE_S = 5
@@ -33,16 +33,16 @@ class Solo:
         self._place = worker_index, num_workers
         self._player: Player | None = None
 
-    def open(self, setup: Setup, lineup: Lineup) -> Layout:
+    def open(self, setup: Setup, policy_set: PolicySet) -> Layout:
         """Builds the env, in place of any earlier one."""
         self.close()
         self._player = Player(setup, build_model(setup.config, "cpu"), *self._place)
-        self._player.equip(lineup)
+        self._player.equip(policy_set)
         return self._player.layout
 
-    def play(self, blocks: Sequence[Block], pulse: Pulse) -> list[Episode]:
+    def play(self, blocks: Sequence[Block], heartbeat: Pulse) -> list[Episode]:
         assert self._player
-        return [episode for block in blocks for episode in self._player.play(block, pulse)]
+        return [episode for block in blocks for episode in self._player.play(block, heartbeat)]
 
     def close(self) -> None:
         player, self._player = self._player, None
@@ -64,20 +64,20 @@ class Workers:
             theirs.close()
             self._processes[ours] = process
 
-    def open(self, setup: Setup, lineup: Lineup) -> Layout:
+    def open(self, setup: Setup, policy_set: PolicySet) -> Layout:
         for pipe in self._processes:
-            self._send(pipe, "open", (setup, lineup))
+            self._send(pipe, "open", (setup, policy_set))
         layouts = {self._answer(lambda _: None)[1] for _ in self._processes}
         if len(layouts) > 1:
-            raise Refusal("The env has another number of slots in each worker. Use workers=1.")
+            raise ConfigError("The env has another number of slots in each worker. Use workers=1.")
         return layouts.pop()
 
-    def play(self, blocks: Sequence[Block], pulse: Pulse) -> list[Episode]:
+    def play(self, blocks: Sequence[Block], heartbeat: Pulse) -> list[Episode]:
         waiting, episodes = deque(blocks), []
         for pipe in list(self._processes)[: len(blocks)]:
             self._send(pipe, "play", waiting.popleft())
         for _ in blocks:
-            pipe, played = self._answer(pulse)
+            pipe, played = self._answer(heartbeat)
             episodes += played
             if waiting:
                 self._send(pipe, "play", waiting.popleft())
@@ -101,7 +101,7 @@ class Workers:
         except OSError:
             raise self._death(pipe) from None
 
-    def _answer(self, pulse: Pulse) -> tuple[Connection, Any]:
+    def _answer(self, heartbeat: Pulse) -> tuple[Connection, Any]:
         while True:
             ready: list[Any] = wait(list(self._processes), _POLL_S)
             # A process that the env started can hold a dead worker's pipe open.
@@ -117,7 +117,7 @@ class Workers:
                     raise content
                 if kind == "answer":
                     return pipe, content
-                pulse(content)
+                heartbeat(content)
 
     def _death(self, pipe: Connection) -> Failure:
         process = self._processes[pipe]
@@ -150,7 +150,7 @@ def _serve(pipe: Connection, parent: int, threads: int, index: int, count: int) 
     threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
     solo = Solo(threads, index, count)
 
-    def pulse(ended: int) -> None:
+    def heartbeat(ended: int) -> None:
         if ended:
             pipe.send(("ended", ended))
 
@@ -158,9 +158,13 @@ def _serve(pipe: Connection, parent: int, threads: int, index: int, count: int) 
         while True:
             kind, content = pipe.recv()
             try:
-                pipe.send(("answer", solo.open(*content) if kind == "open" else solo.play([content], pulse)))
-            except (Refusal, Failure) as error:
-                pipe.send(("raised", (Refusal if isinstance(error, Refusal) else Failure)(str(error))))
+                pipe.send(
+                    ("answer", solo.open(*content) if kind == "open" else solo.play([content], heartbeat))
+                )
+            except (ConfigError, Failure) as error:
+                pipe.send(
+                    ("raised", (ConfigError if isinstance(error, ConfigError) else Failure)(str(error)))
+                )
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     solo.close()
 

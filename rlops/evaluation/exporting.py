@@ -11,7 +11,7 @@ from rlops.evaluation.onnx_model import Pipeline, to_onnx
 from rlops.evaluation.options import FORMATS, ExportOptions, given
 from rlops.evaluation.output import Output, confirmed_run_id, params_of, tracked
 from rlops.evaluation.subject import Subject, env_name
-from rlops.rllib.lineup import Lineup, read_lineup
+from rlops.models.policy_set import PolicySet, read_policy_set
 from rlops.runs.folder import write_json
 
 FORMAT_VERSION = 1
@@ -19,13 +19,13 @@ FORMAT_VERSION = 1
 
 def export(options: ExportOptions, overrides: Sequence[str], subject: Subject, output: Output) -> None:
     config, step = subject.config, subject.checkpoint.env_steps
-    lineup = read_lineup(subject.checkpoint.path, config)
+    policy_set = read_policy_set(subject.checkpoint.path, config)
     title = f"{config.algo.name} at step {step:,} on {env_name(config)}"
     name = given(overrides, "run.name") or f"export {title}"
     tags = {"rlops.kind": "export", "rlops.training_run": subject.run_id or subject.run}
     print(f"Exporting {title}.", flush=True)
     with tracked(output, subject.tracking, name, params_of(options, overrides), tags) as tracker:
-        policies = write_policies(lineup, output.scratch, options.formats or FORMATS)
+        policies = write_policies(policy_set, output.scratch, options.formats or FORMATS)
         run_id = confirmed_run_id(tracker)
         source = {"training_run_id": subject.run_id, "checkpoint_step": step, "mlflow_run_id": run_id}
         write_json(
@@ -43,12 +43,12 @@ def export(options: ExportOptions, overrides: Sequence[str], subject: Subject, o
             print(f"  Model:    models:/{model}/{version}" + (f" ({policy})" if len(policies) > 1 else ""))
 
 
-def write_policies(lineup: Lineup, root: Path, formats: Collection[str]) -> dict[str, dict[str, Any]]:
+def write_policies(policy_set: PolicySet, root: Path, formats: Collection[str]) -> dict[str, dict[str, Any]]:
     """Returns each policy's entry in export.json."""
     entries = {}
-    for name, folder in _folders(list(lineup.policies)).items():
-        pipeline = Pipeline(lineup.policies[name])
-        description = _describe(lineup, name, pipeline)
+    for name, folder in _folders(list(policy_set.policies)).items():
+        pipeline = Pipeline(policy_set.policies[name])
+        description = _describe(policy_set, name, pipeline)
         files = {kind: folder / file for kind, file in FORMATS.items() if kind in formats}
         (root / folder).mkdir(parents=True, exist_ok=True)
         if "onnx" in files or "mlflow" in files:
@@ -79,17 +79,17 @@ def _folders(policies: Sequence[str]) -> dict[str, Path]:
     return {name: Path("policies", word) for name, word in zip(policies, words, strict=True)}
 
 
-def _describe(lineup: Lineup, name: str, pipeline: Pipeline) -> dict[str, Any]:
-    saved = lineup.policies[name]
+def _describe(policy_set: PolicySet, name: str, pipeline: Pipeline) -> dict[str, Any]:
+    saved = policy_set.policies[name]
     agent, moments, state = saved.spec.agent, saved.moments, pipeline.initial_state
     inputs, outputs = pipeline.ports()
     return {
         "format_version": FORMAT_VERSION,
         "algo": saved.spec.algo,
-        "agents": [each for each, policy in lineup.assignment.items() if policy == name],
+        "agents": [each for each, policy in policy_set.assignment.items() if policy == name],
         "inputs": [asdict(port) for port in inputs],
         "outputs": [asdict(port) for port in outputs],
-        "tasks": list(lineup.tasks) if agent.task_inputs else None,
+        "tasks": list(policy_set.tasks) if agent.task_inputs else None,
         "initial_state": None if state is None else state.tolist(),
         "observation_space": space_to_json(agent.observation.space),
         "action_space": space_to_json(agent.action.space),

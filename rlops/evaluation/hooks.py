@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from rlops.config.targets import load_target
-from rlops.errors import Failure, Refusal, user_traceback
+from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.evaluation.steps import OWN_COLUMNS, StepWriter
 
 Hook = Callable[[Any, "Step"], Mapping[str, Any] | None]
@@ -41,7 +41,9 @@ def load_hook(target: str) -> Hook:
     try:
         inspect.signature(hook).bind(None, None)
     except (TypeError, ValueError):
-        raise Refusal(f"hook={target} must be a function of two arguments: def hook(env, step).") from None
+        raise ConfigError(
+            f"hook={target} must be a function of two arguments: def hook(env, step)."
+        ) from None
     return hook
 
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from rlops.errors import Failure
-from rlops.rllib.lineup import SavedPolicy
-from rlops.rllib.network import make_policy
+from rlops.models.network import make_policy
+from rlops.models.policy_set import SavedPolicy
 
 # Not 1, which the exporter would take for a fixed size.
 _TRACED_BATCH = 3

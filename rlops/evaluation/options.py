@@ -6,11 +6,10 @@ from typing import Annotated, Literal, TypeVar
 
 from pydantic import Field
 
-from rlops.config.arguments import parse_arguments
-from rlops.config.overrides import parse_command_line
+from rlops.config.loading import parse_arguments
+from rlops.config.overrides import parse_command_line, parse_value
 from rlops.config.types import Count, Whole, section
-from rlops.config.values import parse_value
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 
 MAX_STEPS = 100_000
 FORMATS = {"onnx": "policy.onnx", "mlflow": "mlflow_model", "rllib": "rllib_module"}
@@ -76,9 +75,9 @@ def parse_options(cls: type[T], args: Sequence[str]) -> tuple[T, list[str]]:
         key = override.key
         if key in _NEVER or not any(fnmatchcase(key, pattern) for pattern in _READS[cls]):
             remedy = f"Use {_INSTEAD[key]}." if key in _INSTEAD else "Leave it out; --help lists the keys."
-            raise Refusal(f"{key} would be ignored by this command. {remedy}")
+            raise ConfigError(f"{key} would be ignored by this command. {remedy}")
         if key == "tasks" and override.text not in ("none", "round_robin"):
-            raise Refusal(
+            raise ConfigError(
                 f"{override}: every task gets an equal share here. Use tasks=round_robin, or task=NAME."
             )
     return options, overrides

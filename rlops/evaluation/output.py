@@ -15,10 +15,10 @@ from rlops.config.overrides import absolute
 from rlops.config.schema import TrackingConfig
 from rlops.config.secrets import redact_text
 from rlops.config.tree import as_text
-from rlops.errors import Failure, Refusal
+from rlops.errors import ConfigError, Failure
 from rlops.evaluation.subject import Subject
 from rlops.runs.folder import RUNS_ROOT, RunFolder
-from rlops.runs.output import Censor, guard_output
+from rlops.runs.output import SecretMasker, guard_output
 from rlops.tracking.destination import check_destination, resolve_uri
 from rlops.tracking.provenance import provenance_tags
 from rlops.tracking.spool import Spool
@@ -31,9 +31,9 @@ _RUN_ID_WAIT_S = 30
 
 
 class Output:
-    def __init__(self, path: Path, censor: Censor) -> None:
+    def __init__(self, path: Path, masker: SecretMasker) -> None:
         self.path = path
-        self.censor = censor
+        self.masker = masker
         self.scratch = path / _SCRATCH
         """Results are made here, so that a command that fails leaves none."""
 
@@ -45,20 +45,20 @@ class Output:
 @contextmanager
 def claim_output(out: str | None, kind: str, names: Sequence[str], *subjects: Subject) -> Iterator[Output]:
     """`names` are the files that the command may write. `kind` names the default folder under ./runs."""
-    censor, tracking = Censor(*(each.config for each in subjects)), subjects[0].tracking
-    guard_output(censor)
+    masker, tracking = SecretMasker(*(each.config for each in subjects)), subjects[0].tracking
+    guard_output(masker)
     check_destination(resolve_uri(tracking.uri), tracking.experiment)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    output = Output(absolute(out) if out else RUNS_ROOT.absolute() / kind / stamp, censor)
+    output = Output(absolute(out) if out else RUNS_ROOT.absolute() / kind / stamp, masker)
     path = output.path
     is_new, lock = not path.exists(), FileLock(path / _LOCK)
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire(timeout=0)
     except Timeout:
-        raise Refusal(f"Another process is writing to {path}. Choose another out.") from None
+        raise ConfigError(f"Another process is writing to {path}. Choose another out.") from None
     except OSError as error:
-        raise Refusal(f"out={path} cannot be written: {error.strerror}. Choose another.") from None
+        raise ConfigError(f"out={path} cannot be written: {error.strerror}. Choose another.") from None
     try:
         _clear(output, names)
         yield output
@@ -79,7 +79,7 @@ def _clear(output: Output, names: Sequence[str]) -> None:
     failed = Spool(folder).uri() is not None
     for name in (*_TAKEN, *names, *([] if failed else [folder.spool.name])):
         if (output.path / name).exists():
-            raise Refusal(f"out={output.path} already holds {name}. Choose another folder, or remove it.")
+            raise ConfigError(f"out={output.path} already holds {name}. Choose another folder, or remove it.")
     for leftover in (folder.spool, output.scratch):
         shutil.rmtree(leftover, ignore_errors=True)
     output.scratch.mkdir()
@@ -101,7 +101,7 @@ def tracked(
         yield tracker
         output.publish(tracker)
     except Exception as error:
-        tracker.set_tags({"rlops.reason": output.censor(str(error))})
+        tracker.set_tags({"rlops.reason": output.masker(str(error))})
         tracker.close("failed")
         raise
     except BaseException:

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 
 from rlops.config.schema import Config
-from rlops.envs.model import Model
+from rlops.envs.build import Model
 from rlops.envs.seeding import derive_seed
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from rlops.evaluation.dealing import deal
 from rlops.evaluation.player import Episode, Player, Setup, most_slots
 from rlops.evaluation.subject import require_no_connectors
 from rlops.evaluation.summary import metrics_of, summarise
-from rlops.rllib.lineup import Lineup
+from rlops.models.policy_set import PolicySet
 
 
 class PeriodicEvaluator:
@@ -26,7 +26,7 @@ class PeriodicEvaluator:
         require_no_connectors(config, "Unset evaluation.every_steps.")
         episodes, tasks = config.evaluation.episodes, range(len(config.tasks.pool))
         if episodes < len(tasks):
-            raise Refusal(f"evaluation.episodes={episodes} cannot cover {len(tasks)} tasks. Raise it.")
+            raise ConfigError(f"evaluation.episodes={episodes} cannot cover {len(tasks)} tasks. Raise it.")
         self._setup = Setup(config, episodes, slots=min(episodes, most_slots(config)))
         with _own_randomness():
             self._player = Player(self._setup, model)
@@ -34,12 +34,12 @@ class PeriodicEvaluator:
         self._blocks = deal(episodes, derive_seed(config.seed), layout.slots, tasks, layout.tasks_per_slot)
         self._warned = False
 
-    def score(self, lineup: Lineup, pulse: Callable[[], None]) -> dict[str, float]:
+    def score(self, policy_set: PolicySet, heartbeat: Callable[[], None]) -> dict[str, float]:
         episodes: list[Episode] = []
         with _own_randomness():
-            self._player.equip(lineup)
+            self._player.equip(policy_set)
             for block in self._blocks:
-                episodes += self._player.play(block, lambda _: pulse())
+                episodes += self._player.play(block, lambda _: heartbeat())
         if not self._warned and any(episode.ending == "capped" for episode in episodes):
             self._warned = True
             print(
@@ -47,7 +47,7 @@ class PeriodicEvaluator:
                 "Set env.max_episode_steps to end it sooner.",
                 file=sys.stderr,
             )
-        return metrics_of(summarise(episodes, lineup.multi_agent))
+        return metrics_of(summarise(episodes, policy_set.multi_agent))
 
     def close(self) -> None:
         self._player.close()

@@ -12,22 +12,21 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from torch import Tensor
 
 from rlops.config.schema import Config
-from rlops.envs.arrays import ArrayEnv
-from rlops.envs.build import Share, WrongSlotCount, build_env
+from rlops.envs.adapters.arrays import ArrayEnv
+from rlops.envs.adapters.gym_vector import GymVectorEnv
+from rlops.envs.build import EnvShard, Model, WrongSlotCount, build_env
 from rlops.envs.contract import LocalEnv
-from rlops.envs.model import Model
 from rlops.envs.seeding import derive_seed, seed_globals
-from rlops.envs.vector import GymVectorEnv
-from rlops.errors import Failure, Refusal, user_traceback
+from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.evaluation.dealing import Block, slots_for
 from rlops.evaluation.hooks import HookLog, Step, load_hook
 from rlops.evaluation.options import MAX_STEPS
-from rlops.evaluation.video import Film, with_rendering
+from rlops.evaluation.video import VideoRecorder, with_rendering
+from rlops.models.assignment import require_fit
+from rlops.models.network import make_policy
+from rlops.models.policy_set import PolicySet
 from rlops.plan.traits import is_batched
-from rlops.rllib.casting import require_fit
-from rlops.rllib.lineup import Lineup
-from rlops.rllib.network import make_policy
-from rlops.rollout.team import Team
+from rlops.sampling.policy import MultiAgentPolicy
 
 Pulse = Callable[[int], None]
 """Called after every step with the number of episodes that it ended. It may raise to stop the play."""
@@ -87,7 +86,7 @@ def most_slots(config: Config) -> int:
 def explained(activity: str) -> Iterator[None]:
     try:
         yield
-    except (Refusal, Failure):
+    except (ConfigError, Failure):
         raise
     except Exception as error:
         raise Failure(f"An error was raised {activity}:\n{user_traceback(error)}") from None
@@ -100,32 +99,32 @@ class Player:
         self._setup = setup
         self._hook = load_hook(setup.hook) if setup.hook else None
         # The seed is the same in every worker, so that a block finds the same env wherever it is played.
-        share = Share(1, setup.config.seed, worker_index=worker_index, num_workers=num_workers)
+        share = EnvShard(1, setup.config.seed, worker_index=worker_index, num_workers=num_workers)
         with explained("while the env was built"):
             self._env = env = _open_env(setup, share, model)
         one_seed = isinstance(env, GymVectorEnv) and not isinstance(env.env, SyncVectorEnv | AsyncVectorEnv)
         self.layout = Layout(env.slots, env.tasks_per_slot, seeds_per_slot=not one_seed or env.slots == 1)
 
-    def equip(self, lineup: Lineup) -> None:
-        _require_same_tasks(lineup, self._setup.config)
-        require_fit(lineup, self._env.agents)
-        self._assignment = lineup.assignment
-        self._policies = {name: make_policy(saved) for name, saved in lineup.policies.items()}
+    def equip(self, policy_set: PolicySet) -> None:
+        _require_same_tasks(policy_set, self._setup.config)
+        require_fit(policy_set, self._env.agents)
+        self._assignment = policy_set.assignment
+        self._policies = {name: make_policy(saved) for name, saved in policy_set.policies.items()}
 
-    def play(self, block: Block, pulse: Pulse) -> list[Episode]:
+    def play(self, block: Block, heartbeat: Pulse) -> list[Episode]:
         first, last = block.episodes[0], block.episodes[-1]
         scratch = self._setup.scratch
         log = HookLog(self._hook, scratch, first) if self._hook and scratch else None
-        team = Team(self._env, self._policies, self._assignment)
+        team = MultiAgentPolicy(self._env, self._policies, self._assignment)
         place = f"in episode {first}" if first == last else f"in one of the episodes {first} to {last}"
         with explained(place), torch.no_grad():
-            return _Round(self._setup, self._env, block, log).play(team, pulse)
+            return _Round(self._setup, self._env, block, log).play(team, heartbeat)
 
     def close(self) -> None:
         self._env.close()
 
 
-def _open_env(setup: Setup, share: Share, model: Model | None) -> LocalEnv:
+def _open_env(setup: Setup, share: EnvShard, model: Model | None) -> LocalEnv:
     config = with_rendering(setup.config) if setup.videos else setup.config
     guess, batched = (
         setup.slots or slots_for(setup.episodes, kind, most_slots(config))
@@ -142,11 +141,13 @@ def _open_env(setup: Setup, share: Share, model: Model | None) -> LocalEnv:
         return build_env(config, replace(share, slots=fixed.found), model)
 
 
-def _require_same_tasks(lineup: Lineup, config: Config) -> None:
+def _require_same_tasks(policy_set: PolicySet, config: Config) -> None:
     shown = tuple(config.tasks.pool) if config.tasks.observe else ()
-    known = lineup.tasks if any(each.spec.agent.task_inputs for each in lineup.policies.values()) else ()
+    known = (
+        policy_set.tasks if any(each.spec.agent.task_inputs for each in policy_set.policies.values()) else ()
+    )
     if shown != known:
-        raise Refusal(
+        raise ConfigError(
             f"The policy observes the tasks {list(known)}, and the env would show it {list(shown)}. Keep "
             "tasks.observe and the names in tasks.pool as they were; task=NAME plays one task alone."
         )
@@ -162,10 +163,10 @@ class _Round:
         self._tasks = [None] * env.slots if block.tasks is None else [pool[task] for task in block.tasks]
         self._playing = np.arange(env.slots) < len(block.episodes)
         self._returns = np.zeros((len(env.agents), env.slots))
-        self._films: dict[int, Film] = {}
+        self._films: dict[int, VideoRecorder] = {}
         self._t = 0
 
-    def play(self, team: Team, pulse: Pulse) -> list[Episode]:
+    def play(self, team: MultiAgentPolicy, heartbeat: Pulse) -> list[Episode]:
         env, block, playing = self._env, self._block, self._playing
         seed_globals(int(block.seeds[0]))
         env.restart(block.seeds, block.tasks)
@@ -173,7 +174,7 @@ class _Round:
         if self._setup.stochastic:
             generator = torch.Generator().manual_seed(derive_seed(int(block.seeds[0])))
         filmed = [slot for slot, number in enumerate(block.episodes) if number < self._setup.videos]
-        self._films = {slot: Film(env.user_env(slot), slot) for slot in filmed}
+        self._films = {slot: VideoRecorder(env.user_env(slot), slot) for slot in filmed}
         self._shoot()
         episodes: list[Episode] = []
         while playing.any():
@@ -185,12 +186,12 @@ class _Round:
             if isinstance(env, ArrayEnv) and done.any() and playing.any():
                 # Its slots all step together, and training never steps one past its end. These play filler.
                 env.reset(np.flatnonzero(done), None if block.tasks is None else block.tasks[done])
-            pulse(len(ended))
+            heartbeat(len(ended))
         if self._log:
             self._log.close()
         return in_order(episodes)
 
-    def _step(self, team: Team, generator: torch.Generator | None) -> None:
+    def _step(self, team: MultiAgentPolicy, generator: torch.Generator | None) -> None:
         env = self._env
         views = team.look()
         if not all(np.isfinite(view.obs.numpy()).all() for view in views):

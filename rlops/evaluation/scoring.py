@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rlops.config.schema import Config
-from rlops.errors import Refusal, did_you_mean
+from rlops.errors import ConfigError, did_you_mean
 from rlops.evaluation import terminal
 from rlops.evaluation.crew import open_crew
 from rlops.evaluation.dealing import Block, deal
@@ -17,14 +17,14 @@ from rlops.evaluation.plots import plot_hook, plot_returns
 from rlops.evaluation.steps import join_parts
 from rlops.evaluation.subject import Subject, env_name
 from rlops.evaluation.summary import FORMAT_VERSION, episode_row, metrics_of, notes_on, summarise, write_csv
-from rlops.rllib.lineup import read_lineup
+from rlops.models.policy_set import read_policy_set
 from rlops.runs.folder import write_json
 
 
 def evaluate(options: EvaluateOptions, overrides: Sequence[str], subject: Subject, output: Output) -> None:
     config, step = subject.config, subject.checkpoint.env_steps
     tasks = tasks_to_play(options, config)
-    lineup = read_lineup(subject.checkpoint.path, config)
+    policy_set = read_policy_set(subject.checkpoint.path, config)
     setup = Setup(
         config,
         options.episodes,
@@ -39,7 +39,7 @@ def evaluate(options: EvaluateOptions, overrides: Sequence[str], subject: Subjec
     name = given(overrides, "run.name") or f"evaluate {title}"
     tags = {"rlops.kind": "evaluation", "rlops.training_run": subject.run_id or subject.run}
     with open_crew(min(options.workers, options.episodes), options.threads) as crew:
-        layout = crew.open(setup, lineup)
+        layout = crew.open(setup, policy_set)
         blocks = blocks_for(options, layout, tasks)
         print(f"Evaluating {title}: {how_played(options)}.", flush=True)
         with tracked(output, subject.tracking, name, params_of(options, overrides), tags) as tracker:
@@ -49,7 +49,7 @@ def evaluate(options: EvaluateOptions, overrides: Sequence[str], subject: Subjec
                 seconds = time.perf_counter() - started
             summary = {
                 "format_version": FORMAT_VERSION,
-                **summarise(episodes, lineup.multi_agent),
+                **summarise(episodes, policy_set.multi_agent),
                 **_circumstances(options, subject, layout),
                 "play_seconds": seconds,
                 "notes": notes_on(episodes, layout, options.max_steps),
@@ -66,19 +66,19 @@ def tasks_to_play(options: Playing, config: Config) -> list[int]:
     pool = list(config.tasks.pool)
     if options.task is None:
         if options.episodes < len(pool):
-            raise Refusal(
+            raise ConfigError(
                 f"episodes={options.episodes} cannot cover {len(pool)} tasks. Raise it, or set task=NAME."
             )
         return list(range(len(pool)))
     if options.task not in pool:
         remedy = did_you_mean(options.task, pool) if pool else "The run has none; leave it out."
-        raise Refusal(f"task={options.task} is not in tasks.pool. {remedy}")
+        raise ConfigError(f"task={options.task} is not in tasks.pool. {remedy}")
     return [pool.index(options.task)]
 
 
 def blocks_for(options: Playing, layout: Layout, tasks: Sequence[int]) -> list[Block]:
     if options.slots not in (None, layout.slots):
-        raise Refusal(f"slots={options.slots}: this env always has {layout.slots} slots. Leave it out.")
+        raise ConfigError(f"slots={options.slots}: this env always has {layout.slots} slots. Leave it out.")
     return deal(options.episodes, options.seed, layout.slots, tasks, layout.tasks_per_slot)
 
 

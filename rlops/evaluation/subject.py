@@ -4,10 +4,9 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from rlops.config.examples import EXAMPLES
-from rlops.config.schema import Config, TrackingConfig
+from rlops.config.schema import EXAMPLES, Config, TrackingConfig
 from rlops.config.stored import ACTING_SECTIONS, load_saved_config
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from rlops.evaluation.options import given
 from rlops.runs import checkpoints
 from rlops.runs.checkpoints import Checkpoint
@@ -49,7 +48,7 @@ def open_subject(
 def require_no_connectors(config: Config, remedy: str) -> None:
     for name in _CONNECTORS:
         if config.algo.rllib.get(name):
-            raise Refusal(
+            raise ConfigError(
                 f"algo.rllib.{name} runs only in RLlib's own sampler, so rlops cannot act as this policy "
                 f"does in training. {remedy}"
             )

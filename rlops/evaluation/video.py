@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from rlops.config.examples import EXAMPLES
-from rlops.config.schema import Config
+from rlops.config.schema import EXAMPLES, Config
 from rlops.config.targets import load_target
-from rlops.envs.observations import as_tensor
-from rlops.envs.target import parameter_names
-from rlops.errors import Refusal
+from rlops.envs.build import parameter_names
+from rlops.envs.spaces import as_tensor
+from rlops.errors import ConfigError
 
 _MOST_FRAMES = 600
 _LARGEST = (480, 480)
@@ -33,7 +32,7 @@ def with_rendering(config: Config) -> Config:
     return replace(config, env=replace(env, kwargs={"render_mode": "rgb_array", **env.kwargs}))
 
 
-class Film:
+class VideoRecorder:
     """A long episode keeps every second frame, then every fourth, so that memory stays flat."""
 
     def __init__(self, env: Any, slot: int) -> None:
@@ -65,7 +64,7 @@ class Film:
         if isinstance(shown, list | tuple) or getattr(shown, "ndim", 0) == 4:
             shown = shown[self._slot]  # type: ignore[index]
         if getattr(shown, "ndim", 0) not in (2, 3):
-            raise Refusal(
+            raise ConfigError(
                 f"video: render() of {type(self._env).__name__} gave no image. Return an RGB array from it, "
                 "or one per slot. If the env must be told to, add +env.kwargs.render_mode=rgb_array."
             )

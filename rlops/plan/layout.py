@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rlops.config.algos import OnPolicyConfig
 from rlops.config.schema import Config
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from rlops.plan.traits import ENV_PROCESS_STRATEGIES, is_batched, iteration_steps, shortest_fragment
 
 SHORT_FRAGMENT = 16
@@ -64,10 +64,10 @@ def _default_slots(config: Config, fewest: int, most: int) -> int:
     return next((slots for slots in range(most, fewest - 1, -1) if steps % slots == 0), fewest)
 
 
-def _too_many_slots(config: Config, workers: int, slots: int) -> Refusal:
+def _too_many_slots(config: Config, workers: int, slots: int) -> ConfigError:
     key, steps = iteration_steps(config)
     each = shortest_fragment(config)
-    return Refusal(
+    return ConfigError(
         f"parallel.workers={workers} x parallel.envs_per_worker={slots} is {workers * slots} slots, and "
         f"{key}={steps} cannot give each of them {f'algo.n_step={each} steps' if each > 1 else 'a step'}. "
         f"Use fewer slots, or set {key}={workers * slots * each} or more."

@@ -3,7 +3,7 @@
 from rlops.config.algos import DQNConfig, SACConfig
 from rlops.config.policies import networks
 from rlops.config.schema import Config
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.traits import counted, is_batched, iteration_steps, least_weights
 
@@ -33,21 +33,23 @@ def check_counts(config: Config) -> None:
     }
     for name, (value, limit) in limits.items():
         if value is not None and value > limit:
-            raise Refusal(f"{name}={value} is more than memory can hold. The limit is {limit:,}.")
+            raise ConfigError(f"{name}={value} is more than memory can hold. The limit is {limit:,}.")
     for name, network in networks(config).items():
         if least_weights(network) > 2 * 10**9:
-            raise Refusal(
+            raise ConfigError(
                 f"{name}.hidden and the other widths make over 2 billion weights. Make them smaller."
             )
     if (parallel.workers or 1) * (parallel.env_processes or 1) > MAX_PROCESSES:
-        raise Refusal(f"parallel.workers x parallel.env_processes is over the limit of {MAX_PROCESSES:,}.")
+        raise ConfigError(
+            f"parallel.workers x parallel.env_processes is over the limit of {MAX_PROCESSES:,}."
+        )
 
 
 def check_memory(config: Config, plan: Plan, capacity: Capacity, one_machine: bool) -> None:
     children = plan.workers * plan.env_processes if plan.strategy == "subprocess" else 0
     processes = len(plan.bundles) + children
     if one_machine and processes > MAX_LOCAL_PROCESSES:
-        raise Refusal(
+        raise ConfigError(
             f"The plan has {processes:,} processes, and the limit on one machine is {MAX_LOCAL_PROCESSES:,}. "
             "Lower parallel.workers or parallel.env_processes."
         )
@@ -65,7 +67,7 @@ def check_memory(config: Config, plan: Plan, capacity: Capacity, one_machine: bo
         kept = min(config.algo.replay_capacity, config.stop.env_steps or config.algo.replay_capacity)
         needs["algo.replay_capacity"] = kept * _BYTES_PER_STEP
     if (need := sum(needs.values())) > sum(memories):
-        raise Refusal(
+        raise ConfigError(
             f"The plan needs at least {need / 1e9:.1f} GB of memory, and there is "
             f"{sum(memories) / 1e9:.1f} GB. "
             f"Most of it is for {max(needs, key=needs.__getitem__)}: lower that."

@@ -6,12 +6,11 @@ from dataclasses import replace
 from rlops.config.algos import OnPolicyConfig
 from rlops.config.policies import networks
 from rlops.config.schema import Config
-from rlops.plan.capacity import is_one_machine
 from rlops.plan.combinations import check_combinations
-from rlops.plan.fitting import Placement, place
 from rlops.plan.layout import SHORT_FRAGMENT, Layout
 from rlops.plan.limits import check_counts, check_memory
-from rlops.plan.model import Capacity, Plan
+from rlops.plan.model import Capacity, Plan, is_one_machine
+from rlops.plan.placement import Placement, place
 from rlops.plan.traits import counted, has_model, iteration_steps, least_weights, shares_model
 
 # Below this, torch's threads cost more than they save.

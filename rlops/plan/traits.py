@@ -3,8 +3,7 @@
 from itertools import pairwise
 
 from rlops.config.algos import DQNConfig, SACConfig
-from rlops.config.examples import EXAMPLES, Example
-from rlops.config.schema import Config, PolicyConfig
+from rlops.config.schema import EXAMPLES, Config, Example, PolicyConfig
 
 ENV_PROCESS_STRATEGIES = ("subprocess", "remote_envs")
 

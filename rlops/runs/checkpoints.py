@@ -13,7 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from rlops.runs.folder import RunFolder, require_format, write_json
 
 FORMAT_VERSION = 1
@@ -64,14 +64,16 @@ def find(run: RunFolder, which: str | int = "last") -> Checkpoint:
         steps = ", ".join(str(each.env_steps) for each in candidates[::-1]) or "none"
         candidates = [each for each in candidates if str(each.env_steps) == str(which)]
         if not candidates:
-            raise Refusal(f"checkpoint={which}: choose last, best, or a step that {run.path} has: {steps}.")
+            raise ConfigError(
+                f"checkpoint={which}: choose last, best, or a step that {run.path} has: {steps}."
+            )
     for candidate in candidates:
         try:
             _verify(candidate.path)
             return candidate
         except Damaged as damage:
             print(f"rlops: passing over the damaged checkpoint {candidate.path}: {damage}", file=sys.stderr)
-    raise Refusal(f"{run.path} has no whole checkpoint. Name another run, or train again.")
+    raise ConfigError(f"{run.path} has no whole checkpoint. Name another run, or train again.")
 
 
 def prune(run: RunFolder, keep: int, newest: Checkpoint) -> list[Path]:

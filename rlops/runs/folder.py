@@ -1,13 +1,13 @@
-"""The layout of a run folder. A run's MLflow artifacts mirror it, so a download is one too."""
+"""The layout of a run folder, and its result. A run's MLflow artifacts mirror it, so a download is one too."""
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from rlops.common.files import write_atomically
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
+from rlops.utils import write_atomically
 
 RUNS_ROOT = Path("runs")
 
@@ -73,6 +73,36 @@ def write_json(path: Path, data: Any) -> None:
 
 def require_format(path: Path, found: object, newest: int) -> None:
     if not isinstance(found, int) or not 1 <= found <= newest:
-        raise Refusal(
+        raise ConfigError(
             f"{path} has format_version {found}, and this rlops reads up to {newest}. Upgrade rlops."
         )
+
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class Result:
+    status: Literal["finished", "failed", "stopped"] = "failed"
+    reason: str = ""
+    """The stop that was reached, or what went wrong."""
+    env_steps: int = 0
+    return_mean: float | None = None
+    agent_returns: dict[str, float] = field(default_factory=dict)
+    task_returns: dict[str, float] = field(default_factory=dict)
+    env_steps_per_s: float = 0
+    checkpoint: str | None = None
+    mlflow_run_id: str | None = None
+
+
+def write_result(folder: RunFolder, result: Result) -> None:
+    write_json(folder.result, {"format_version": FORMAT_VERSION, **asdict(result)})
+
+
+def read_result(folder: RunFolder) -> dict[str, Any]:
+    """`checkpoint` is where it is now, if the folder has moved."""
+    result = json.loads(folder.result.read_bytes())
+    require_format(folder.result, result.get("format_version"), FORMAT_VERSION)
+    if result["checkpoint"]:
+        result["checkpoint"] = str(folder.checkpoints / Path(result["checkpoint"]).name)
+    return result

@@ -19,7 +19,7 @@ _RAY_NOTICES = "ray_listen_error_messages"
 _STREAMS = ("stdout", "stderr")
 
 
-class Censor:
+class SecretMasker:
     """An env's traceback may quote a secret that it was given, with no name beside it."""
 
     def __init__(self, *configs: Config) -> None:
@@ -42,12 +42,12 @@ class Censor:
 class _Forgiving:
     """The disk under a log file may fill up, and a pipe's reader or a terminal may go away."""
 
-    def __init__(self, stream: TextIO, censor: Censor) -> None:
+    def __init__(self, stream: TextIO, masker: SecretMasker) -> None:
         self._stream = stream
-        self._censor = censor
+        self._masker = masker
 
     def write(self, text: str) -> int:
-        shown = self._censor.mask_known(text)
+        shown = self._masker.mask_known(text)
         # Standard error is left alone, since Ray's logger writes there until it is given a file.
         if self is sys.stdout and threading.current_thread().name == _RAY_NOTICES:
             if shown.strip():
@@ -65,16 +65,16 @@ class _Forgiving:
         return getattr(self._stream, name)
 
 
-def guard_output(censor: Censor) -> None:
+def guard_output(masker: SecretMasker) -> None:
     """For the rest of this process's life."""
     for name in _STREAMS:
-        setattr(sys, name, _Forgiving(getattr(sys, name), censor))
+        setattr(sys, name, _Forgiving(getattr(sys, name), masker))
 
 
 @contextmanager
-def safe_output(censor: Censor) -> Iterator[None]:
+def safe_output(masker: SecretMasker) -> Iterator[None]:
     streams = {name: getattr(sys, name) for name in _STREAMS}
-    guard_output(censor)
+    guard_output(masker)
     try:
         yield
     finally:

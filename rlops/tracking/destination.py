@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from rlops.config.secrets import MASK, redact_text
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from rlops.runs.folder import RUNS_ROOT
 from rlops.tracking import probes
 
@@ -16,9 +16,23 @@ QUIET_ENVIRONMENT = {
     "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
 }
+# MLflow's own retries would block for minutes, and it prints what rlops prints itself.
+_CLIENT_DEFAULTS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+}
 _SQLITE = "sqlite:///"
 _DATABASES = ("postgresql", "mysql", "mssql")
 _REMEDY = "Give a server (http://HOST:5000) or a database (sqlite:///PATH/mlflow.db)."
+
+
+def mlflow_environment() -> dict[str, str]:
+    """The variables that a process needs before it imports MLflow."""
+    unset = {name: value for name, value in _CLIENT_DEFAULTS.items() if name not in os.environ}
+    return unset | QUIET_ENVIRONMENT
 
 
 def resolve_uri(uri: str | None) -> str:
@@ -97,9 +111,9 @@ def scrub(text: str, uri: str) -> str:
 def check_destination(uri: str, experiment: str | None = None) -> None:
     """Refuse an address that cannot work now, or an experiment that was deleted there."""
     if experiment is not None and not 0 < len(experiment) <= 500:
-        raise Refusal(f"tracking.experiment={experiment[:40]}: give a name of 1 to 500 characters.")
+        raise ConfigError(f"tracking.experiment={experiment[:40]}: give a name of 1 to 500 characters.")
     if problem := _problem(uri, experiment):
-        raise Refusal(f"tracking.uri={without_credentials(uri)}: {scrub(problem, uri)}")
+        raise ConfigError(f"tracking.uri={without_credentials(uri)}: {scrub(problem, uri)}")
 
 
 def _problem(uri: str, experiment: str | None) -> str | None:

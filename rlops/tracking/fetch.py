@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 from filelock import FileLock
 
-from rlops.config.paths import RUN_ID
-from rlops.errors import Failure, Refusal
+from rlops.config.targets import RUN_ID
+from rlops.errors import ConfigError, Failure
 from rlops.runs.folder import RunFolder, cache_folder
 from rlops.tracking import names
 from rlops.tracking.destination import (
@@ -38,7 +38,7 @@ def open_run(run: str, uri: str | None, checkpoints: bool = True) -> RunFolder:
         return folder
     if not RUN_ID.fullmatch(run):
         found = f"has no {folder.config.name}" if os.path.isdir(folder.path) else "is not a folder"
-        raise Refusal(f"{run} {found}. Name a run folder, or give an MLflow run id (32 hex digits).")
+        raise ConfigError(f"{run} {found}. Name a run folder, or give an MLflow run id (32 hex digits).")
     with _store_with(run, uri) as (store, record):
         if local := _local_folder(record):
             return local
@@ -47,7 +47,7 @@ def open_run(run: str, uri: str | None, checkpoints: bool = True) -> RunFolder:
         with FileLock(cache / f"{run}.lock"):
             folder = _download(store, record, cache / run, checkpoints)
     if not folder.config.is_file():
-        raise Refusal(f"The MLflow run {run} has no {folder.config.name}. Name a training run of rlops.")
+        raise ConfigError(f"The MLflow run {run} has no {folder.config.name}. Name a training run of rlops.")
     return folder
 
 
@@ -55,7 +55,7 @@ def download_run(run_id: str, uri: str | None, into: Path) -> RunFolder:
     """Make `into` a run folder from which a job continues the same MLflow run."""
     folder = RunFolder(into.absolute())
     if folder.config.exists() and run_id_of(folder) != run_id:
-        raise Refusal(f"{into} already holds another run. Choose another folder.")
+        raise ConfigError(f"{into} already holds another run. Choose another folder.")
     with _store_with(run_id, uri) as (store, record):
         # The folder that the run last wrote to may be ahead of its artifacts.
         if (local := _local_folder(record)) and local.path.resolve() == into.resolve():
@@ -107,7 +107,7 @@ def connected(uri: str) -> Iterator["Store"]:
 
     try:
         yield Store(uri)
-    except (Refusal, Failure):
+    except (ConfigError, Failure):
         raise
     except Exception as error:
         raise Failure(f"MLflow at {without_credentials(uri)}: {scrub(str(error), uri)}") from None
@@ -116,7 +116,7 @@ def connected(uri: str) -> Iterator["Store"]:
 @contextmanager
 def _store_with(run_id: str, uri: str | None) -> Iterator[tuple["Store", "Run"]]:
     uri = resolve_uri(uri)
-    absent = Refusal(
+    absent = ConfigError(
         f"The MLflow store {without_credentials(uri)} has no run {run_id}, or it was deleted. "
         "Check the id, or name its store with tracking.uri or MLFLOW_TRACKING_URI."
     )
@@ -161,7 +161,7 @@ def _mark_folder_if_killed(folder: RunFolder, uri: str | None) -> None:
         given = resolve_uri(uri or with_known_credentials(own))
         address = given if without_credentials(given) == own else own
         # A folder is usable whether or not its store answers.
-        with suppress(Refusal, Failure), connected(address) as store:
+        with suppress(ConfigError, Failure), connected(address) as store:
             from rlops.tracking.killed import send_rest
 
             send_rest(folder, store)

@@ -9,7 +9,7 @@ from importlib import metadata
 from itertools import islice
 from pathlib import Path
 
-from rlops.common.files import write_atomically
+from rlops.utils import write_atomically
 
 _PACKAGES = ("rlops", "ray", "torch", "gymnasium", "mlflow")
 _HEADER = re.compile(r"^(Name|Version): *(\S+)", re.MULTILINE)

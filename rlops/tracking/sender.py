@@ -15,11 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rlops.common.importing import quick_imports
 from rlops.runs.folder import RunFolder
 from rlops.tracking.destination import is_missing, scrub
 from rlops.tracking.spool import Spool
 from rlops.tracking.system import Sample, SystemMonitor
+from rlops.utils import quick_imports
 
 if TYPE_CHECKING:
     from rlops.tracking.client import Store

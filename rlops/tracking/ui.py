@@ -8,7 +8,7 @@ import tempfile
 import time
 from contextlib import suppress
 
-from rlops.errors import Failure, Refusal
+from rlops.errors import ConfigError, Failure
 from rlops.tracking.destination import (
     artifact_root,
     check_destination,
@@ -51,7 +51,7 @@ def _require_free(port: int) -> None:
     try:
         socket.create_server((HOST, port)).close()
     except OSError as error:
-        raise Refusal(
+        raise ConfigError(
             f"port={port} cannot be used ({os.strerror(error.errno or 0)}). If the UI is already running, "
             f"open http://{HOST}:{port}; else choose another, such as port={port % 65535 + 1}."
         ) from None

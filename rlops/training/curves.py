@@ -4,10 +4,10 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 
-from rlops.common.files import write_atomically
-from rlops.rllib.engine import Iteration
+from rlops.algorithms.engine import Iteration
 from rlops.runs.folder import RunFolder
 from rlops.tracking.tracker import Tracker
+from rlops.utils import write_atomically
 
 FORMAT_VERSION = 1
 

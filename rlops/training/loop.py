@@ -4,17 +4,17 @@ import sys
 import time
 from pathlib import Path
 
+from rlops.algorithms.engine import LearnerBroken
+from rlops.cli.progress import Display
 from rlops.config.schema import Config
-from rlops.errors import Failure, Refusal
+from rlops.errors import ConfigError, Failure
+from rlops.models.policy_set import write_policy_set
 from rlops.plan.model import Plan
-from rlops.rllib.engine import LearnerBroken
-from rlops.rllib.lineup import write_lineup
 from rlops.runs import checkpoints
 from rlops.runs.checkpoints import Checkpoint
 from rlops.runs.folder import RunFolder
 from rlops.tracking.tracker import Tracker
 from rlops.training.curves import Curves, Stopwatch
-from rlops.training.display import Display
 from rlops.training.progress import Progress
 from rlops.training.session import Session
 from rlops.training.signals import Stopped, StopRequest
@@ -37,7 +37,7 @@ class Loop:
         self._engine = session.engine
         self._folder = folder
         self._tracker = tracker
-        self.progress = Progress(config, self._engine.lineup)
+        self.progress = Progress(config, self._engine.policy_set)
         if resumed:
             self.progress.read(resumed.path)
         self.checkpoint = resumed
@@ -59,7 +59,7 @@ class Loop:
         except LearnerBroken:
             self._write_point({})
             raise
-        except (Stopped, Failure, Refusal):
+        except (Stopped, Failure, ConfigError):
             self._write_point({})
             self._try_to_save(None)
             raise
@@ -89,7 +89,7 @@ class Loop:
             every = config.evaluation.every_steps
             scores: dict[str, float] = {}
             if self._evaluator and every and (reached or progress.env_steps // every > before // every):
-                scores = self._evaluator.score(self._engine.lineup, stop.check)
+                scores = self._evaluator.score(self._engine.policy_set, stop.check)
                 started = time.perf_counter()
             every_s = config.checkpoint.every_s
             save = bool(reached or scores or (every_s and time.monotonic() - self._saved_at >= every_s))
@@ -108,7 +108,8 @@ class Loop:
         if self._curves.pending.env_steps:
             progress = self.progress
             metrics |= (
-                progress.returns.metrics(self._engine.lineup.multi_agent) | self._session.services.metrics()
+                progress.returns.metrics(self._engine.policy_set.multi_agent)
+                | self._session.services.metrics()
             )
             self._curves.write_point(progress.env_steps, metrics | {"training_seconds": progress.seconds})
 
@@ -140,6 +141,6 @@ class Loop:
         return True
 
     def _write_checkpoint(self, folder: Path) -> None:
-        write_lineup(self._engine.lineup, folder)
+        write_policy_set(self._engine.policy_set, folder)
         self._engine.write_state(folder)
         self.progress.write(folder)

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from statistics import fmean
 
+from rlops.algorithms.engine import Iteration
 from rlops.config.schema import Config
-from rlops.rllib.engine import Iteration
-from rlops.rllib.lineup import Lineup
+from rlops.models.policy_set import PolicySet
 from rlops.runs.folder import require_format, write_json
+from rlops.sampling.tasks import TaskSchedule
 from rlops.training.returns import RecentReturns
-from rlops.training.schedule import TaskSchedule
 
 FORMAT_VERSION = 1
 _FILE = "progress.json"
@@ -18,13 +18,13 @@ _FEWEST_EPISODES = 20
 
 
 class Progress:
-    def __init__(self, config: Config, lineup: Lineup) -> None:
+    def __init__(self, config: Config, policy_set: PolicySet) -> None:
         self._config = config
         self.env_steps = 0
         self.iterations = 0
         self.seconds = 0.0
         """Of training, over all launches, without start-up."""
-        self.returns = RecentReturns(lineup.assignment, lineup.tasks)
+        self.returns = RecentReturns(policy_set.assignment, policy_set.tasks)
         self.schedule = TaskSchedule(config.tasks)
 
     def add(self, iteration: Iteration, seconds: float) -> None:

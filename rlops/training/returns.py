@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlops.rollout.episodes import Episodes
+from rlops.sampling.episodes import Episodes
 
 WINDOW = 100
 

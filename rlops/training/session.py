@@ -7,20 +7,19 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlops.actors.strategies import Services, open_services
+from rlops.algorithms.algorithm import ArrayAlgorithm
+from rlops.algorithms.engine import Engine
+from rlops.algorithms.stock import StockEngine
 from rlops.config.schema import Config
-from rlops.envs.build import Share, build_env
-from rlops.errors import Refusal
+from rlops.envs.build import EnvShard, build_env
+from rlops.errors import ConfigError
+from rlops.models.assignment import new_policy_set, require_fit
+from rlops.models.policy_set import PolicySet, read_policy_set
 from rlops.plan.model import Plan
-from rlops.rllib.algorithm import ArrayAlgorithm
-from rlops.rllib.casting import new_lineup, require_fit
-from rlops.rllib.engine import Engine
-from rlops.rllib.lineup import Lineup, read_lineup
-from rlops.rllib.remote_runners import RemoteRunners
-from rlops.rllib.runners import LocalRunner, Runners
-from rlops.rllib.stock import StockEngine
 from rlops.runs import checkpoints
 from rlops.runs.checkpoints import Checkpoint
+from rlops.runtime.services import Services, open_services
+from rlops.runtime.worker_group import LocalWorkers, RemoteWorkers, WorkerGroup
 from rlops.tracking.fetch import open_run
 from rlops.training.signals import StopRequest
 
@@ -43,42 +42,42 @@ def open_session(
         engine: Engine
         if config.sampler == "rllib":
             services = Services()
-            probe = build_env(config, Share(1, config.seed))
+            probe = build_env(config, EnvShard(1, config.seed))
             probe.close()
-            lineup = _lineup(config, probe.agents, probe.multi_agent, checkpoint)
-            engine = StockEngine(config, plan, launch, lineup, logs)
+            policy_set = _policy_set(config, probe.agents, probe.multi_agent, checkpoint)
+            engine = StockEngine(config, plan, launch, policy_set, logs)
         else:
             services = stack.enter_context(open_services(config, plan, stop.check))
-            runners: Runners
+            runners: WorkerGroup
             if plan.remote_workers:
-                runners = RemoteRunners(config, plan, launch, services, stop.check)
+                runners = RemoteWorkers(config, plan, launch, services, stop.check)
             else:
-                runners = LocalRunner(config, plan, launch, services, stop.check, stop.abandon)
+                runners = LocalWorkers(config, plan, launch, services, stop.check, stop.abandon)
             stack.callback(runners.close)
-            lineup = _lineup(config, *runners.describe(), checkpoint)
-            runners.equip(lineup)
+            policy_set = _policy_set(config, *runners.describe(), checkpoint)
+            runners.equip(policy_set)
             group = services.reservation.group if services.reservation else None
-            engine = ArrayAlgorithm(config, plan, runners, lineup, logs, group)
+            engine = ArrayAlgorithm(config, plan, runners, policy_set, logs, group)
         stack.callback(engine.stop)
         if checkpoint:
             engine.read_state(checkpoint.path, checkpoint.env_steps)
         yield Session(engine, services)
 
 
-def _lineup(config: Config, agents: list, multi_agent: bool, checkpoint: Checkpoint | None) -> Lineup:
+def _policy_set(config: Config, agents: list, multi_agent: bool, checkpoint: Checkpoint | None) -> PolicySet:
     if checkpoint is None:
 
-        def lineup_of(run: str) -> Lineup:
-            return read_lineup(checkpoints.find(open_run(run, config.tracking.uri)).path)
+        def policy_set_of(run: str) -> PolicySet:
+            return read_policy_set(checkpoints.find(open_run(run, config.tracking.uri)).path)
 
-        return new_lineup(config, agents, multi_agent, lineup_of)
-    lineup = read_lineup(checkpoint.path, config)
-    require_fit(lineup, agents)
-    if [agent.name for agent in agents] != list(lineup.assignment):
-        raise Refusal(
-            f"Cannot resume: the env must have the run's agents, in order: {', '.join(lineup.assignment)}."
+        return new_policy_set(config, agents, multi_agent, policy_set_of)
+    policy_set = read_policy_set(checkpoint.path, config)
+    require_fit(policy_set, agents)
+    if [agent.name for agent in agents] != list(policy_set.assignment):
+        raise ConfigError(
+            f"Cannot resume: the env must have the run's agents, in order: {', '.join(policy_set.assignment)}."
         )
-    return lineup
+    return policy_set
 
 
 def _divert_noise(path: Path) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from rlops.config.schema import Config
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from rlops.runs.folder import RUNS_ROOT, RunFolder
 from rlops.tracking.fetch import download_run, local_folder_of
 
@@ -35,17 +35,19 @@ def claim_folder(config: Config) -> Iterator[RunFolder]:
         found = set(folder.path.iterdir())
         lock.acquire(timeout=0)
     except Timeout:
-        raise Refusal(
+        raise ConfigError(
             f"Another process is writing to {folder.path}. Let it end, or choose another run.dir."
         ) from None
     except OSError as error:
-        raise Refusal(f"run.dir={folder.path} cannot be written: {error.strerror}. Choose another.") from None
+        raise ConfigError(
+            f"run.dir={folder.path} cannot be written: {error.strerror}. Choose another."
+        ) from None
     try:
         if not (source and source.resolve() == folder.path.resolve()):
             _fill(folder, config, source)
         folder.logs.mkdir(exist_ok=True)
         yield folder
-    except Refusal:
+    except ConfigError:
         _clear(folder, found, made, copied=config.resume is not None and folder.config not in found)
         raise
     finally:
@@ -79,7 +81,7 @@ def _source(config: Config) -> Path | None:
 def _fill(folder: RunFolder, config: Config, source: Path | None) -> None:
     taken = (folder.config, folder.result, folder.metrics, folder.plan, folder.checkpoints, folder.spool)
     if found := next((path for path in taken if path.exists()), None):
-        raise Refusal(
+        raise ConfigError(
             f"run.dir={folder.path} already holds {found.name}. Choose another folder, or continue that run "
             f"with resume={folder.path}."
         )
@@ -90,9 +92,9 @@ def _fill(folder: RunFolder, config: Config, source: Path | None) -> None:
                     source, folder.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(folder.lock.name)
                 )
         except Timeout:
-            raise Refusal(f"resume={config.resume} is still running. Stop it first.") from None
+            raise ConfigError(f"resume={config.resume} is still running. Stop it first.") from None
         except OSError as error:
-            raise Refusal(f"resume={config.resume} cannot be copied to {folder.path}: {error}") from None
+            raise ConfigError(f"resume={config.resume} cannot be copied to {folder.path}: {error}") from None
     elif config.resume:
         download_run(config.resume, config.tracking.uri, folder.path)
 

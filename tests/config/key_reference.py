@@ -3,9 +3,8 @@
 import re
 from pathlib import Path
 
-from rlops.config.builtin import CONF_DIR
 from rlops.config.composition import GROUPS
-from rlops.config.yaml_files import read_yaml
+from rlops.config.yaml_files import CONF_DIR, read_yaml
 
 PAGE = Path(__file__).parents[2] / "docs" / "config.md"
 HEADING = "## Key reference\n"

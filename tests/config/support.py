@@ -3,7 +3,7 @@ import shlex
 import pytest
 
 from rlops.config.loading import load_config
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 
 
 def load(line=""):
@@ -11,6 +11,6 @@ def load(line=""):
 
 
 def refusal(function, *args, **kwargs):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(ConfigError) as caught:
         function(*args, **kwargs)
     return str(caught.value)

@@ -2,7 +2,7 @@ from dataclasses import field
 
 import pytest
 
-from rlops.config.arguments import parse_arguments
+from rlops.config.loading import parse_arguments
 from rlops.config.types import Count, section
 from tests.config.support import refusal
 

@@ -1,8 +1,8 @@
 import pytest
 
-from rlops.config.builtin import CONF_DIR
 from rlops.config.composition import GROUPS
 from rlops.config.loading import load_config
+from rlops.config.yaml_files import CONF_DIR
 from tests.config import key_reference
 from tests.config.support import load, refusal
 

@@ -8,12 +8,12 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.config.hints import all_keys
 from rlops.config.loading import load_config
+from rlops.config.overrides import parse_value
 from rlops.config.schema import Config
 from rlops.config.stored import from_dict, to_dict
-from rlops.config.values import parse_value
-from rlops.errors import Refusal
+from rlops.config.validation import all_keys
+from rlops.errors import ConfigError
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 awkward = st.text("ab1 ,:'\"\\[]{}()=é$~-.e", max_size=12)
@@ -76,6 +76,6 @@ def test_json_reads_back(value):
 )
 def test_any_override_gives_a_sound_config_or_a_refusal(key, prefix, text):
     config = None
-    with suppress(Refusal):
+    with suppress(ConfigError):
         config = load_config([f"{prefix}{key}={text}"])
     assert config is None or from_dict(to_dict(config)) == config

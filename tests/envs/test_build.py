@@ -4,12 +4,11 @@ import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 
 from rlops.config.loading import load_config
-from rlops.envs.build import Share, build_env
-from rlops.envs.model import build_model
-from rlops.errors import Failure, Refusal
-from rlops.rollout.dealing import TaskOrder
+from rlops.envs.build import EnvShard, build_env, build_model
+from rlops.errors import ConfigError, Failure
+from rlops.sampling.tasks import TaskRequest
 from tests.envs.zoo import BatchedWalk, Walk, box
-from tests.rollout.rigs import SEED, env_of, sampler_of, zoo
+from tests.sampling.rigs import SEED, env_of, sampler_of, zoo
 
 
 def here(name):
@@ -85,12 +84,12 @@ def test_a_network_made_at_random_is_the_same_in_every_worker():
     ],
 )
 def test_refusals(args, message):
-    with pytest.raises(Refusal, match=message):
+    with pytest.raises(ConfigError, match=message):
         env_of(*args)
 
 
 def test_an_env_that_breaks_its_contract_is_named():
-    with pytest.raises(Refusal, match="old gym API"):
+    with pytest.raises(ConfigError, match="old gym API"):
         sampler_of(env_of(here("Old"))).sample(1)
     with pytest.raises(Failure, match=r"observation of shape \(5,\), which does not fit Box"):
         sampler_of(env_of(here("Misshapen"))).sample(1)
@@ -113,7 +112,7 @@ def test_a_task_can_be_another_env():
     )
     env.restart(np.arange(3), np.array([0, 1, 0]))
     assert [env.user_env(slot).spec.id for slot in range(3)] == ["CartPole-v1", "CartPole-v0", "CartPole-v1"]
-    assert len(sampler_of(env).sample(60, TaskOrder((0, 1))).episodes.tasks) > 4
+    assert len(sampler_of(env).sample(60, TaskRequest((0, 1))).episodes.tasks) > 4
 
 
 @pytest.mark.parametrize("args", [["env.id=CartPole-v1"], [zoo("Walk")], ["env=batched", zoo("BatchedWalk")]])
@@ -125,7 +124,7 @@ def test_the_world_model_predicts_the_real_cartpole_in_one_pass_per_step():
     config = load_config(["env=batched"])
     model, passes = build_model(config, "cpu"), []
     model.register_forward_hook(lambda *call: passes.append(len(call[2])))
-    transitions = sampler_of(build_env(config, Share(16, 0), model)).sample(10).transitions["agent"]
+    transitions = sampler_of(build_env(config, EnvShard(16, 0), model)).sample(10).transitions["agent"]
     assert passes == [16] * 10
     real = CartPoleEnv()
     predicted = transitions.following("obs", torch.arange(160))

@@ -8,11 +8,9 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.envs.actions import ActionCodec
-from rlops.envs.observations import ObservationCodec
 from rlops.envs.seeding import SlotStreams
-from rlops.envs.spaces import space_from_json, space_to_json
-from rlops.errors import Refusal
+from rlops.envs.spaces import ActionCodec, ObservationCodec, space_from_json, space_to_json
+from rlops.errors import ConfigError
 
 LEAVES = st.sampled_from(
     [
@@ -73,7 +71,7 @@ def test_discrete_actions_begin_at_the_spaces_start():
 
 @pytest.mark.parametrize("codec", [ObservationCodec, ActionCodec])
 def test_other_spaces_are_refused(codec):
-    with pytest.raises(Refusal, match="Text"):
+    with pytest.raises(ConfigError, match="Text"):
         codec(spaces.Text(3))
 
 

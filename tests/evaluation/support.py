@@ -6,12 +6,11 @@ import json
 import numpy as np
 
 from rlops.config.stored import save_config
-from rlops.envs.build import Share, build_env
-from rlops.envs.model import build_model
+from rlops.envs.build import EnvShard, build_env, build_model
 from rlops.evaluation.dealing import deal
 from rlops.evaluation.player import Player, Setup
-from rlops.rllib.casting import new_lineup
-from rlops.rllib.lineup import write_lineup
+from rlops.models.assignment import new_policy_set
+from rlops.models.policy_set import write_policy_set
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
 from tests.config.support import load
@@ -25,8 +24,8 @@ TWO_PRIZES = (
 def cast(line, slots=1):
     """A config, and policies with weights large enough for their actions to follow what they see."""
     config = load(line)
-    env = build_env(config, Share(slots, config.seed), build_model(config, "cpu"))
-    lineup = new_lineup(config, env.agents, env.multi_agent, None)
+    env = build_env(config, EnvShard(slots, config.seed), build_model(config, "cpu"))
+    policy_set = new_policy_set(config, env.agents, env.multi_agent, None)
     random = np.random.default_rng(config.seed)
 
     def drawn(weights):
@@ -39,23 +38,23 @@ def cast(line, slots=1):
             for key, each in weights.items()
         }
 
-    return config, lineup.with_changes(
-        "weights", {name: drawn(each.weights) for name, each in lineup.policies.items()}
+    return config, policy_set.with_changes(
+        "weights", {name: drawn(each.weights) for name, each in policy_set.policies.items()}
     )
 
 
-def save_run(path, config, lineup, step=100, score=None):
+def save_run(path, config, policy_set, step=100, score=None):
     folder = RunFolder(path)
     path.mkdir(exist_ok=True)
     save_config(config, folder.config)
-    checkpoints.save(folder, step, score, lambda into: write_lineup(lineup, into))
+    checkpoints.save(folder, step, score, lambda into: write_policy_set(policy_set, into))
     return path
 
 
-def play(config, lineup, episodes, **settings):
+def play(config, policy_set, episodes, **settings):
     """The episodes, and the env's layout."""
     player = Player(Setup(config, episodes, **settings), build_model(config, "cpu"))
-    player.equip(lineup)
+    player.equip(policy_set)
     layout = player.layout
     blocks = deal(episodes, 0, layout.slots, range(len(config.tasks.pool)), layout.tasks_per_slot)
     return [episode for block in blocks for episode in player.play(block, lambda _: None)], layout

@@ -1,15 +1,17 @@
 import pytest
 
 import rlops
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from tests.evaluation.envs import Script, Turns
 from tests.evaluation.support import ENVS, cast, play, save_run
 
 
 def test_agents_who_share_a_policy_have_their_own_memory(calls, tmp_path):
-    config, lineup = cast(f"env=multi_agent env.target={ENVS}:Turns policy=lstm +policies.both.agents=[*]")
-    play(config, lineup, 1, hook=f"{ENVS}:note", scratch=tmp_path)
-    policy, env, moves = rlops.load_policy(save_run(tmp_path / "run", config, lineup)), Turns(), []
+    config, policy_set = cast(
+        f"env=multi_agent env.target={ENVS}:Turns policy=lstm +policies.both.agents=[*]"
+    )
+    play(config, policy_set, 1, hook=f"{ENVS}:note", scratch=tmp_path)
+    policy, env, moves = rlops.load_policy(save_run(tmp_path / "run", config, policy_set)), Turns(), []
     env.reset()
     for _ in range(5):
         moves.append(policy({env.agent_selection: env.observe(env.agent_selection)}))
@@ -34,11 +36,11 @@ def test_checkpoints_are_chosen_and_sampling_is_seeded(tmp_path):
         == actions(stochastic=True, seed=0)
         != actions(stochastic=True, seed=1)
     )
-    with pytest.raises(Refusal, match="100, 200"):
+    with pytest.raises(ConfigError, match="100, 200"):
         actions(150)
 
 
 def test_a_run_whose_connector_changed_its_observations_is_refused(tmp_path):
     save_run(tmp_path, *cast("sampler=rllib +algo.rllib.env_to_module_connector=my_pkg:stack"))
-    with pytest.raises(Refusal, match="env_to_module_connector"):
+    with pytest.raises(ConfigError, match="env_to_module_connector"):
         rlops.load_policy(tmp_path)

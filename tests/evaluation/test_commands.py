@@ -11,8 +11,8 @@ import pytest
 
 import rlops
 from rlops import evaluate
-from rlops.cluster import ray_jobs
-from rlops.cluster.mlflow_route import Route
+from rlops.backends import ray_jobs
+from rlops.backends.mlflow_route import Route
 from rlops.evaluation.grouping import group_runs
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder

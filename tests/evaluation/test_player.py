@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from rlops.errors import Failure, Refusal
+from rlops.errors import ConfigError, Failure
 from rlops.evaluation.summary import notes_on, summarise
 from tests.config.support import load
 from tests.evaluation.envs import LONG, SHORT, Mix
@@ -56,7 +56,7 @@ def test_a_hooks_exception_names_the_episode_the_step_and_the_line(tmp_path):
     ) as caught:
         play(*cast(MIX), 4, hook=f"{ENVS}:break_late", scratch=tmp_path)
     assert "hooks.py" not in str(caught.value)
-    with pytest.raises(Refusal, match="two arguments"):
+    with pytest.raises(ConfigError, match="two arguments"):
         play(*cast(MIX), 4, hook=f"{ENVS}:one_argument", scratch=tmp_path)
 
 
@@ -111,33 +111,33 @@ def test_a_batched_env_is_found_out_and_given_wide_blocks():
 
 
 def test_stochastic_actions_differ_from_greedy_ones_and_repeat():
-    config, lineup = cast(f"env.target={ENVS}:Noisy")
-    greedy, sampled, again = (play(config, lineup, 4, stochastic=each)[0] for each in (False, True, True))
+    config, policy_set = cast(f"env.target={ENVS}:Noisy")
+    greedy, sampled, again = (play(config, policy_set, 4, stochastic=each)[0] for each in (False, True, True))
     assert sampled == again and all(
         one.total != other.total for one, other in zip(greedy, sampled, strict=True)
     )
 
 
 def test_other_spaces_are_refused_showing_both():
-    _, lineup = cast(MIX)
-    with pytest.raises(Refusal, match=r"(?s)policy: .*Discrete\(2\).*env: .*Discrete\(3\)"):
-        play(load("env.id=MountainCar-v0"), lineup, 1)
+    _, policy_set = cast(MIX)
+    with pytest.raises(ConfigError, match=r"(?s)policy: .*Discrete\(2\).*env: .*Discrete\(3\)"):
+        play(load("env.id=MountainCar-v0"), policy_set, 1)
 
 
 def test_a_policy_that_observes_tasks_refuses_them_in_another_order():
-    config, lineup = cast("env=task_switching tasks.observe=true")
+    config, policy_set = cast("env=task_switching tasks.observe=true")
     turned = replace(config.tasks, pool=dict(reversed(config.tasks.pool.items())))
-    with pytest.raises(Refusal, match="observes the tasks"):
-        play(replace(config, tasks=turned), lineup, 2)
+    with pytest.raises(ConfigError, match="observes the tasks"):
+        play(replace(config, tasks=turned), policy_set, 2)
 
 
 def test_a_video_holds_the_episode_and_changes_no_result(tmp_path):
-    config, lineup = cast("env.id=CartPole-v1")
-    episodes, _ = play(config, lineup, 3, videos=2, scratch=tmp_path)
-    assert episodes == play(config, lineup, 3)[0]
+    config, policy_set = cast("env.id=CartPole-v1")
+    episodes, _ = play(config, policy_set, 3, videos=2, scratch=tmp_path)
+    assert episodes == play(config, policy_set, 3)[0]
     assert sorted(path.name for path in tmp_path.iterdir()) == ["episode-0.gif", "episode-1.gif"]
     with Image.open(tmp_path / "episode-1.gif") as film:
         # A GIF merges frames that are alike.
         assert 3 < film.n_frames <= episodes[1].length + 1 and np.array(film.convert("RGB")).std() > 10
-    with pytest.raises(Refusal, match="gave no image"):
+    with pytest.raises(ConfigError, match="gave no image"):
         play(*cast(MIX), 1, videos=1, scratch=tmp_path)

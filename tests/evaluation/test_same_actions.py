@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import rlops
-from rlops.envs.build import Share, build_env
+from rlops.envs.build import EnvShard, build_env
 from rlops.evaluation.exporting import write_policies
-from rlops.rllib.network import make_policy
-from rlops.rollout.dealing import TaskOrder
-from rlops.rollout.normalization import Moments
-from rlops.rollout.sampler import Sampler
+from rlops.models.network import make_policy
+from rlops.sampling.policy import Moments
+from rlops.sampling.sampler import Sampler
+from rlops.sampling.tasks import TaskRequest
 from tests.evaluation.envs import Script
 from tests.evaluation.support import ENVS, cast, play, save_run
 
@@ -25,7 +25,7 @@ CASES = {
     "recurrent": ("plain", "policy=lstm env.normalize_obs=true"),
     "own_module": (
         "plain",
-        "policy.target=tests.rllib.test_policies:Linear +policy.kwargs.width=4 env.normalize_obs=true",
+        "policy.target=tests.algorithms.test_policies:Linear +policy.kwargs.width=4 env.normalize_obs=true",
     ),
     "dqn": ("mask_in_observation", "algo=dqn"),
     "sac": ("continuous", "algo=sac"),
@@ -80,24 +80,26 @@ def script_inputs(kind):
 def exported(tmp_path_factory):
     root, made = tmp_path_factory.mktemp("exports"), {}
     for case, (kind, line) in CASES.items():
-        config, lineup = cast(f"env.target={ENVS}:Script +env.kwargs.kind={kind} {line}")
+        config, policy_set = cast(f"env.target={ENVS}:Script +env.kwargs.kind={kind} {line}")
         if config.env.normalize_obs:
-            lineup = lineup.with_changes("moments", {"agent": Moments(9, np.full(3, 50.0), np.full(3, 30.0))})
-        lineup = lineup.with_changes("masked", {"agent": kind.startswith("mask")})
-        folder = save_run(root / case, config, lineup)
-        write_policies(lineup, folder, ["onnx", "rllib"])
+            policy_set = policy_set.with_changes(
+                "moments", {"agent": Moments(9, np.full(3, 50.0), np.full(3, 30.0))}
+            )
+        policy_set = policy_set.with_changes("masked", {"agent": kind.startswith("mask")})
+        folder = save_run(root / case, config, policy_set)
+        write_policies(policy_set, folder, ["onnx", "rllib"])
         np.savez(folder / "script.npz", **script_inputs(kind))
-        made[case] = config, lineup, folder
+        made[case] = config, policy_set, folder
     subprocess.run([sys.executable, "-c", ONNX_LOOP, *root.iterdir()], check=True)
     return made
 
 
-def sampler_actions(config, lineup):
-    policy = make_policy(lineup.policies["agent"])
+def sampler_actions(config, policy_set):
+    policy = make_policy(policy_set.policies["agent"])
     policy.distribution.sample = lambda inputs, _: policy.distribution.greedy(inputs)
-    env = build_env(config, Share(1, 0))
-    order = TaskOrder((0, 1)) if config.tasks.pool else None
-    Sampler(env, {"agent": policy}, lineup.assignment, 0).sample(2 * Script.LENGTH, order)
+    env = build_env(config, EnvShard(1, 0))
+    order = TaskRequest((0, 1)) if config.tasks.pool else None
+    Sampler(env, {"agent": policy}, policy_set.assignment, 0).sample(2 * Script.LENGTH, order)
     return np.array(env.user_env(0).actions)
 
 
@@ -113,10 +115,10 @@ def loaded_actions(folder, config):
 
 @pytest.mark.parametrize("case", CASES)
 def test_all_four_agree(case, exported, calls, tmp_path):
-    config, lineup, folder = exported[case]
-    expected = sampler_actions(config, lineup)
+    config, policy_set, folder = exported[case]
+    expected = sampler_actions(config, policy_set)
     assert len(np.unique(expected, axis=0)) > 1
-    play(config, lineup, 2, hook=f"{ENVS}:note", scratch=tmp_path)
+    play(config, policy_set, 2, hook=f"{ENVS}:note", scratch=tmp_path)
     from_onnx = np.load(folder / "actions.npy")
     for found in (np.array([step.action for _, _, step in calls]), loaded_actions(folder, config), from_onnx):
         np.testing.assert_allclose(found, expected, atol=1e-4)
@@ -124,9 +126,9 @@ def test_all_four_agree(case, exported, calls, tmp_path):
 
 
 def test_the_cases_depend_on_what_they_are_named_for(exported):
-    config, lineup, folder = exported["normalised"]
-    raw = lineup.with_changes("moments", {"agent": None})
-    assert (sampler_actions(config, raw) != sampler_actions(config, lineup)).any()
+    config, policy_set, folder = exported["normalised"]
+    raw = policy_set.with_changes("moments", {"agent": None})
+    assert (sampler_actions(config, raw) != sampler_actions(config, policy_set)).any()
 
     config, _, folder = exported["recurrent"]
     policy, env = rlops.load_policy(folder), Script()

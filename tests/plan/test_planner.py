@@ -1,8 +1,7 @@
 import pytest
 
-from rlops.plan.capacity import described_capacity
 from rlops.plan.describe import describe_plan
-from rlops.plan.model import Capacity, Node
+from rlops.plan.model import Capacity, Node, described_capacity
 from rlops.plan.planner import make_plan
 from tests.config.support import load, refusal
 

@@ -3,11 +3,10 @@ from itertools import product
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.errors import Refusal
-from rlops.plan.capacity import described_capacity
-from rlops.plan.model import Capacity, Node
-from rlops.plan.packing import Demand, fits
+from rlops.errors import ConfigError
+from rlops.plan.model import Capacity, Node, described_capacity
 from rlops.plan.planner import make_plan
+from rlops.plan.processes import Demand, fits
 from tests.config.support import load
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -53,7 +52,7 @@ jobs = st.tuples(
 def test_a_plan_stays_within_the_cluster_and_so_does_a_remedy(line):
     try:
         plan = described(line)
-    except Refusal as error:
+    except ConfigError as error:
         _, offered, remedy = str(error).partition("This fits: ")
         assert offered or "add up to" in str(error)
         if not offered:

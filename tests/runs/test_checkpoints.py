@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.common.files import write_atomically
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
+from rlops.utils import write_atomically
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_a_damaged_one_is_passed_over_aloud(run, capsys, name, content, words):
     path.unlink() if content is None else path.write_text(content)
     assert checkpoints.find(run) == checkpoints.find(run, "best") == earlier
     assert words in capsys.readouterr().err
-    with pytest.raises(Refusal, match="no whole checkpoint"):
+    with pytest.raises(ConfigError, match="no whole checkpoint"):
         checkpoints.find(run, 2)
 
 
@@ -120,7 +120,7 @@ def test_what_a_kill_left_is_ignored_and_then_cleared(run):
 def test_a_step_is_found_by_number_and_a_wrong_one_lists_the_others(run):
     first, _ = save(run, 10), save(run, 20)
     assert checkpoints.find(run, 10) == first
-    with pytest.raises(Refusal, match="has: 10, 20"):
+    with pytest.raises(ConfigError, match="has: 10, 20"):
         checkpoints.find(run, 15)
 
 
@@ -128,7 +128,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(run):
     save(run, 1)
     manifest = save(run, 2).path / checkpoints.MANIFEST
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
-    with pytest.raises(Refusal, match="Upgrade rlops"):
+    with pytest.raises(ConfigError, match="Upgrade rlops"):
         checkpoints.find(run)
 
 

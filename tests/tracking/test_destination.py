@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from rlops.tracking import probes
 from rlops.tracking.destination import (
     check_destination,
@@ -45,9 +45,9 @@ def test_odd_characters_in_a_path_name_the_same_file_to_mlflow(tmp_path):
     assert sqlite_path(uri).parent.name == "é 100%20?"
     client_for(uri).delete_experiment(client_for(uri).create_experiment("old"))
     check_destination(uri, "new")
-    with pytest.raises(Refusal, match="1 to 500 characters"):
+    with pytest.raises(ConfigError, match="1 to 500 characters"):
         check_destination(uri, "")
-    with pytest.raises(Refusal, match="experiment=old was deleted"):
+    with pytest.raises(ConfigError, match="experiment=old was deleted"):
         check_destination(uri, "old")
 
 
@@ -83,7 +83,7 @@ def test_a_stored_address_has_no_credentials(uri, stored):
 def test_an_address_that_cannot_work_is_refused(tmp_path, uri, message):
     (tmp_path / "folder").mkdir()
     (tmp_path / "notes.txt").write_text("not a database, " * 100)
-    with pytest.raises(Refusal, match=f"^tracking.uri=.*{message}") as refusal:
+    with pytest.raises(ConfigError, match=f"^tracking.uri=.*{message}") as refusal:
         check_destination(resolve_uri(uri.format(port=free_port())))
     assert "hunter2" not in str(refusal.value)
 
@@ -112,7 +112,7 @@ def answering(answer):
 
 @pytest.mark.parametrize("answer", [(200, b"<html>"), (200, b"[1]"), (404, b'{"detail": "no"}'), (502, b"")])
 def test_another_kind_of_server_is_refused(answer):
-    with answering(lambda _: answer) as uri, pytest.raises(Refusal, match="not a working MLflow server"):
+    with answering(lambda _: answer) as uri, pytest.raises(ConfigError, match="not a working MLflow server"):
         check_destination(uri)
 
 
@@ -122,7 +122,7 @@ def test_a_token_from_the_environment_is_offered(monkeypatch, tmp_path):
 
     monkeypatch.setenv("HOME", str(tmp_path))
     with answering(guarded) as uri:
-        with pytest.raises(Refusal, match="Set MLFLOW_TRACKING_TOKEN"):
+        with pytest.raises(ConfigError, match="Set MLFLOW_TRACKING_TOKEN"):
             check_destination(uri)
         monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "abc")
         check_destination(uri)
@@ -130,7 +130,7 @@ def test_a_token_from_the_environment_is_offered(monkeypatch, tmp_path):
 
 def test_a_silent_server_is_refused(monkeypatch):
     monkeypatch.setattr(probes, "PATIENCE_S", 0.3)
-    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(Refusal, match="no answer"):
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(ConfigError, match="no answer"):
         check_destination(f"http://127.0.0.1:{silent.getsockname()[1]}")
 
 

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from rlops.runs import checkpoints
 from rlops.tracking.fetch import download_run, find_run, local_folder_of, open_run, run_id_of, uri_of
 from tests.tracking.jobs import begun, deliver, run_folder, save_checkpoint
@@ -58,10 +58,10 @@ def test_what_is_not_a_run_is_refused(uri, run_id, tmp_path):
         (run_id, None, "has no run"),
         (foreign, uri, "has no config.yaml"),
     ]:
-        with pytest.raises(Refusal, match=message):
+        with pytest.raises(ConfigError, match=message):
             open_run(run, store)
     assert not (tmp_path / "runs").exists()
-    with pytest.raises(Refusal, match="already holds another run"):
+    with pytest.raises(ConfigError, match="already holds another run"):
         download_run(run_id, uri, run_folder(tmp_path / "taken").path)
 
 

@@ -11,9 +11,9 @@ import psutil
 import pytest
 import requests
 
-from rlops.errors import Refusal
+from rlops.cli.tracking import main
+from rlops.errors import ConfigError
 from rlops.runs import checkpoints
-from rlops.tracking.__main__ import main
 from rlops.tracking.destination import QUIET_ENVIRONMENT, check_destination
 from rlops.tracking.fetch import open_run, run_id_of
 from rlops.tracking.spool import Spool
@@ -26,7 +26,7 @@ def test_every_point_arrives_once_through_an_outage(folder, tmp_path, monkeypatc
     monkeypatch.setenv("MLFLOW_SERVER_ALLOWED_HOSTS", "127.0.0.1:*")
     with MlflowServer(tmp_path / "server") as server:
         check_destination(server.uri, "tests")
-        with pytest.raises(Refusal, match="--allowed-hosts"):
+        with pytest.raises(ConfigError, match="--allowed-hosts"):
             check_destination(server.uri.replace("127.0.0.1", "localhost"))
         uri = server.uri.replace("://", "://me:hunter2@")
         tracker = begun(folder, uri, {"tracking.uri": uri, "env.kwargs.password": "hunter2"})
@@ -106,12 +106,12 @@ def test_the_ui_is_quiet_light_on_loopback_and_ends_on_ctrl_c(folder, uri):
     ],
 )
 def test_bad_arguments_are_refused(args, message):
-    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(Refusal, match=message):
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(ConfigError, match=message):
         main([arg.format(taken=taken.getsockname()[1]) for arg in args])
 
 
 @pytest.mark.usefixtures("no_sender")
 def test_send_leaves_a_running_job_to_its_sender(folder, uri):
     begun(folder, uri)
-    with Spool(folder).sender_lock(), pytest.raises(Refusal, match="in use by a job"):
+    with Spool(folder).sender_lock(), pytest.raises(ConfigError, match="in use by a job"):
         main(["send", str(folder.path)])

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from rlops.errors import Refusal
+from rlops.errors import ConfigError
 from rlops.tracking.spool import Progress, Spool, SpoolWriter
 
 
@@ -38,5 +38,5 @@ def test_events_wait_out_a_full_disk(spool):
 
 def test_a_newer_format_is_refused(spool):
     spool.segment(1).write_text('{"format_version": 2}\n')
-    with pytest.raises(Refusal, match="Upgrade rlops"):
+    with pytest.raises(ConfigError, match="Upgrade rlops"):
         numbers(spool)

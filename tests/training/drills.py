@@ -6,9 +6,9 @@ from pathlib import Path
 
 import psutil
 
-from rlops.common.files import write_atomically
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
+from rlops.utils import write_atomically
 from tests.commands import Command
 from tests.tracking.server import wait_until
 from tests.tracking.stores import client_for

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from rlops.rllib.lineup import load_tensors, read_lineup
+from rlops.models.policy_set import load_tensors, read_policy_set
 from tests.tracking.server import wait_until
 from tests.tracking.stores import history
 from tests.training.drills import BATCH, wait_until_gone
@@ -43,7 +43,7 @@ def assert_all_of_one_moment(checkpoint):
     progress = json.loads((checkpoint.path / "progress.json").read_text())
     (optimizer,) = load_tensors(checkpoint.path / "learner.pt")["agent"]["optimizers"].values()
     assert progress["env_steps"] == checkpoint.env_steps
-    assert read_lineup(checkpoint.path).policies["agent"].moments.count == checkpoint.env_steps
+    assert read_policy_set(checkpoint.path).policies["agent"].moments.count == checkpoint.env_steps
     # The first batch only measures the observations.
     assert {int(each["step"]) for each in optimizer.values()} == {checkpoint.env_steps // BATCH - 1}
 

@@ -7,20 +7,20 @@ import pytest
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rlops.config.stored import load_saved_config
-from rlops.rllib.casting import new_lineup
-from rlops.rllib.lineup import read_lineup
+from rlops.models.assignment import new_policy_set
+from rlops.models.policy_set import read_policy_set
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
 from tests.commands import Command, points_of, result_of, train
 from tests.evaluation.support import play
-from tests.rollout.rigs import zoo
+from tests.sampling.rigs import zoo
 from tests.tracking.stores import client_for, history
 
 TWO_WORKERS = ("parallel=workers", "parallel.workers=2")
 
 
-def lineup_of(folder):
-    return read_lineup(checkpoints.find(RunFolder(folder / "run")).path)
+def policy_set_of(folder):
+    return read_policy_set(checkpoints.find(RunFolder(folder / "run")).path)
 
 
 def test_a_policy_from_the_world_model_is_tracked_and_balances_the_real_cartpole(tmp_path):
@@ -54,7 +54,7 @@ def test_normalisation_stays_true_over_two_overlapping_workers(tmp_path):
         "stop.env_steps=20480",
     )
     train(tmp_path, *args, *TWO_WORKERS, "parallel.overlap=true")
-    moments = lineup_of(tmp_path).policies["agent"].moments
+    moments = policy_set_of(tmp_path).policies["agent"].moments
     assert moments.count == 20480
     np.testing.assert_allclose(moments.mean, 100, atol=0.3)
     np.testing.assert_allclose(moments.variance**0.5, 10, atol=0.2)
@@ -103,9 +103,11 @@ def test_the_stock_sampler_calls_per_step_callbacks_and_resumes(tmp_path):
 def test_the_stock_sampler_updates_and_evaluates_the_other_algorithms(tmp_path, line):
     train(tmp_path, "sampler=rllib", *line.split(), "stop.env_steps=2048")
     assert result_of(tmp_path)["env_steps"] >= 2048
-    trained = lineup_of(tmp_path)
+    trained = policy_set_of(tmp_path)
     config = load_saved_config(RunFolder(tmp_path / "run").config)
-    new = new_lineup(config, [trained.policies["agent"].spec.agent], False, None).policies["agent"].weights
+    new = (
+        new_policy_set(config, [trained.policies["agent"].spec.agent], False, None).policies["agent"].weights
+    )
     moved = max(abs(each - new[key]).max() for key, each in trained.policies["agent"].weights.items())
     assert moved > 1e-4
     assert len(play(config, trained, 2)[0]) == 2

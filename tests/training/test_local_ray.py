@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import ray
 
-from rlops.cluster.local import LocalSite
+from rlops.backends.local import LocalBackend
 
 PLAN = SimpleNamespace(bundles=())
 
@@ -29,7 +29,7 @@ def starts(monkeypatch):
 
 
 def test_it_is_a_new_ray_on_loopback_that_reports_to_nobody(starts, tmp_path):
-    with LocalSite().ray(PLAN, tmp_path):
+    with LocalBackend().ray(PLAN, tmp_path):
         assert os.environ["HOME"] == "/home/me"
     (start,) = starts
     assert (start.address, start.include_dashboard) == ("local", False)
@@ -41,7 +41,7 @@ def test_it_is_a_new_ray_on_loopback_that_reports_to_nobody(starts, tmp_path):
 
 
 def test_the_folder_of_a_dead_job_is_removed_but_not_a_live_job_s_or_a_stranger_s(starts, tmp_path):
-    with LocalSite().ray(PLAN, tmp_path):
+    with LocalBackend().ray(PLAN, tmp_path):
         live = Path(starts[0]._temp_dir)
         with (
             tempfile.TemporaryDirectory(prefix="rlops", dir=live.parent) as dead,
@@ -50,5 +50,5 @@ def test_the_folder_of_a_dead_job_is_removed_but_not_a_live_job_s_or_a_stranger_
             for file in live.iterdir():
                 (Path(dead) / file.name).write_bytes(file.read_bytes())
             (Path(stranger) / "ray_bootstrap_config.yaml").touch()
-            with LocalSite().ray(PLAN, tmp_path):
+            with LocalBackend().ray(PLAN, tmp_path):
                 assert live.exists() and Path(stranger).exists() and not Path(dead).exists()

@@ -9,12 +9,12 @@ from gymnasium import spaces
 from gymnasium.vector import SyncVectorEnv
 from pettingzoo import ParallelEnv
 
-from rlops.cluster.local import LocalSite
+from rlops.backends.local import LocalBackend
 from rlops.config.loading import load_config
 from rlops.plan.model import Capacity, Node
 from rlops.plan.planner import make_plan
+from tests.algorithms.rigs import job_of
 from tests.commands import points_of, train
-from tests.rllib.rigs import job_of
 
 TARGETS = {"single": "Static", "batched": "statics", "multi_agent": "StaticPair", "task_switching": "Static"}
 CHOICES = {
@@ -109,7 +109,7 @@ def overrides(env, parallel, algo, policy):
 @pytest.fixture(scope="module")
 def local_ray(tmp_path_factory):
     roomy = make_plan(load_config(["parallel=workers", "parallel.workers=4"]), Capacity((Node(1),)))
-    with LocalSite().ray(roomy, tmp_path_factory.mktemp("logs")):
+    with LocalBackend().ray(roomy, tmp_path_factory.mktemp("logs")):
         yield
 
 
@@ -122,9 +122,9 @@ def test_it_trains(tmp_path, choice, request):
     if choice[1] in ("workers", "remote_envs"):
         request.getfixturevalue("local_ray")
     with job_of(tmp_path, *overrides(*choice), "watchdog.max_restarts=0") as job:
-        before = job.engine.lineup
+        before = job.engine.policy_set
         assert job.train() > 0
-        for name, policy in job.engine.lineup.policies.items():
+        for name, policy in job.engine.policy_set.policies.items():
             assert any(
                 (policy.weights[key] != each).any() for key, each in before.policies[name].weights.items()
             )

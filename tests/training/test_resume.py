@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlops.rllib.lineup import load_tensors, read_lineup
+from rlops.models.policy_set import load_tensors, read_policy_set
 from rlops.runs.folder import RunFolder
 from tests.commands import Command
 from tests.tracking.stores import history
@@ -24,7 +24,7 @@ CURRICULUM = (
 
 def state_of(checkpoint):
     learner = load_tensors(checkpoint.path / "learner.pt")["agent"]
-    return read_lineup(checkpoint.path).policies["agent"], learner
+    return read_policy_set(checkpoint.path).policies["agent"], learner
 
 
 def adam_steps(learner):

@@ -1,1 +1,0 @@
-"""Ray actors that serve the envs."""

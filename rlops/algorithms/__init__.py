@@ -1,0 +1,1 @@
+"""The algorithms, and the RLlib learners that run them."""

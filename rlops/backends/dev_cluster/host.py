@@ -1,0 +1,151 @@
+"""The tools, ports and background processes of this machine."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from rlops.backends.record import Record, state_folder
+from rlops.errors import ConfigError, Failure
+
+_MARKER = "RLOPS_CLUSTER"
+_GRACE_S = 15
+
+
+def checkout() -> Path:
+    root = Path(__file__).resolve().parents[3]
+    if not (root / "docker").is_dir():
+        raise ConfigError("This target needs rlops's docker/ and k8s/ folders: run it from a clone of rlops.")
+    return root
+
+
+def require_tools(target: str, *tools: str) -> None:
+    if missing := [tool for tool in tools if not shutil.which(tool)]:
+        raise ConfigError(
+            f"TARGET={target} needs {' and '.join(missing)} on PATH. Install, or use TARGET=local."
+        )
+
+
+def succeeds(*command: str) -> bool:
+    try:
+        return subprocess.run(command, capture_output=True, timeout=30).returncode == 0
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
+def run(*command: str, environment: Mapping[str, str] | None = None) -> None:
+    """Run a tool where the user can watch it."""
+    if subprocess.run(command, env={**os.environ, **(environment or {})}).returncode:
+        raise Failure(f"`{' '.join(command)}` failed; its message is above.")
+
+
+def output(*command: str, feed: str | None = None) -> str:
+    done = subprocess.run(command, input=feed, capture_output=True, text=True)
+    if done.returncode:
+        raise Failure(f"`{' '.join(command)}` failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+def ensure_image(engine: str, image: str) -> None:
+    if not succeeds(engine, "image", "inspect", image):
+        print(f"Building {image}, which takes a few minutes.", flush=True)
+        run("make", "-C", str(checkout()), "image", f"ENGINE={engine}", f"IMAGE={image}")
+
+
+def require_free_ports(record: Record) -> None:
+    for name, port in {"DASHBOARD_PORT": record.dashboard_port, "MLFLOW_PORT": record.mlflow_port}.items():
+        try:
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError as error:
+            raise ConfigError(
+                f"Port {port} is taken ({os.strerror(error.errno or 0)}). "
+                f"Stop what uses it, or choose another: make cluster-up {name}={port + 1}"
+            ) from None
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def log_path(name: str) -> Path:
+    return state_folder() / f"{name}.log"
+
+
+def spawn(
+    record: Record, name: str, command: Sequence[str], environment: Mapping[str, str] | None = None
+) -> subprocess.Popen:
+    """Start a process that outlives this one, marked so that `end_processes` finds it."""
+    with log_path(name).open("w") as log:
+        return subprocess.Popen(
+            command,
+            env={**(environment or os.environ), _MARKER: record.marker},
+            cwd=state_folder(),
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+
+
+def wait_until(
+    ready: Callable[[], bool], what: str, seconds: float, processes: Mapping[str, subprocess.Popen]
+) -> None:
+    """Wait for `ready`, but not for longer than `processes` live."""
+    deadline = time.monotonic() + seconds
+    while not ready():
+        for name, process in processes.items():
+            if process.poll() is not None:
+                ending = "\n".join(log_path(name).read_text(errors="replace").splitlines()[-15:])
+                raise Failure(
+                    f"{name} ended with code {process.returncode}. From {log_path(name)}:\n{ending}"
+                )
+        if time.monotonic() > deadline:
+            raise Failure(f"{what} after {seconds:g} s. Give it longer with WAIT_S.")
+        time.sleep(0.5)
+
+
+def end_processes(record: Record) -> None:
+    """End the processes that carry this cluster's marker, and their children. No others."""
+    processes = _marked(record)
+    pids = {process.pid for process in processes}
+    # Ray and MLflow each shut their own children down in order, and wait long for one that went first.
+    leaders = []
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.ppid() not in pids:
+                process.terminate()
+                leaders.append(process)
+    _wait_for_end(leaders)
+    rest = processes | _marked(record)
+    for process in rest:
+        with suppress(psutil.Error):
+            process.kill()
+    _wait_for_end(rest)
+
+
+def _wait_for_end(processes: Collection[psutil.Process]) -> None:
+    deadline = time.monotonic() + _GRACE_S
+    while any(map(_alive, processes)) and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
+def _marked(record: Record) -> set[psutil.Process]:
+    found = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if process not in found and process.environ().get(_MARKER) == record.marker:
+                found |= {process, *process.children(recursive=True)}
+    return found
+
+
+def _alive(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -1,0 +1,150 @@
+"""Ray's Jobs REST API.
+
+Ray's own client has no timeouts, so a dropped connection hangs it, and it fixes its token once per process.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+import requests
+
+from rlops.backends.record import remembered
+from rlops.config.secrets import redact_text
+from rlops.errors import ConfigError, Failure
+
+_CONNECT_S = 5
+_ANSWER_S = 30
+_UPLOAD_S = 300
+
+
+class Unreachable(Failure):
+    """The cluster did not answer. It may do so later."""
+
+
+class NotFound(Failure):
+    pass
+
+
+class JobsApi:
+    def __init__(self, address: str, token: str | None) -> None:
+        self.address = address
+        self.shown = redact_text(address)
+        self._token = token
+
+    def versions(self) -> dict[str, str]:
+        """`rayVersion` and `pythonVersion` of the head."""
+        return self._call("GET", "v0/cluster_metadata").json()["data"]
+
+    def nodes(self) -> list[dict[str, Any]]:
+        """The live nodes, the head first."""
+        only_alive = {"filter_keys": "state", "filter_predicates": "=", "filter_values": "ALIVE"}
+        answer = self._call("GET", "v0/nodes", params={"limit": 10_000, "detail": 1, **only_alive})
+        return sorted(answer.json()["data"]["result"]["result"], key=lambda node: not node["is_head_node"])
+
+    def upload(self, archive: bytes) -> str:
+        """Store a zip file on the cluster, and return its URI for a runtime env."""
+        name = f"_ray_pkg_{hashlib.sha256(archive).hexdigest()[:32]}.zip"
+        try:
+            self._call("GET", f"packages/gcs/{name}")
+        except NotFound:
+            self._call("PUT", f"packages/gcs/{name}", data=archive, timeout=_UPLOAD_S)
+        return f"gcs://{name}"
+
+    def submit(self, request: dict[str, Any]) -> None:
+        self._call("POST", "jobs/", json=request, timeout=(_CONNECT_S, _UPLOAD_S))
+
+    def jobs(self) -> list[dict[str, Any]]:
+        return [job for job in self._call("GET", "jobs/").json() if job["submission_id"]]
+
+    def job(self, name: str) -> dict[str, Any]:
+        return self._call("GET", f"jobs/{quote(name, safe='')}").json()
+
+    def log(self, name: str) -> str:
+        return self._call("GET", f"jobs/{quote(name, safe='')}/logs").json()["logs"]
+
+    def stop(self, name: str) -> None:
+        self._call("POST", f"jobs/{quote(name, safe='')}/stop")
+
+    def greet(self) -> None:
+        """Refuse an address that is not a Ray dashboard, or a token that it does not take."""
+        try:
+            if self._call("GET", "authentication_mode", signed=False).json()["authentication_mode"] == (
+                "disabled"
+            ):
+                # Such a cluster rejects any request that carries a token.
+                self._token = None
+            self._call("GET", "version")
+        except Unreachable as error:
+            raise ConfigError(f"{error} Check cluster.address, or run `make cluster-up`.") from None
+        except (NotFound, ValueError, KeyError, TypeError):
+            raise ConfigError(
+                f"cluster.address={self.shown} is not the dashboard of a recent Ray. Its usual port is 8265."
+            ) from None
+
+    def _call(self, method: str, path: str, signed: bool = True, **options: Any) -> requests.Response:
+        headers = {"Authorization": f"Bearer {self._token}"} if signed and self._token else {}
+        options.setdefault("timeout", (_CONNECT_S, _ANSWER_S))
+        try:
+            answer = requests.request(method, f"{self.address}/api/{path}", headers=headers, **options)
+        except requests.RequestException as error:
+            raise Unreachable(f"No Ray cluster answers at {self.shown} ({type(error).__name__}).") from None
+        if answer.status_code in (401, 403):
+            problem = "refused the token" if self._token else "needs a token, and none was found"
+            raise ConfigError(
+                f"The Ray cluster at {self.shown} {problem}. Set RAY_AUTH_TOKEN to the cluster's."
+            )
+        if not answer.ok:
+            kind = (
+                NotFound
+                if answer.status_code == 404
+                else Unreachable
+                if answer.status_code >= 500
+                else Failure
+            )
+            reason = answer.text.strip().rpartition("\n")[2][:300]
+            raise kind(f"The Ray cluster at {self.shown} answered {answer.status_code}: {reason}")
+        return answer
+
+
+def connect(address: str | None) -> JobsApi:
+    """The cluster at `cluster.address`, else at RAY_ADDRESS, else the one that `make cluster-up` started."""
+    record = remembered()
+    address = find_address(address)
+    # The remembered token goes to the remembered cluster alone.
+    own_token = record.token if record and record.address == address else None
+    api = JobsApi(address, own_token or _users_token())
+    api.greet()
+    return api
+
+
+def find_address(address: str | None) -> str:
+    ambient = os.environ.get("RAY_ADDRESS", "")
+    record = remembered()
+    if not address:
+        address = ambient if ambient.startswith("http") else record.address if record else None
+    if not address:
+        raise ConfigError("cluster=ray needs a cluster: run `make cluster-up`, or set cluster.address.")
+    address = (address if "://" in address else f"http://{address}").rstrip("/")
+    if not address.startswith(("http://", "https://")):
+        raise ConfigError(
+            f"cluster.address={redact_text(address)}: give the dashboard, as in http://HOST:8265."
+        )
+    if record and address == f"http://localhost:{urlsplit(record.address).port}":
+        return record.address
+    return address
+
+
+def _users_token() -> str | None:
+    """From where Ray itself looks, in its order."""
+    if token := os.environ.get("RAY_AUTH_TOKEN", "").strip():
+        return token
+    named = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    try:
+        return Path(named or Path.home() / ".ray/auth_token").read_text().strip()
+    except OSError as error:
+        if named:
+            raise ConfigError(f"RAY_AUTH_TOKEN_PATH={named} cannot be read: {error.strerror}.") from None
+        return None

@@ -1,0 +1,151 @@
+"""One namespace of a Kubernetes cluster, through the official client, as plain data."""
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from rlops.backends.jobs_api import NotFound, Unreachable
+from rlops.backends.kuberay.pods import Manifest
+from rlops.errors import ConfigError, Failure
+
+_TIMEOUT_S = (5, 30)
+_RAY = ("ray.io", "v1")
+
+
+class Kubernetes:
+    def __init__(self, context: str | None, namespace: str) -> None:
+        from kubernetes import client
+
+        settings = _settings(context)
+        settings.retries = 0
+        connection = client.ApiClient(settings)
+        self.namespace = namespace
+        self._host = settings.host
+        self._core = client.CoreV1Api(connection)
+        self._custom = client.CustomObjectsApi(connection)
+
+    def create(self, job: Manifest, parts: list[Manifest]) -> None:
+        """All or nothing. The ConfigMaps belong to the RayJob, so they go when it does."""
+        try:
+            self._create_job(job, dry_run="All")
+        except NotFound as error:
+            absent = "namespaces" in str(error)
+            raise ConfigError(
+                f"cluster.namespace={self.namespace} does not exist. Apply an overlay from k8s/ first."
+                if absent
+                else f"{self._host} has no RayJob type, so no KubeRay operator. Install KubeRay 1.7."
+            ) from None
+        self._create_part(parts[0], dry_run="All")
+        about = self._create_job(job)["metadata"]
+        owner = {
+            "apiVersion": job["apiVersion"],
+            "kind": job["kind"],
+            "name": about["name"],
+            "uid": about["uid"],
+        }
+        try:
+            for part in parts:
+                self._create_part(part | {"metadata": part["metadata"] | {"ownerReferences": [owner]}})
+        except BaseException:
+            with suppress(Failure, ConfigError):
+                self.delete_job(about["name"])
+            raise
+
+    def job(self, name: str) -> Manifest:
+        return self._json(self._custom.get_namespaced_custom_object, *_RAY, self.namespace, "rayjobs", name)
+
+    def jobs(self) -> list[Manifest]:
+        return self._json(self._custom.list_namespaced_custom_object, *_RAY, self.namespace, "rayjobs")[
+            "items"
+        ]
+
+    def delete_job(self, name: str) -> None:
+        self._call(self._custom.delete_namespaced_custom_object, *_RAY, self.namespace, "rayjobs", name)
+
+    def ray_cluster(self, name: str) -> Manifest:
+        return self._json(
+            self._custom.get_namespaced_custom_object, *_RAY, self.namespace, "rayclusters", name
+        )
+
+    def pods(self, label: str, value: str) -> list[Manifest]:
+        return self._json(self._core.list_namespaced_pod, self.namespace, label_selector=f"{label}={value}")[
+            "items"
+        ]
+
+    def warnings(self) -> list[Manifest]:
+        return self._json(self._core.list_namespaced_event, self.namespace, field_selector="type=Warning")[
+            "items"
+        ]
+
+    def log(self, pod: str, container: str) -> str:
+        text = self._call(self._core.read_namespaced_pod_log, pod, self.namespace, container=container)
+        return text.decode(errors="replace")
+
+    def _create_job(self, job: Manifest, **options: str) -> Manifest:
+        create = self._custom.create_namespaced_custom_object
+        return self._json(create, *_RAY, self.namespace, "rayjobs", job, field_validation="Strict", **options)
+
+    def _create_part(self, part: Manifest, **options: str) -> None:
+        self._call(
+            self._core.create_namespaced_config_map,
+            self.namespace,
+            part,
+            field_validation="Strict",
+            **options,
+        )
+
+    def _json(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Manifest:
+        return json.loads(self._call(method, *arguments, **options))
+
+    def _call(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> bytes:
+        from kubernetes.client.exceptions import ApiException
+        from urllib3.exceptions import HTTPError
+
+        try:
+            return method(*arguments, **options, _preload_content=False, _request_timeout=_TIMEOUT_S).data
+        except ApiException as error:
+            raise self._explained(error.status or 0, _message(error.body) or str(error.reason)) from None
+        except (HTTPError, OSError) as error:
+            raise Unreachable(
+                f"Kubernetes does not answer at {self._host} ({type(error).__name__})."
+            ) from None
+
+    def _explained(self, status: int, message: str) -> Exception:
+        if status == 404:
+            return NotFound(message)
+        if status == 401:
+            return ConfigError(
+                f"Kubernetes at {self._host} does not know you. Log in again, or check cluster.context."
+            )
+        if status == 403:
+            remedy = (
+                " Ask for the role rlops-launcher from k8s/base/rbac.yaml." if " cannot " in message else ""
+            )
+            return ConfigError(f"No permission: {message}.{remedy}")
+        if status == 409:
+            return ConfigError(f"{message}. Delete it, or choose another cluster.job_name.")
+        if status in (400, 422):
+            return ConfigError(f"Kubernetes rejects the job: {message}")
+        return Unreachable(f"Kubernetes at {self._host} answered {status}: {message}")
+
+
+def _settings(context: str | None) -> Any:
+    from kubernetes import client, config
+
+    settings = client.Configuration()
+    try:
+        config.load_kube_config(context=context, client_configuration=settings)
+    except config.ConfigException as error:
+        if not context:
+            with suppress(config.ConfigException):
+                config.load_incluster_config(client_configuration=settings)
+                return settings
+        raise ConfigError(f"cluster.context={context or 'null'}: no usable kubeconfig. {error}") from None
+    return settings
+
+
+def _message(body: str | bytes | None) -> str:
+    with suppress(ValueError, KeyError, TypeError):
+        return json.loads(body or "")["message"]
+    return ""

@@ -1,0 +1,139 @@
+"""`cluster=local`: this machine, with a Ray of the job's own when the plan needs one."""
+
+import logging
+import math
+import os
+import secrets
+import shutil
+import site
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+from filelock import FileLock
+
+from rlops.plan.model import Capacity, Node, Plan
+
+# Ray reads some of these on import. RLlib asks for the node's address even when no Ray is running.
+QUIET_RAY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
+}
+# A socket's path holds 107 bytes, and Ray adds about 65 to its temporary folder.
+_LONGEST_TEMP_ROOT = 24
+_BOOTSTRAP = "ray_bootstrap_config.yaml"
+_IN_USE = "rlops.lock"
+
+
+def private_ray_environment(folder: Path) -> dict[str, str]:
+    """Ray's head asks the cloud metadata address who it is, unless its HOME, `folder`, holds this file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / _BOOTSTRAP).write_text("provider:\n  type: local\n")
+    return QUIET_RAY | {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
+
+
+def local_capacity() -> Capacity:
+    return Capacity((Node(_cores(), _gpus(), psutil.virtual_memory().total),))
+
+
+class LocalBackend:
+    def __init__(self, remove_later: Callable[[Path], None] = lambda _: None) -> None:
+        """`remove_later` takes a folder that must go even if this process is killed."""
+        self._remove_later = remove_later
+        os.environ.update(QUIET_RAY, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+        # Once a signal has killed its head, Ray would end this process in a minute, even in mid-upload.
+        os.environ.setdefault("RAY_gcs_rpc_server_reconnect_timeout_s", "900")
+        self._capacity = local_capacity()
+
+    def capacity(self) -> Capacity:
+        return self._capacity
+
+    @contextmanager
+    def ray(self, plan: Plan, logs: Path) -> Iterator[None]:
+        import ray
+
+        folder, in_use = _temporary_folder()
+        self._remove_later(folder)
+        home = os.path.expanduser("~")
+        # Idle workers would be started with the wrong HOME, and never used.
+        os.environ.update(
+            private_ray_environment(folder),
+            RAY_enable_worker_prestart="0",
+            RAY_prestart_worker_first_driver="0",
+        )
+        # Ray's default of 15 would put sampling behind everything else here, the tracking sender included.
+        os.environ.setdefault("RAY_worker_niceness", "0")
+        try:
+            try:
+                ray.init(
+                    address="local",
+                    # More processes than cores may run here: the plan has warned of it.
+                    num_cpus=math.ceil(max(self._capacity.cpus, sum(each.cpus for each in plan.bundles))),
+                    num_gpus=self._capacity.gpus,
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    runtime_env={"env_vars": {"HOME": home}},
+                    _temp_dir=str(folder),
+                )
+            finally:
+                os.environ["HOME"] = home
+            yield
+        finally:
+            ray.shutdown()
+            _keep_worker_output(folder, logs / "workers.log")
+            shutil.rmtree(folder, ignore_errors=True)
+            in_use.release()
+
+
+def _temporary_folder() -> tuple[Path, FileLock]:
+    """Also removes those of jobs that were killed along with all that they had started."""
+    root = tempfile.gettempdir()
+    root = root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp"
+    with suppress(OSError):
+        # That file is written after the lock is taken, so a folder that is only being set up is passed over.
+        for used in Path(root).glob(f"rlops????????/{_BOOTSTRAP}"):
+            with suppress(OSError):
+                if (lock := used.with_name(_IN_USE)).stat().st_uid == os.getuid():
+                    with FileLock(lock, timeout=0):
+                        shutil.rmtree(used.parent)
+    folder = Path(tempfile.mkdtemp(prefix="rlops", dir=root))
+    in_use = FileLock(folder / _IN_USE)
+    in_use.acquire()
+    return folder, in_use
+
+
+def _keep_worker_output(folder: Path, target: Path) -> None:
+    with suppress(OSError), target.open("ab") as kept:
+        for path in sorted(folder.glob("session_latest/logs/worker-*")):
+            with path.open("rb") as output:
+                shutil.copyfileobj(output, kept)
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, max(1, int(quota) // int(period)))
+    return cores
+
+
+def _gpus() -> int:
+    """Those that this torch can use, found without the seconds that importing it takes."""
+    if not shutil.which("nvidia-smi") or metadata.version("torch").endswith("+cpu"):
+        return 0
+    try:
+        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return 0
+    found = sum(line.startswith("GPU ") for line in listing.splitlines())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return found
+    return min(found, sum(each.strip() not in ("", "-1") for each in visible.split(",")))

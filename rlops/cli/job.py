@@ -1,0 +1,89 @@
+"""The entrypoint of every job on a cluster. It runs in the job's working folder, beside the request."""
+
+import os
+import shutil
+import sys
+import tempfile
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rlops.backends.request import JOB_TAG, REQUEST_FILE, Outcome, Request
+from rlops.cli.process import run_command
+from rlops.errors import EXIT_FAILED, ConfigError
+from rlops.runs.folder import RunFolder, read_result
+
+if TYPE_CHECKING:
+    from rlops.config.schema import Config
+
+
+def run(request: Request, folder: RunFolder) -> int:
+    os.environ.update(request.environment)
+    if not os.environ.get("MLFLOW_TRACKING_URI"):
+        raise ConfigError(
+            "The cluster's nodes have no MLFLOW_TRACKING_URI, so the job's results would have nowhere to go. "
+            "Set tracking.uri to an MLflow server that the nodes can reach."
+        )
+    # rlops itself was uploaded, so this is where a node that lacks its dependencies shows.
+    try:
+        module = import_module(request.command[0] if request.command else "rlops.cli.train")
+        from rlops.backends.site import ClusterBackend
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"The cluster's nodes have no module {error.name}. Use the image from `make image`, "
+            "or install rlops's dependencies there or with cluster.pip."
+        ) from None
+    if request.command:
+        return module.main(request.command[1:])
+    return module.run_job(_config(request, folder), ClusterBackend(request.elastic, request.made_to_fit))
+
+
+def _config(request: Request, folder: RunFolder) -> "Config":
+    from rlops.config.stored import from_dict
+    from rlops.tracking.fetch import find_run, mark_killed
+
+    assert request.config is not None
+    config = from_dict(request.config)
+    resume = config.resume
+    if earlier := find_run(None, config.tracking.experiment, {JOB_TAG: request.key}):
+        print(f"An earlier attempt began the MLflow run {earlier}. Continuing it.")
+        mark_killed(earlier, None)
+        resume = earlier
+    return replace(
+        config,
+        resume=resume,
+        run=replace(config.run, dir=str(folder.path)),
+        tracking=replace(config.tracking, tags={**config.tracking.tags, JOB_TAG: request.key}),
+    )
+
+
+def _clean_up(folder: RunFolder) -> None:
+    """A node's disk is no place to keep runs, unless MLflow has not got this one."""
+    if folder.spool.is_dir():
+        from rlops.tracking.spool import Spool
+
+        if not Spool(folder).is_delivered():
+            return
+    shutil.rmtree(folder.path.parent, ignore_errors=True)
+
+
+def main() -> None:
+    request = Request.read(Path(REQUEST_FILE))
+    folder = RunFolder(Path(tempfile.mkdtemp(prefix="rlops-job-")) / "run")
+    code = EXIT_FAILED
+    try:
+        run_command(lambda _: run(request, folder))
+    except SystemExit as ending:
+        code = ending.code if isinstance(ending.code, int) else EXIT_FAILED
+        raise
+    finally:
+        result = read_result(folder) if folder.result.is_file() else None
+        # One write, so that no worker's output lands in the middle of it.
+        sys.stdout.write(Outcome(code, result).line() + "\n")
+        sys.stdout.flush()
+        _clean_up(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""What a command does to its own process: its log on the terminal, its environment, and its exit code."""
+
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+
+from rlops.errors import EXIT_FAILED, EXIT_REFUSED, ConfigError, Failure
+from rlops.tracking.destination import mlflow_environment
+
+
+class _TerminalHandler(logging.Handler):
+    """Prints rlops's log: information on standard output, and warnings on standard error."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno < logging.WARNING:
+            print(record.getMessage(), flush=True)
+        else:
+            print(f"rlops: {record.getMessage()}", file=sys.stderr, flush=True)
+
+
+def log_to_terminal() -> None:
+    logger = logging.getLogger("rlops")
+    logger.handlers, logger.propagate = [_TerminalHandler()], False
+    logger.setLevel(logging.INFO)
+
+
+def run_command(main: Callable[[list[str]], int]) -> None:
+    """Run a command's `main` on the process's arguments, and exit with its code."""
+    log_to_terminal()
+    os.environ.update(mlflow_environment())
+    try:
+        code = main(sys.argv[1:])
+    except (ConfigError, Failure) as error:
+        print(f"rlops: {error}", file=sys.stderr)
+        code = EXIT_REFUSED if isinstance(error, ConfigError) else EXIT_FAILED
+    except KeyboardInterrupt:
+        code = 128 + signal.SIGINT
+    sys.exit(code)

@@ -1,1 +1,0 @@
-"""Small tools that every layer may use."""

@@ -1,0 +1,1 @@
+"""An adapter to the env contract for each kind of user env."""

@@ -1,1 +1,0 @@
-"""A worker's slots, spread over other processes."""

@@ -1,0 +1,1 @@
+"""Networks, and a run's policies as plain data."""

@@ -1,0 +1,1 @@
+"""Workers, their processes and their watchdog, the model server, and autotuning."""

@@ -1,0 +1,109 @@
+"""The layouts that fit, keep what the user fixed, and leave the learning problem as it is."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from rlops.config.schema import Config, ParallelConfig, Strategy
+from rlops.errors import ConfigError
+from rlops.plan.layout import SHORT_FRAGMENT
+from rlops.plan.model import Capacity, Plan
+from rlops.plan.placement import place
+from rlops.plan.planner import make_plan
+from rlops.plan.traits import is_batched, iteration_steps, shares_model, shortest_fragment
+
+_MOST_ENV_PROCESSES = 128
+
+
+@dataclass(frozen=True)
+class Candidate:
+    config: Config
+    plan: Plan
+
+    @property
+    def complexity(self) -> tuple[int, ...]:
+        """Of two that are as fast, the lower starts sooner, needs less and has longer fragments."""
+        plan = self.plan
+        return len(plan.bundles), plan.overlap, plan.workers * plan.env_processes, plan.slots
+
+    @property
+    def overrides(self) -> str:
+        parallel = self.config.parallel
+        keys = ["workers", "envs_per_worker", "overlap"]
+        keys += ["env_processes", "cpus_per_env_process"] if parallel.env_processes else []
+        settings = (f"parallel.{key}={str(getattr(parallel, key)).lower()}" for key in keys)
+        return " ".join([f"parallel={parallel.name}", *settings])
+
+
+def list_candidates(config: Config, capacity: Capacity) -> list[Candidate]:
+    candidates, refusals = [], []
+    for parallel in _layouts(config, capacity):
+        laid_out = replace(config, parallel=parallel)
+        try:
+            candidates.append(Candidate(laid_out, make_plan(laid_out, capacity)))
+        except ConfigError as refusal:
+            refusals.append(refusal)
+    if not candidates:
+        raise refusals[0]
+    # A cluster that autoscales takes any plan, but has only these nodes for certain.
+    fitting = [each for each in candidates if not capacity.elastic or place(each.config, capacity).fits]
+    return fitting or [min(candidates, key=lambda each: each.complexity)]
+
+
+def _layouts(config: Config, capacity: Capacity) -> Iterator[ParallelConfig]:
+    given, usual_slots = config.parallel, make_plan(config, capacity).envs_per_worker
+    cores = max(1, int(capacity.cpus))
+    overlaps = (False, True) if given.overlap == "auto" else (given.overlap,)
+    # One core fewer leaves room for the learner or the shared model.
+    counts = [given.workers] if given.workers else sorted({*_doublings(cores), max(1, cores - 1)})
+    for workers, overlap in product(counts, overlaps):
+        for slots in _slot_counts(config, workers, usual_slots):
+            sized = replace(given, workers=workers, envs_per_worker=slots, overlap=overlap)
+            if given.env_processes is None:
+                yield replace(sized, name="workers" if workers > 1 else "vector")
+            if given.env_processes or not is_batched(config):
+                yield from _spread(config, capacity, sized, workers, slots)
+
+
+def _slot_counts(config: Config, workers: int, usual: int) -> list[int]:
+    """They divide the batch, and leave fragments that the plan accepts or would make by default."""
+    if config.parallel.envs_per_worker:
+        return [config.parallel.envs_per_worker]
+    steps = iteration_steps(config)[1]
+    most = max(usual, steps // max(SHORT_FRAGMENT, shortest_fragment(config))) // workers
+    least = config.parallel.env_processes or 1
+    dividing = {next(n for n in range(limit, 0, -1) if steps % n == 0) for limit in _doublings(max(1, most))}
+    counts = dividing | ({usual} if usual <= most else set())
+    return sorted(each for each in counts if least <= each <= most) or (
+        [least] if _is_only(config, workers) else []
+    )
+
+
+def _is_only(config: Config, workers: int) -> bool:
+    """Whether there is no smaller count of workers to fall back on."""
+    return workers == (config.parallel.workers or 1)
+
+
+def _spread(
+    config: Config, capacity: Capacity, sized: ParallelConfig, workers: int, slots: int
+) -> Iterator[ParallelConfig]:
+    nodes = [node.cpus for node in capacity.nodes] or [1]
+    in_driver = workers == 1 and not sized.overlap
+    # Child processes are cheaper than actors, unless these can use other nodes or call the shared model.
+    cores: dict[Strategy, float] = {}
+    if not shares_model(config):
+        cores["subprocess"] = nodes[0] if in_driver else min(max(nodes), sum(nodes) / workers)
+    if shares_model(config) or len(nodes) > 1:
+        cores["remote_envs"] = max(0, sum(nodes) - 1 - config.algo.num_learners) / workers
+    for name, own_cores in cores.items():
+        most = min(slots, _MOST_ENV_PROCESSES // workers)
+        counts = {*_doublings(most), min(most, int(own_cores))} - {0, 1}
+        for count in [sized.env_processes] if sized.env_processes else sorted(counts):
+            fraction = min(1, max(1, math.floor(1000 * own_cores / count)) / 1000)
+            cpus = fraction if sized.cpus_per_env_process == 1 else sized.cpus_per_env_process
+            yield replace(sized, name=name, env_processes=count, cpus_per_env_process=cpus)
+
+
+def _doublings(most: int) -> set[int]:
+    return {2**power for power in range(most.bit_length())} | {most}

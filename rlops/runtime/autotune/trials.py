@@ -1,0 +1,207 @@
+"""The measurements. Each runs in processes of its own, on the code that training runs."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median_low
+from typing import Any
+
+import psutil
+
+from rlops.algorithms.algorithm import ArrayAlgorithm
+from rlops.config.algos import OnPolicyConfig
+from rlops.config.schema import Config
+from rlops.envs.adapters.arrays import ArrayEnv
+from rlops.envs.build import Model, build_model
+from rlops.envs.contract import AgentSpec
+from rlops.models.assignment import new_policy_set
+from rlops.models.policy_set import PolicySet
+from rlops.plan.model import Plan
+from rlops.plan.traits import shares_model, shortest_fragment
+from rlops.runtime.autotune.estimates import Timing
+from rlops.runtime.pool import ProcessFault, ProcessPool, attempt, succeeded
+from rlops.runtime.services import Services
+from rlops.runtime.worker import Fragment, SampleRequest, Worker, WorkerFault
+from rlops.runtime.worker_group import WorkerGroup
+from rlops.sampling.tasks import TaskSchedule
+
+
+@dataclass(frozen=True)
+class Sample:
+    timing: Timing
+    policy_set: PolicySet
+    fragment: Fragment
+
+
+def time_sampling(config: Config, plan: Plan, seconds: float, deadline: float) -> Sample:
+    """All of the plan's workers at once, as plain processes. Returns what the slowest one found."""
+    jobs = [partial(_sample, config, plan, index, seconds) for index in range(plan.workers)]
+    return max(_run(jobs, deadline), key=lambda sample: sample.timing.wall)
+
+
+def time_learning(config: Config, plan: Plan, sample: Sample, logs: Path, deadline: float) -> float:
+    """The seconds of one iteration."""
+    return _run([partial(_learn, config, plan, sample, logs)], deadline)[0]
+
+
+def _run(jobs: Sequence[Callable[[Callable[[], None]], Any]], deadline: float) -> list[Any]:
+    """Each job gets a function that waits until all jobs have called it. Raises TimeoutError."""
+
+    def serve(job: Callable[..., Any], line: Connection) -> None:
+        def wait_for_all() -> None:
+            line.send_bytes(succeeded(None))
+            line.recv_bytes()
+
+        line.send_bytes(attempt(job, wait_for_all))
+
+    def hear(child: int) -> Any:
+        if not family.lines[child].poll(max(0, deadline - time.monotonic())):
+            raise TimeoutError
+        return family.receive(child)
+
+    family, children = ProcessPool([partial(serve, job) for job in jobs], fork=True), range(len(jobs))
+    try:
+        for child in children:
+            hear(child)
+        for child in children:
+            family.send(child, b"go")
+        return [hear(child) for child in children]
+    finally:
+        family.close()
+
+
+@dataclass
+class _TimedModel:
+    model: Any = None
+    seconds: float = 0
+    calls: int = 0
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        started = time.perf_counter()
+        result = self.model(*arguments, **keywords)
+        self.seconds += time.perf_counter() - started
+        self.calls += 1
+        return result
+
+
+@dataclass(frozen=True)
+class _TrialServices(Services):
+    """A model that would be shared runs in the worker, and its part of the time is kept apart."""
+
+    timed: _TimedModel = field(default_factory=_TimedModel)
+
+    def worker_model(self, config: Config, plan: Plan, device: str) -> Model | None:
+        if not shares_model(config):
+            return super().worker_model(config, plan, device)
+        self.timed.model = build_model(config, device)
+        return self.timed
+
+
+class _TrialRunner(Worker):
+    def is_batched(self) -> bool:
+        return isinstance(self._open(), ArrayEnv)
+
+
+def _sample(
+    config: Config, plan: Plan, index: int, seconds: float, wait_for_all: Callable[[], None]
+) -> Sample:
+    services = _TrialServices()
+    runner = _TrialRunner(config, plan, index, (0, 0), services)
+    try:
+        policy_set = new_policy_set(config, *runner.describe(), _no_earlier_run)
+        runner.equip(policy_set)
+        policies = {name: policy_set.policies[name] for name in policy_set.trained}
+        order = SampleRequest(
+            {name: each.weights for name, each in policies.items()},
+            {name: each.moments for name, each in policies.items()},
+            TaskSchedule(config.tasks).order(0),
+            epsilon=0.5,
+        )
+        steps = shortest_fragment(config)
+        runner.sample(order, steps)
+        wait_for_all()
+        timing, fragment = _time_fragments(
+            partial(runner.sample, order), services.timed, steps, plan.fragment_lengths[index], seconds
+        )
+        memory = psutil.Process().memory_full_info().uss
+        return Sample(replace(timing, memory=memory, batched=runner.is_batched()), policy_set, fragment)
+    except WorkerFault as fault:
+        raise ProcessFault(str(fault)) from None
+    finally:
+        runner.close()
+
+
+def _time_fragments(
+    sample: Callable[[int], Fragment], model: _TimedModel, steps: int, full_length: int, seconds: float
+) -> tuple[Timing, Fragment]:
+    """Fragments grow to their full length if there is time. The median of the longest ones counts."""
+    end, timings = time.perf_counter() + seconds, []
+    while True:
+        model.seconds = model.calls = 0
+        cpu = _busy_seconds()
+        fragment = sample(steps)
+        timing = Timing(
+            wall=fragment.seconds["total"] / steps,
+            cpu=(_busy_seconds() - cpu) / steps,
+            env=fragment.seconds["env"] / steps,
+            model=model.seconds / steps,
+            model_calls=model.calls / steps,
+        )
+        timings.append(timing)
+        affordable = min(full_length, int((end - time.perf_counter()) / timing.wall / 2))
+        if time.perf_counter() + timing.wall * steps / 2 > end:
+            middle = median_low(each.wall for each in timings)
+            return next(each for each in timings if each.wall == middle), fragment
+        if affordable > steps:
+            steps, timings = affordable, []
+
+
+def _busy_seconds() -> float:
+    """CPU time, and time spent queueing for a core: on a busy machine that must not pass for an idle wait."""
+    try:
+        return time.process_time() + int(Path("/proc/self/schedstat").read_text().split()[1]) / 1e9
+    except OSError:
+        return time.process_time()
+
+
+def _no_earlier_run(run: str) -> PolicySet:
+    raise AssertionError("a trial's policies load nothing")
+
+
+class _Replay(WorkerGroup):
+    """Gives the same fragment as often as fills a batch."""
+
+    def __init__(self, fragment: Fragment, steps: int) -> None:
+        self._fragments = [fragment] * max(1, round(steps / max(1, fragment.env_steps)))
+
+    def describe(self) -> tuple[list[AgentSpec], bool]:
+        raise NotImplementedError
+
+    def equip(self, policy_set: PolicySet) -> None: ...
+
+    def request(self, order: SampleRequest) -> None: ...
+
+    def collect(self) -> list[Fragment]:
+        return self._fragments
+
+    def close(self) -> None: ...
+
+
+def _learn(config: Config, plan: Plan, sample: Sample, logs: Path, wait_for_all: Callable[[], None]) -> float:
+    algo, repeats = config.algo, 1.0 / max(1, config.algo.num_learners)
+    if isinstance(algo, OnPolicyConfig):
+        repeats *= algo.num_epochs
+        algo = replace(algo, num_learners=0, num_epochs=1)
+    else:
+        algo = replace(algo, num_learners=0, num_steps_sampled_before_learning_starts=0)
+    steps = plan.steps_per_iteration
+    engine = ArrayAlgorithm(
+        replace(config, algo=algo), plan, _Replay(sample.fragment, steps), sample.policy_set, logs
+    )
+    wait_for_all()
+    # The first iteration warms up, and with env.normalize_obs it only measures the observations.
+    seconds = [engine.iterate(index * steps, None).seconds["learning"] for index in range(3)]
+    return min(seconds[1:]) * repeats

@@ -1,0 +1,133 @@
+"""`env.model.host=shared`: the one copy of the env's network, and the stand-in that envs call."""
+
+import pickle
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+import torch
+from ray.exceptions import RayError
+
+from rlops.config.schema import Config
+from rlops.envs.build import Model, build_model
+from rlops.envs.seeding import seed_globals
+from rlops.errors import Failure
+from rlops.plan.model import Plan
+from rlops.runs.output import SecretMasker, guard_output
+from rlops.runtime.batcher import DynamicBatcher, Parcel, put_together, take_apart
+from rlops.runtime.pool import ProcessFault, attempt, failed, unwrap
+from rlops.runtime.reservation import wait_for
+from rlops.utils import keep_freed_memory
+
+_RETRIES = 5
+_METRICS_WAIT_S = 1
+# For evaluation, metrics, and calls whose worker has died.
+_SPARE_THREADS = 8
+
+
+@ray.remote(max_restarts=-1, max_task_retries=_RETRIES, enable_task_events=False)
+class ModelActor:
+    """After a death, Ray builds it again and repeats the calls that were under way."""
+
+    def __init__(self, config: Config, device: str, threads: int, clients: int) -> None:
+        guard_output(SecretMasker(config))
+        self._weights: int | None = None
+        self._opening = attempt(self._open, config, device, threads, clients, subject="its factory")
+
+    def _open(self, config: Config, device: str, threads: int, clients: int) -> int:
+        keep_freed_memory()
+        seed_globals(config.seed)
+        model = build_model(config, device)
+        assert model is not None
+        self._batcher = DynamicBatcher(model, device, threads, clients)
+        self._weights = _checksum(model)
+        return self._weights
+
+    def opening(self) -> bytes:
+        return self._opening
+
+    def call(self, message: bytes) -> bytes:
+        parcel, wait_s, weights = pickle.loads(message)
+        if self._weights is None:
+            return self._opening
+        if weights != self._weights:
+            return failed(
+                Failure(
+                    "The shared model died, and env.model.target has now made one with other weights. "
+                    "Make it load or draw the same ones every time, then resume the run."
+                )
+            )
+        return self._batcher.call(parcel, wait_s)
+
+    def metrics(self) -> dict[str, float]:
+        if not torch.cuda.is_initialized():
+            return self._batcher.metrics()
+        return self._batcher.metrics() | {"gpu/model_peak_mb": torch.cuda.max_memory_allocated() / 2**20}
+
+
+@dataclass(frozen=True)
+class SharedModel:
+    """Called as the model is. Outputs are on the device of the first tensor that it was given."""
+
+    _actor: Any
+    _weights: int
+    wait_s: float = 0
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        shell, tensors = take_apart((arguments, keywords))
+        message = pickle.dumps((Parcel.of(shell, tensors), self.wait_s, self._weights))
+        try:
+            reply: Parcel = unwrap(wait_for(self._actor.call.remote(message)))
+        except RayError as error:
+            raise ProcessFault(f"the shared model keeps dying ({type(error).__name__}).") from None
+        return put_together(reply.shell, reply.tensors(tensors[0].device if tensors else "cpu"))
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            f"With env.model.host=shared the env can only call its model, so there is no model.{name}. "
+            "Move that into the model's forward or its factory."
+        )
+
+    def metrics(self) -> dict[str, float]:
+        try:
+            return ray.get(self._actor.metrics.remote(), timeout=_METRICS_WAIT_S)
+        except RayError:
+            return {}
+
+
+@contextmanager
+def open_shared_model(
+    config: Config, plan: Plan, options: dict[str, Any], heartbeat: Callable[[], None]
+) -> Iterator[SharedModel]:
+    clients = plan.workers * max(1, plan.env_processes)
+    # Threads that spin between passes would take the cores on which the workers prepare the next one.
+    environment = {"OMP_NUM_THREADS": str(plan.model_threads), "OMP_WAIT_POLICY": "PASSIVE"}
+    actor = ModelActor.options(  # type: ignore[attr-defined]
+        **options, max_concurrency=clients + _SPARE_THREADS, runtime_env={"env_vars": environment}
+    ).remote(config, "cuda" if plan.env_gpu else "cpu", plan.model_threads, clients)
+    try:
+        yield SharedModel(actor, _first_weights(actor, heartbeat))
+    finally:
+        ray.kill(actor)
+
+
+def _first_weights(actor: Any, heartbeat: Callable[[], None]) -> int:
+    try:
+        return unwrap(wait_for(actor.opening.options(max_task_retries=0).remote(), heartbeat))
+    except ProcessFault as fault:
+        raise Failure(f"The shared model could not start: {fault}") from None
+    except RayError as error:
+        raise Failure(
+            f"The shared model's process died while env.model.target was built ({type(error).__name__}). "
+            "Check that the network fits in memory."
+        ) from None
+
+
+def _checksum(model: Model) -> int:
+    total = 0
+    for tensor in model.parameters() if isinstance(model, torch.nn.Module) else ():
+        total = zlib.crc32(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data, total)
+    return total

@@ -1,0 +1,92 @@
+"""Reserves all of a plan's actors at once, so that a job never holds half of what it needs."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rlops.errors import ConfigError
+from rlops.plan.model import Bundle, Plan, Role
+
+_SPELL_S = 0.2
+
+
+def wait_for(calls: Any, heartbeat: Callable[[], None] = lambda: None) -> Any:
+    """As `ray.get`."""
+    while True:
+        with suppress(GetTimeoutError):
+            return ray.get(calls, timeout=_SPELL_S)
+        heartbeat()
+
+
+_QUIET_S = 3
+
+
+@dataclass(frozen=True)
+class Reservation:
+    group: Any
+    bundles: tuple[Bundle, ...]
+
+    def options(self, role: Role, index: int) -> dict[str, Any]:
+        """For an actor's `options`."""
+        position = [(each.role, each.index) for each in self.bundles].index((role, index))
+        bundle = self.bundles[position]
+        strategy = PlacementGroupSchedulingStrategy(self.group, position)
+        return {"num_cpus": bundle.cpus, "num_gpus": bundle.gpus, "scheduling_strategy": strategy}
+
+
+@contextmanager
+def reserve(plan: Plan, wait_s: float, heartbeat: Callable[[], None]) -> Iterator[Reservation]:
+    # Counted first: while a group waits that fits in sum but not per card, Ray counts it as placed.
+    shortfall = _shortfall(plan, ray.available_resources())
+    group = placement_group(
+        [{"CPU": each.cpus} | ({"GPU": each.gpus} if each.gpus else {}) for each in plan.bundles]
+    )
+    try:
+        _wait_for(group, shortfall, wait_s, heartbeat)
+        yield Reservation(group, plan.bundles)
+    finally:
+        remove_placement_group(group)
+
+
+@contextmanager
+def reserve_driver_gpus(gpus: float) -> Iterator[None]:
+    """The driver computes on the first card, which an idle Ray hands out first. Actors pack around it."""
+    group = placement_group([{"GPU": gpus}])
+    try:
+        group.wait(_QUIET_S)
+        yield
+    finally:
+        remove_placement_group(group)
+
+
+def _wait_for(group: Any, shortfall: str, wait_s: float, heartbeat: Callable[[], None]) -> None:
+    started, next_notice = time.monotonic(), float(_QUIET_S)
+    while not group.wait(1):
+        heartbeat()
+        waited = time.monotonic() - started
+        if min(waited, wait_s) > next_notice:
+            print(f"Waiting up to {wait_s:g} s for {shortfall}.", flush=True)
+            next_notice += 30
+        if waited > max(wait_s, _QUIET_S):
+            raise ConfigError(
+                f"After cluster.wait_s={wait_s:g} seconds, the cluster still has no room for "
+                f"{shortfall}. Lower parallel.workers, add nodes, or wait longer."
+            )
+
+
+def _shortfall(plan: Plan, free: dict[str, float]) -> str:
+    kinds = Counter((each.role, each.cpus, each.gpus) for each in plan.bundles)
+    need = ", ".join(
+        f"{count} x {role} ({cpus:g} CPU, {gpus:g} GPU)" for (role, cpus, gpus), count in kinds.items()
+    )
+    if any(0 < each.gpus < 1 for each in plan.bundles):
+        need += ", each GPU share on one card"
+    return f"{need}; free at the start: {free.get('CPU', 0):g} CPU, {free.get('GPU', 0):g} GPU"

@@ -1,0 +1,84 @@
+"""Where a worker's envs and their network live."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+
+from rlops.config.schema import Config
+from rlops.envs.build import EnvShard, Model, build_env, build_model
+from rlops.envs.contract import SlotEnv
+from rlops.plan.model import Plan, Role
+from rlops.plan.traits import shares_model
+from rlops.runtime.model_server import SharedModel, open_shared_model
+from rlops.runtime.pool import can_fork
+from rlops.runtime.remote_envs import RemoteEnv
+from rlops.runtime.reservation import Reservation, reserve, reserve_driver_gpus
+from rlops.runtime.sharded_env import SubprocessEnv
+
+
+@dataclass(frozen=True)
+class Services:
+    """What the driver sets up for all workers. It travels to each of them."""
+
+    reservation: Reservation | None = None
+    shared_model: SharedModel | None = None
+
+    def options(self, role: Role, index: int) -> dict[str, Any]:
+        assert self.reservation
+        return self.reservation.options(role, index)
+
+    def model(self, config: Config, plan: Plan, device: str) -> Model | None:
+        """For an env that runs on its own, as in evaluation: its calls wait for no others."""
+        return self.shared_model or build_model(config, device)
+
+    def worker_model(self, config: Config, plan: Plan, device: str) -> Model | None:
+        """What a worker passes to `open_env`. It outlives the worker's envs."""
+        if self.shared_model:
+            return replace(self.shared_model, wait_s=config.env.model.max_wait_ms / 1000)
+        # Env processes build their own.
+        return None if plan.env_processes else build_model(config, device)
+
+    def metrics(self) -> dict[str, float]:
+        """Since the last call."""
+        return self.shared_model.metrics() if self.shared_model else {}
+
+
+@contextmanager
+def open_services(config: Config, plan: Plan, heartbeat: Callable[[], None]) -> Iterator[Services]:
+    if not plan.needs_ray:
+        yield Services()
+        return
+    with ExitStack() as stack:
+        # On a cluster, the job's entrypoint holds the driver's share.
+        if plan.driver_gpus and config.cluster.name == "local":
+            stack.enter_context(reserve_driver_gpus(plan.driver_gpus))
+        reservation = stack.enter_context(reserve(plan, config.cluster.wait_s, heartbeat))
+        model = None
+        if shares_model(config):
+            model = stack.enter_context(
+                open_shared_model(config, plan, reservation.options("model", 0), heartbeat)
+            )
+        yield Services(reservation, model)
+
+
+def env_device(config: Config, plan: Plan) -> str:
+    """The GPU share of a shared model is the model's alone."""
+    return "cuda" if plan.env_gpu and not shares_model(config) else "cpu"
+
+
+def may_fork(config: Config) -> bool:
+    """Not with Ray's threads, nor with those that evaluation's copy of the env may have started here."""
+    return can_fork() and not ray.is_initialized() and config.evaluation.every_steps is None
+
+
+def open_env(config: Config, plan: Plan, share: EnvShard, services: Services, model: Model | None) -> SlotEnv:
+    if plan.strategy == "subprocess":
+        return SubprocessEnv(config, share, plan.env_processes, may_fork(config))
+    if plan.strategy == "remote_envs":
+        first = share.first_slot // plan.envs_per_worker * plan.env_processes
+        options = [services.options("env", first + index) for index in range(plan.env_processes)]
+        return RemoteEnv(config, share, options, model)
+    return build_env(config, share, model)

@@ -1,0 +1,163 @@
+"""Action distributions as plain functions of a network's outputs, laid out as RLlib lays them out.
+
+`torch.distributions` spends longer building and checking an object than a small network takes to run.
+"""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from gymnasium import spaces
+from torch import Generator, Tensor
+
+from rlops.envs.spaces import ActionCodec
+
+# Finite, so that a probability of 0 times its logarithm is 0 and not NaN.
+_ILLEGAL = -1e9
+_HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
+
+
+def apply_mask(inputs: Tensor, mask: Tensor | None) -> Tensor:
+    return inputs if mask is None else inputs.where(mask, _ILLEGAL)
+
+
+class Distribution(ABC):
+    """`inputs` is [..., width], with the mask applied."""
+
+    width: int
+
+    @abstractmethod
+    def greedy(self, inputs: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def sample(self, inputs: Tensor, generator: Generator) -> Tensor: ...
+
+
+class Scored(Distribution):
+    """What a policy gradient needs as well."""
+
+    @abstractmethod
+    def logp_and_entropy(self, inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    @abstractmethod
+    def kl(self, old_inputs: Tensor, inputs: Tensor) -> Tensor: ...
+
+
+class Categorical(Scored):
+    def __init__(self, choices: int) -> None:
+        self.width = choices
+
+    def greedy(self, inputs: Tensor) -> Tensor:
+        return inputs.argmax(dim=-1)
+
+    def sample(self, inputs: Tensor, generator: Generator) -> Tensor:
+        # The Gumbel-max trick. Unlike `multinomial`, it tolerates the junk in a parked slot's row.
+        uniform = torch.rand(inputs.shape, generator=generator, device=inputs.device).clamp_min_(1e-20)
+        return self.greedy(inputs - uniform.log_().neg_().log_())
+
+    def logp_and_entropy(self, inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        logs = _log_probabilities(inputs)
+        return logs.gather(0, actions[None])[0], -(logs.exp() * logs).sum(dim=0)
+
+    def kl(self, old_inputs: Tensor, inputs: Tensor) -> Tensor:
+        old = _log_probabilities(old_inputs)
+        return (old.exp() * (old - _log_probabilities(inputs))).sum(dim=0)
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
+    """With the choices on the first axis: the CPU kernels are several times slower along a short last one."""
+    return logits.movedim(-1, 0).log_softmax(dim=0)
+
+
+class MultiCategorical(Scored):
+    def __init__(self, choices: list[int]) -> None:
+        self.width = sum(choices)
+        self._choices = choices
+        self._part = Categorical(max(choices))
+
+    def greedy(self, inputs: Tensor) -> Tensor:
+        return torch.stack([self._part.greedy(each) for each in self._split(inputs)], dim=-1)
+
+    def sample(self, inputs: Tensor, generator: Generator) -> Tensor:
+        return torch.stack([self._part.sample(each, generator) for each in self._split(inputs)], dim=-1)
+
+    def logp_and_entropy(self, inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        logps, entropies = zip(
+            *map(self._part.logp_and_entropy, self._split(inputs), actions.unbind(-1)), strict=True
+        )
+        return torch.stack(logps).sum(dim=0), torch.stack(entropies).sum(dim=0)
+
+    def kl(self, old_inputs: Tensor, inputs: Tensor) -> Tensor:
+        return torch.stack(list(map(self._part.kl, self._split(old_inputs), self._split(inputs)))).sum(dim=0)
+
+    def _split(self, inputs: Tensor) -> tuple[Tensor, ...]:
+        return inputs.split(self._choices, dim=-1)
+
+
+class Gaussian(Scored):
+    """The inputs are the means, then the logarithms of the standard deviations."""
+
+    def __init__(self, size: int) -> None:
+        self.width = 2 * size
+
+    def greedy(self, inputs: Tensor) -> Tensor:
+        return inputs[..., : self.width // 2]
+
+    def sample(self, inputs: Tensor, generator: Generator) -> Tensor:
+        mean, log_std = inputs.chunk(2, dim=-1)
+        return mean + log_std.exp() * torch.randn(mean.shape, generator=generator, device=mean.device)
+
+    def logp_and_entropy(self, inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = inputs.chunk(2, dim=-1)
+        log_scale = (log_std + _HALF_LOG_TAU).sum(dim=-1)
+        distance = ((actions - mean) / log_std.exp()).square().sum(dim=-1)
+        return -0.5 * distance - log_scale, log_scale + self.width / 4
+
+    def kl(self, old_inputs: Tensor, inputs: Tensor) -> Tensor:
+        (old_mean, old_log_std), (mean, log_std) = old_inputs.chunk(2, dim=-1), inputs.chunk(2, dim=-1)
+        spread = ((2 * old_log_std).exp() + (old_mean - mean).square()) / (2 * log_std).exp()
+        return (log_std - old_log_std + (spread - 1) / 2).sum(dim=-1)
+
+
+class SquashedGaussian(Distribution):
+    def __init__(self, size: int) -> None:
+        self.width = 2 * size
+        self._gaussian = Gaussian(size)
+
+    def greedy(self, inputs: Tensor) -> Tensor:
+        return self._gaussian.greedy(inputs).tanh()
+
+    def sample(self, inputs: Tensor, generator: Generator) -> Tensor:
+        return self._gaussian.sample(inputs, generator).tanh()
+
+
+class EpsilonGreedy(Distribution):
+    """The inputs are action values."""
+
+    def __init__(self, choices: int, epsilon: float = 0.05) -> None:
+        self.width = choices
+        self.epsilon = epsilon
+
+    def greedy(self, inputs: Tensor) -> Tensor:
+        return inputs.argmax(dim=-1)
+
+    def sample(self, inputs: Tensor, generator: Generator) -> Tensor:
+        noise = torch.rand(len(inputs), self.width + 1, generator=generator, device=inputs.device)
+        any_legal = noise[:, 1:].where(inputs > _ILLEGAL, -1)
+        return self.greedy(any_legal.where(noise[:, :1] < self.epsilon, inputs))
+
+
+def scored_distribution(action: ActionCodec) -> Scored:
+    if isinstance(action.space, spaces.Discrete):
+        return Categorical(action.choices[0])
+    if action.choices:
+        return MultiCategorical(action.choices)
+    return Gaussian(spaces.flatdim(action.space))
+
+
+def distribution_for(algo: str, action: ActionCodec) -> Distribution:
+    if algo == "dqn":
+        return EpsilonGreedy(action.choices[0])
+    if algo == "sac":
+        return SquashedGaussian(spaces.flatdim(action.space))
+    return scored_distribution(action)

@@ -1,0 +1,182 @@
+"""From encoded observations to actions. Training, evaluation and export all act through this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Generator, Tensor
+
+from rlops.envs.contract import SlotEnv
+from rlops.sampling.distributions import Distribution, apply_mask
+
+_CLIP = 10.0
+_EPSILON = 1e-8
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: int
+    mean: np.ndarray
+    variance: np.ndarray
+
+    @classmethod
+    def empty(cls, size: int) -> "Moments":
+        """Leaves observations as they are."""
+        return cls(0, np.zeros(size), np.ones(size))
+
+    @classmethod
+    def of(cls, obs: Tensor) -> "Moments":
+        """Of [rows, size] observations."""
+        if not len(obs):
+            return cls.empty(obs.shape[1])
+        variance, mean = torch.var_mean(obs.double(), dim=0, correction=0)
+        return cls(len(obs), mean.cpu().numpy(), variance.cpu().numpy())
+
+    def __add__(self, other: "Moments") -> "Moments":
+        if not other.count:
+            return self
+        count = self.count + other.count
+        share, gap = other.count / count, other.mean - self.mean
+        variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * gap**2
+        return Moments(count, self.mean + share * gap, variance)
+
+
+class Normalizer:
+    """Frozen statistics, applied to [..., size] observations."""
+
+    def __init__(self, moments: Moments, device: torch.device | str = "cpu") -> None:
+        self._mean = torch.tensor(moments.mean, dtype=torch.float32, device=device)
+        self._scale = torch.tensor((moments.variance + _EPSILON) ** -0.5, dtype=torch.float32, device=device)
+
+    def __call__(self, obs: Tensor) -> Tensor:
+        return ((obs - self._mean) * self._scale).clamp(-_CLIP, _CLIP)
+
+
+class Network(Protocol):
+    """`obs` is [n, size], normalised or uint8. `state` is [n, S], or None without memory."""
+
+    initial_state: Tensor | None
+    """[S]"""
+
+    def outputs(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """The distribution's [n, width] inputs, and the next state."""
+
+    def values(self, obs: Tensor, state: Tensor | None) -> Tensor:
+        """[n]"""
+
+    def move_to(self, device: torch.device) -> None: ...
+
+
+class Decision(NamedTuple):
+    actions: Tensor
+    dist_inputs: Tensor
+    state: Tensor | None
+    """After the decision."""
+
+
+class Policy:
+    def __init__(self, network: Network, distribution: Distribution, moments: Moments | None = None) -> None:
+        self.network = network
+        self.distribution = distribution
+        self.device = torch.device("cpu")
+        self.set_moments(moments)
+
+    def set_moments(self, moments: Moments | None) -> None:
+        self.moments = moments
+        self._normalizer = moments and Normalizer(moments, self.device)
+
+    def move_to(self, device: torch.device) -> None:
+        self.device = device
+        self.network.move_to(device)
+        self.set_moments(self.moments)
+
+    def normalize(self, obs: Tensor) -> Tensor:
+        return self._normalizer(obs) if self._normalizer else obs
+
+    def initial_state(self, count: int) -> Tensor | None:
+        state = self.network.initial_state
+        return None if state is None else state.expand(count, -1)
+
+    def decide(
+        self, obs: Tensor, mask: Tensor | None, state: Tensor | None, generator: Generator | None
+    ) -> Decision:
+        """Greedy without a generator. All tensors are on the policy's device."""
+        inputs, state = self.network.outputs(self.normalize(obs), state)
+        inputs = apply_mask(inputs, mask)
+        if generator is None:
+            return Decision(self.distribution.greedy(inputs), inputs, state)
+        return Decision(self.distribution.sample(inputs, generator), inputs, state)
+
+
+class View(NamedTuple):
+    """A copy of what a policy's lanes see."""
+
+    obs: Tensor
+    mask: Tensor | None
+
+
+class PolicyGroup:
+    """One policy, the agents it acts for, and their memory."""
+
+    def __init__(self, policy: Policy, agents: list[int], slots: int) -> None:
+        self.policy = policy
+        self.agents = agents
+        self.state = policy.initial_state(len(agents) * slots)
+
+    def lanes(self, by_agent: Tensor) -> Tensor:
+        """[..., A, N] as [..., L]."""
+        own = by_agent if len(self.agents) == by_agent.shape[-2] else by_agent[..., self.agents, :]
+        return own.flatten(-2).to(self.policy.device)
+
+
+class MultiAgentPolicy:
+    def __init__(self, env: SlotEnv, policies: Mapping[str, Policy], assignment: Mapping[str, str]) -> None:
+        """`assignment` maps each agent's name to its policy's. The policies are on one device."""
+        self._env = env
+        names = [assignment[agent.name] for agent in env.agents]
+        self.groups = {
+            name: PolicyGroup(
+                policies[name], [index for index, each in enumerate(names) if each == name], env.slots
+            )
+            for name in dict.fromkeys(names)
+        }
+
+    def look(self) -> list[View]:
+        """One view per squad."""
+        frame, views = self._env.frame, []
+        masked = frame.masked.tolist()
+        for group in self.groups.values():
+            device = group.policy.device
+            obs = torch.cat([frame.obs[agent] for agent in group.agents]).to(device)
+            has_mask = any(masked[agent] for agent in group.agents)
+            mask = torch.cat([frame.mask[agent] for agent in group.agents]).to(device) if has_mask else None
+            views.append(View(obs, mask))
+        return views
+
+    def decide(self, views: list[View], generator: Generator | None) -> tuple[list[Decision], list[Tensor]]:
+        """A decision per squad, and the actions per agent for `SlotEnv.step`. Greedy without a generator."""
+        frame = self._env.frame
+        decisions = []
+        actions: list[Tensor] = [frame.done] * len(self._env.agents)
+        for group, view in zip(self.groups.values(), views, strict=True):
+            decision = group.policy.decide(view.obs, view.mask, group.state, generator)
+            if group.state is not None and decision.state is not None:
+                # An agent remembers only the steps at which it acted.
+                group.state = decision.state.where(group.lanes(frame.active)[:, None], group.state)
+            decisions.append(decision)
+            chosen = decision.actions.to(frame.done.device)
+            parts = chosen.chunk(len(group.agents)) if len(group.agents) > 1 else (chosen,)
+            for agent, part in zip(group.agents, parts, strict=True):
+                actions[agent] = part
+        return decisions, actions
+
+    def forget(self, slots: np.ndarray) -> None:
+        """Clear the memory of slots that begin a new episode."""
+        for group in self.groups.values():
+            initial = group.policy.network.initial_state
+            if group.state is not None and initial is not None:
+                state = group.state.clone(memory_format=torch.contiguous_format)
+                state.view(len(group.agents), self._env.slots, -1)[:, slots] = initial
+                group.state = state

@@ -1,0 +1,97 @@
+"""Which task each episode gets: the driver's schedule, and the workers' draws from it."""
+
+from collections import deque
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from rlops.config.schema import TasksConfig
+from rlops.sampling.episodes import Episodes
+
+
+@dataclass(frozen=True)
+class TaskRequest:
+    """What the driver's schedule wants of new episodes. It comes with every request, so no worker lags."""
+
+    tasks: tuple[int, ...]
+    """Indices into the pool."""
+    weights: tuple[float, ...] | None = None
+    """None: each slot takes them in turn."""
+    truncate: bool = False
+    """Episodes in flight on any other task are cut off at once."""
+
+
+class TaskSampler:
+    def __init__(self, first_turns: np.ndarray, seed: int) -> None:
+        """Slots start their turns at different tasks, so that every batch holds all of them."""
+        self._turns = first_turns.copy()
+        self._random = np.random.default_rng(seed)
+
+    def deal(self, order: TaskRequest, slots: np.ndarray) -> np.ndarray:
+        if order.weights is not None:
+            return self._random.choice(
+                order.tasks, len(slots), p=np.divide(order.weights, sum(order.weights))
+            )
+        turns = self._turns[slots]
+        self._turns[slots] += 1
+        return np.array(order.tasks)[turns % len(order.tasks)]
+
+
+class TaskSchedule:
+    def __init__(self, config: TasksConfig) -> None:
+        self._config = config
+        self._names = list(config.pool)
+        self._level = 0
+        """Of a curriculum."""
+        self._level_returns: deque[float] = deque(maxlen=config.window)
+
+    def order(self, env_steps: int) -> TaskRequest | None:
+        config, everything = self._config, tuple(range(len(self._names)))
+        match config.name:
+            case "round_robin":
+                return TaskRequest(everything)
+            case "weighted":
+                return TaskRequest(
+                    everything, tuple((config.weights or {}).get(name, 1) for name in self._names)
+                )
+            case "phases":
+                return TaskRequest((self._phase(env_steps),), truncate=bool(config.truncate))
+            case "curriculum":
+                return TaskRequest((self._level,), truncate=bool(config.truncate))
+        return None
+
+    def observe(self, episodes: Episodes) -> None:
+        if self._config.name != "curriculum" or self._level == len(self._names) - 1:
+            return
+        recent = self._level_returns
+        recent.extend(episodes.returns[episodes.tasks == self._level].sum(axis=1).tolist())
+        if len(recent) == recent.maxlen and fmean(recent) >= self._of_task(
+            self._config.threshold, self._level
+        ):
+            self._level += 1
+            recent.clear()
+
+    def state(self) -> dict[str, Any]:
+        return {"level": self._level, "level_returns": list(self._level_returns)}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._level = state["level"]
+        self._level_returns.extend(state["level_returns"])
+
+    def _phase(self, env_steps: int) -> int:
+        last = len(self._names) - 1
+        lengths = [
+            self._of_task(self._config.steps, task) for task in range(last + bool(self._config.repeat))
+        ]
+        if self._config.repeat:
+            env_steps %= sum(lengths)
+        for task, length in enumerate(lengths):
+            if env_steps < length:
+                return task
+            env_steps -= length
+        return last
+
+    def _of_task(self, setting: Any, task: int) -> Any:
+        return setting[self._names[task]] if isinstance(setting, dict) else setting

@@ -1,0 +1,56 @@
+"""Small tools that every layer may use."""
+
+import ctypes
+import gc
+import os
+import platform
+import select
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """A reader sees the old content or the new, even after a kill or a power cut."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def watch_parent(parent: int, every_s: float, inputs: Sequence[int] = ()) -> Iterator[list[int]]:
+    """Yields the readable `inputs` (descriptors) at least every `every_s`, until the parent process dies.
+
+    The end of a pipe would not show its death, since its forked children keep the pipe open.
+    """
+    while os.getppid() == parent:
+        yield select.select(inputs, [], [], every_s)[0]
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Pause the garbage collector, which otherwise walks a large library again and again as it loads."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """Up to 64 MB. Page faults are otherwise a fifth of a small network's gradient step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)

@@ -1,0 +1,158 @@
+import pytest
+import torch
+from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
+from ray.rllib.utils.torch_utils import clip_gradients
+from torch.nn.utils import parameters_to_vector
+
+from rlops.algorithms.learners.state import weights_of
+from tests.algorithms.rigs import job_of
+from tests.sampling.rigs import zoo
+
+MODULE = "policy_0"
+SMALL = ("algo.train_batch_size=256", "algo.minibatch_size=128")
+PENALTIES = ("algo.kl_coeff=0.3", "algo.entropy_coeff=0.02", "algo.vf_clip_param=10")
+
+
+def unsettle(module):
+    """So that ratios leave the clipping range."""
+    random = torch.Generator().manual_seed(0)
+    for parameter in module.parameters():
+        parameter.data += 0.15 * torch.randn(parameter.shape, generator=random)
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        (),
+        PENALTIES,
+        ("policy.activation=relu", "policy.hidden=[8,16,8]"),
+        ("env.id=Pendulum-v1", "policy.activation=elu"),
+        ("env.id=Pendulum-v1", *PENALTIES),
+        ("policy=lstm", *PENALTIES),
+        ("policy=lstm", "env.id=Pendulum-v1"),
+        ("policy=cnn", zoo("Spot")),
+    ],
+)
+def test_ppo_has_the_stock_learners_loss_and_gradients(tmp_path, args):
+    with job_of(tmp_path, *SMALL, *args) as job:
+        learner, batch = job.learner, job.batch()
+        module = learner.module[MODULE]
+        unsettle(module)
+        stock_batch = batch | learner.networks[MODULE].batch(batch["obs"], batch.get("state"))
+        stock = PPOTorchLearner.compute_loss_for_module(
+            learner,
+            module_id=MODULE,
+            config=learner.config,
+            batch=stock_batch,
+            fwd_out=module.forward_train(stock_batch),
+        )
+        ours = learner.row_losses(MODULE, batch, report=False)[0][batch.get("loss_mask", ...)].mean()
+        torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
+        gradients = [torch.autograd.grad(loss, list(module.parameters())) for loss in (ours, stock)]
+        torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("args", [(), ("env.id=Pendulum-v1",), ("policy=lstm",)])
+def test_a_lagging_batch_is_weighted_and_clipped_around_the_current_policy(tmp_path, args):
+    with job_of(tmp_path, *SMALL, *args, "algo.lr=1e-12") as job:
+        learner, batch = job.learner, job.batch()
+        module, real = learner.module[MODULE], batch.get("loss_mask", ...)
+        for _ in range(3):
+            unsettle(module)
+        outputs = module.forward_train(learner.networks[MODULE].batch(batch["obs"], batch.get("state")))
+        now = module.get_train_action_dist_cls().from_logits(outputs["action_dist_inputs"])
+        ratios = (now.logp(batch["actions"]) - batch["action_logp"]).exp()[real]
+        assert ratios.min() < 0.8 and ratios.max() > 1.2
+
+        surrogates = -learner.row_losses(MODULE, learner.caught_up(MODULE, batch), report=True)[1][0]
+        expected = batch["advantages"][real] * ratios.clamp(max=2)
+        torch.testing.assert_close(surrogates[real], expected, rtol=1e-3, atol=1e-3)
+
+        def reported_kl(overlap):
+            learner.config.learner_config_dict["overlap"] = overlap
+            return learner.learn({MODULE: batch}, 0, 256, seed=0).metrics[MODULE]["kl"]
+
+        assert reported_kl(True) < 1e-5 < 0.01 < reported_kl(False)
+
+
+@pytest.mark.parametrize("clip_by", ["global_norm", "norm", "value"])
+def test_a_gradient_step_equals_rllibs_clipping_and_torchs_adam(tmp_path, clip_by):
+    with job_of(tmp_path, *SMALL, "algo.grad_clip=0.01", f"+algo.rllib.grad_clip_by={clip_by}") as job:
+        learner, batch = job.learner, job.batch()
+        parameters = list(learner.module[MODULE].parameters())
+        twins = [each.detach().clone() for each in parameters]
+        adam = torch.optim.Adam(twins, lr=job.config.algo.lr)
+        for scale in (1, 30, 0.001):
+            loss = scale * learner.row_losses(MODULE, batch, report=False)[0].mean()
+            gradients = dict(enumerate(torch.autograd.grad(loss, parameters, retain_graph=True)))
+            clip_gradients(gradients, grad_clip=0.01, grad_clip_by=clip_by)
+            for twin, gradient in zip(twins, gradients.values(), strict=True):
+                twin.grad = gradient
+            adam.step()
+            learner._descend(MODULE, loss)
+        torch.testing.assert_close(parameters, twins)
+
+
+def test_vtrace_bootstraps_from_the_step_after_each_sequence(tmp_path):
+    """On-policy, V-trace's target is the discounted return, so the value loss can be worked out by hand."""
+    with job_of(tmp_path, "algo=appo", *SMALL, zoo("Walk"), "algo.gamma=0.9") as job:
+        learner, batch = job.learner, job.batch()
+        learner.loss(MODULE, batch)
+        values = (
+            learner.networks[MODULE]
+            .values(batch["obs"].flatten(0, 1), None)
+            .view_as(batch["rewards"])
+            .tolist()
+        )
+        errors = []
+        for row, count in enumerate(batch["loss_mask"].sum(dim=1).tolist()):
+            target = 0 if batch["terminateds"][row, count - 1] else values[row][count]
+            for step in reversed(range(count)):
+                target = float(batch["rewards"][row, step]) + 0.9 * target
+                errors.append(0.5 * (values[row][step] - target) ** 2)
+        assert learner.metrics.peek((MODULE, "vf_loss")).item() == pytest.approx(
+            sum(errors) / len(errors), rel=1e-3
+        )
+
+
+@pytest.mark.parametrize("slots", [1, 4, 32])
+def test_updates_per_step_do_not_depend_on_the_slots(tmp_path, slots):
+    args = (
+        "algo=dqn",
+        "algo.training_intensity=2",
+        "stop.env_steps=2048",
+        f"parallel.envs_per_worker={slots}",
+    )
+    with job_of(tmp_path, *args) as job:
+        job.train()
+        steps = {int(each["step"]) for each in job.learner.get_optimizer(MODULE).state.values()}
+        assert steps == {(2048 - 1000) * 2 // 128}
+
+
+@pytest.mark.parametrize("args", [("env=batched",), ("env=multi_agent", "policy=lstm")])
+def test_a_seed_repeats_a_run(tmp_path, args):
+    def weights(seed):
+        with job_of(
+            tmp_path, *args, *SMALL, "algo.num_epochs=2", "stop.env_steps=768", f"seed={seed}"
+        ) as job:
+            job.train()
+            return [each.tolist() for module in weights_of(job.learner).values() for each in module.values()]
+
+    assert weights(1) == weights(1) != weights(2)
+
+
+def test_sacs_targets_move_by_tau_at_each_update(tmp_path):
+    one_update = ("algo.num_steps_sampled_before_learning_starts=0", "algo.training_intensity=4")
+    with job_of(tmp_path, "algo=sac", "env.id=Pendulum-v1", "algo.tau=0.25", *one_update) as job:
+        pairs = job.learner.module[MODULE].get_target_network_pairs()
+        before = [parameters_to_vector(main.parameters()) for main, _ in pairs]
+        job.iterate()
+        for first, pair in zip(before, pairs, strict=True):
+            main, target = (parameters_to_vector(each.parameters()) for each in pair)
+            assert not torch.equal(main, first)
+            torch.testing.assert_close(target, 0.75 * first + 0.25 * main, rtol=0, atol=1e-6)
+
+
+def test_schedules_follow_env_steps(tmp_path):
+    with job_of(tmp_path, *SMALL, "algo.num_epochs=1", "algo.lr=[[0,0.001],[1024,0]]") as job:
+        assert [job.iterate().metrics["learner/lr"] for _ in range(2)] == pytest.approx([0.00075, 0.0005])

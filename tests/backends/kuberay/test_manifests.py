@@ -1,0 +1,154 @@
+import base64
+import io
+import json
+import os
+import re
+import zipfile
+from dataclasses import replace
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rlops.backends import kuberay
+from rlops.backends.kuberay.sizing import PodSize, size_pods
+from rlops.backends.site import MADE_TO_FIT
+from rlops.config.loading import load_config
+from rlops.errors import ConfigError
+from rlops.plan.model import Bundle, Node
+from rlops.plan.planner import make_plan
+from rlops.plan.processes import Demand, fits
+from tests.backends.project import ODD_TEXT, TINY
+
+
+def render(capsys, *settings):
+    assert kuberay.launch(load_config(["cluster=kuberay", "dry_run=true", *settings])) == 0
+    job, *parts = yaml.safe_load_all(capsys.readouterr().out)
+    return job, parts
+
+
+def plan_of(settings):
+    return make_plan(load_config(["cluster=kuberay", *settings.split()]), MADE_TO_FIT)
+
+
+@pytest.mark.parametrize(
+    ("settings", "head", "workers"),
+    [
+        ("parallel=vector", PodSize(1, 0, 1), {}),
+        (
+            "parallel=workers parallel.workers=10",
+            PodSize(1, 0, 0),
+            {PodSize(4, 0, 4): 2, PodSize(2, 0, 2): 1},
+        ),
+        ("parallel=workers parallel.workers=2 gpu=learner", PodSize(1, 1, 0), {PodSize(2, 0, 2): 1}),
+        (
+            "env=batched parallel=workers parallel.workers=6 "
+            "gpu=all gpu.learner=0.5 gpu.policy=0 gpu.env=0.25",
+            PodSize(3, 1, 2),
+            {PodSize(4, 1, 4): 1},
+        ),
+    ],
+)
+def test_pods_are_sized_for_the_plan(settings, head, workers):
+    assert size_pods(plan_of(settings), pod_cpus=4) == (head, workers)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(
+    st.integers(1, 30),
+    st.sampled_from([0.01, 0.5, 1, 3, 6]),
+    st.sampled_from([0, 0.1, 0.6, 1, 2]),
+    st.integers(1, 8),
+)
+def test_the_pods_hold_every_actor(count, cpus, gpus, pod_cpus):
+    plan = replace(
+        plan_of("parallel=workers"), bundles=tuple(Bundle("worker", i, cpus, gpus) for i in range(count))
+    )
+    head, workers = size_pods(plan, pod_cpus)
+    nodes = [Node(pod.ray_cpus, pod.gpus) for pod in (head, *workers.elements())]
+    assert fits(Demand(0, 0), [(count, Demand(cpus, gpus))], nodes)
+    assert not fits(Demand(0, 0), [(count, Demand(cpus, gpus))], nodes[:-1])
+
+
+def test_the_users_text_and_code_travel_as_data(user, capsys):
+    (user / "data/weights.bin").write_bytes(weights := os.urandom(400_000))
+    job, parts = render(capsys, *TINY)
+    assert re.fullmatch("[a-z][a-z0-9-]{0,45}[a-z0-9]", job["metadata"]["name"])
+    assert "$" not in json.dumps(job)
+    assert len(parts) > 2 and all(len(json.dumps(part)) < 256 * 1024 for part in parts)
+    pieces = sorted(item for part in parts for item in part["binaryData"].items())
+    archive = zipfile.ZipFile(io.BytesIO(b"".join(base64.b64decode(piece) for _, piece in pieces)))
+    config = json.loads(archive.read("rlops-job.json"))["config"]
+    assert config["run"]["name"] == config["env"]["kwargs"]["note"] == ODD_TEXT
+    assert archive.read("data/weights.bin") == weights
+
+
+def test_each_setting_reaches_the_rayjob(user, capsys):
+    job, _ = render(
+        capsys,
+        *(
+            "parallel=workers",
+            "gpu=learner",
+            "cluster.queue=team",
+            "cluster.deadline_s=90",
+            "cluster.retries=2",
+        ),
+        *("+cluster.node_selector.zone=a", "+cluster.gpu_node_selector.card=h100", "cluster.keep_s=0"),
+        *(
+            "cluster.tolerations=[{key: spot, operator: Exists}]",
+            "cluster.image=mine:1",
+            "cluster.namespace=lab",
+        ),
+    )
+    spec, cluster = job["spec"], job["spec"]["rayClusterSpec"]
+    assert (job["metadata"]["namespace"], job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"]) == (
+        "lab",
+        "team",
+    )
+    assert (spec["activeDeadlineSeconds"], spec["backoffLimit"], spec["ttlSecondsAfterFinished"]) == (
+        90,
+        2,
+        0,
+    )
+    assert spec["shutdownAfterJobFinishes"] and cluster["authOptions"] == {"mode": "token"}
+    head, worker = (
+        group["template"]["spec"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])
+    )
+    assert (head["nodeSelector"], worker["nodeSelector"]) == ({"zone": "a", "card": "h100"}, {"zone": "a"})
+    assert [[each["key"] for each in pod["tolerations"]] for pod in (head, worker)] == [
+        ["spot", "nvidia.com/gpu"],
+        ["spot"],
+    ]
+    assert [pod["containers"][0]["image"] for pod in (head, worker)] == ["mine:1-cuda", "mine:1"]
+    assert head["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == "1"
+    assert "ray_bootstrap_config.yaml" in head["containers"][0]["command"][0]
+    shm_mib = int(
+        next(each for each in head["volumes"] if each["name"] == "shm")["emptyDir"]["sizeLimit"][:-2]
+    )
+    assert int(cluster["headGroupSpec"]["rayStartParams"]["object-store-memory"]) < shm_mib * 2**20
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ([f"cluster.job_name={'a' * 48}"], "up to 47 lowercase"),
+        (["cluster.job_name=1st"], "starting with a letter"),
+        (
+            ["cluster.ray_cluster=rlops", "cluster.retries=1"],
+            "cluster.retries=1: it cannot apply to a standing",
+        ),
+        (["cluster.queue=team", "cluster.keep_s=null"], "must give its cluster back"),
+        (["cluster.deadline_s=1e10"], "the most that Kubernetes takes"),
+        (["cluster.env_from=[My_Secret]"], "cluster.env_from"),
+        (["+cluster.node_selector.zone=a b"], "cluster.node_selector"),
+        (["cluster.tolerations=[{key: a, operator: Exists, value: b}]"], "cluster.tolerations"),
+        (["+cluster.env_vars.DATA=$HOME/data"], "would expand"),
+        (["env.id=CartPole-v1", "+env.kwargs.api_key=hunter2"], "env.kwargs.api_key holds a secret"),
+        (["tracking.uri=https://me:hunter2@mlflow.example"], "MLFLOW_TRACKING_URI holds a secret"),
+    ],
+)
+def test_what_the_operator_would_reject_is_refused_first(user, capsys, settings, message):
+    with pytest.raises(ConfigError, match=message) as refusal:
+        render(capsys, *settings)
+    assert "hunter2" not in str(refusal.value) and not capsys.readouterr().out

@@ -1,0 +1,242 @@
+"""The overlays, generated RayJobs and the launcher, against a real kube-apiserver."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import yaml
+
+from rlops.backends import following, kuberay
+from rlops.backends.kuberay.api import Kubernetes
+from rlops.backends.record import remembered
+from rlops.backends.request import Outcome
+from rlops.cli.cluster import main
+from rlops.config.loading import load_config
+from rlops.errors import ConfigError, Failure
+from tests.backends.kube_api import as_pod, overlay, pod_templates
+from tests.backends.project import TINY
+from tests.backends.tools import REPO, wait_for
+from tests.tracking.server import free_port
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(autouse=True)
+def launcher(user, kube, monkeypatch):
+    """The launcher has only the role from k8s/base."""
+    monkeypatch.setattr("kubernetes.config.kube_config.KUBE_CONFIG_DEFAULT_LOCATION", str(kube.kubeconfig))
+    monkeypatch.setenv("KUBECONFIG", str(kube.kubeconfig))
+    monkeypatch.setattr(following, "POLL_S", 0.05)
+
+
+def launch(*settings):
+    return kuberay.launch(load_config(["cluster=kuberay", *TINY, *settings]))
+
+
+def launch_with(kube, name, operator, *settings):
+    """Launch while `operator(job)` plays the cluster's part."""
+
+    def play():
+        try:
+            operator(kube.wait_for_job(name)[0])
+        except BaseException:
+            kube.kubectl("delete", "rayjob", name, "--ignore-not-found")
+            raise
+
+    with ThreadPoolExecutor() as pool:
+        played = pool.submit(play)
+        code = launch(f"cluster.job_name={name}", *settings)
+        played.result()
+    return code
+
+
+@pytest.mark.parametrize("name", sorted(each.name for each in (REPO / "k8s/overlays").iterdir()))
+def test_an_overlay_is_valid_and_restricted(kube, name):
+    manifests = overlay(name)
+    kube.kubectl("apply", "--dry-run=server", "--validate=strict", "-f-", feed=yaml.safe_dump_all(manifests))
+    cluster = next(each["spec"] for each in manifests if each["kind"] == "RayCluster")
+    # The operator adds this container to the head.
+    autoscaler = {
+        "name": "autoscaler",
+        "image": "x",
+        "securityContext": cluster["autoscalerOptions"]["securityContext"],
+    }
+    cluster["headGroupSpec"]["template"]["spec"]["containers"].append(autoscaler)
+    assert kube.check_pods(manifests) == 4
+    assert cluster["authOptions"] == {"mode": "token"}
+    assert not any(word in yaml.safe_dump_all(manifests) for word in ("NodePort", "LoadBalancer", "hostPort"))
+
+
+def test_the_server_does_reject_what_is_invalid(kube):
+    manifests = overlay("dev")
+    pod = as_pod("root", next(pod_templates(manifests)))
+    del pod["spec"]["securityContext"]
+    assert "violates PodSecurity" in kube.kubectl("create", "--dry-run=server", "-f-", feed=pod, expect=1)
+    cluster = next(each for each in manifests if each["kind"] == "RayCluster")
+    cluster["spec"]["rayVersoin"] = "2"
+    assert "unknown field" in kube.kubectl("create", "--dry-run=server", "-f-", feed=cluster, expect=1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "pods"),
+    [
+        ([], 2),
+        (["parallel=workers", "parallel.workers=6", "gpu=learner", "cluster.keep_s=null"], 4),
+        (["parallel=workers", "parallel.workers=4", "gpu=all", "algo.num_learners=2"], 3),
+        (["cluster.ray_cluster=rlops"], 1),
+        (
+            [
+                *(
+                    "parallel=remote_envs",
+                    "cluster.queue=team-a",
+                    "cluster.deadline_s=3600",
+                    "cluster.retries=2",
+                ),
+                *("cluster.node_selector={kubernetes.io/arch: amd64}", "cluster.env_from=[keys]"),
+                *("cluster.tolerations=[{key: spot, operator: Exists}]", "cluster.pull_secrets=[registry]"),
+                *(
+                    "cluster.service_account=trainer",
+                    "cluster.pip=[six>=1]",
+                    "+cluster.env_vars.MUJOCO_GL=egl",
+                ),
+            ],
+            3,
+        ),
+    ],
+)
+def test_a_generated_job_is_valid_and_restricted(kube, capsys, settings, pods):
+    assert launch("dry_run=true", *settings) == 0
+    text = capsys.readouterr().out
+    kube.kubectl("apply", "--dry-run=server", "--validate=strict", "-f-", feed=text)
+    assert kube.check_pods(list(yaml.safe_load_all(text))) == pods
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "log", "code", "message"),
+    [
+        ("succeeded", ("Complete", "SUCCEEDED", ""), Outcome(0).line(), 0, ""),
+        ("stopped", ("Complete", "STOPPED", ""), "", 143, ""),
+        ("unfinished", ("Complete", "RUNNING", ""), "", 1, "failed (RUNNING)"),
+        ("crashed", ("Failed", "FAILED", "AppFailed"), "", 1, "failed (AppFailed): the operator's words"),
+        ("refused", ("Failed", "FAILED", "AppFailed"), Outcome(2).line(), 2, ""),
+        ("late", ("Failed", "RUNNING", "DeadlineExceeded"), "", 1, "Raise cluster.deadline_s"),
+        ("unsent", ("Failed", "", "SubmissionFailed"), "", 1, "failed (SubmissionFailed)"),
+        (
+            "invalid",
+            ("ValidationFailed", "", "ValidationFailed"),
+            "",
+            2,
+            "rejects the RayJob invalid: the op",
+        ),
+    ],
+)
+def test_each_final_status_gives_its_exit_code(kube, capsys, name, status, log, code, message):
+    def operator(job):
+        kube.add_pod(name, job["spec"]["submitterPodTemplate"], lambda: f"progress\n{log}", phase="Running")
+        fields = dict(zip(("jobDeploymentStatus", "jobStatus", "reason"), status, strict=True))
+        kube.set_status("rayjob", name, message="the operator's words", **fields)
+
+    assert launch_with(kube, name, operator) == code
+    printed = capsys.readouterr()
+    assert printed.out.endswith("\nprogress\n")
+    assert message in printed.err
+
+
+def test_a_stuck_job_is_explained_and_ctrl_c_deletes_it(kube, monkeypatch):
+    said = []
+    monkeypatch.setattr("rlops.backends.kuberay.watched.say", said.append)
+    expected = (
+        "stuck-a is unschedulable: 0/3 nodes",
+        "stuck-b (rlops:0.1.0) cannot pull its image",
+        "stuck-c (rlops:0.1.0) ran out of memory",
+        "RayCluster stuck-1: InvalidRayClusterSpec: no good",
+    )
+
+    def operator(job):
+        head = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]
+        kube.set_status("rayjob", "stuck", jobDeploymentStatus="Initializing", rayClusterName="stuck-1")
+        waiting = {
+            "type": "PodScheduled",
+            "status": "False",
+            "reason": "Unschedulable",
+            "message": "0/3 nodes",
+        }
+        kube.add_pod("stuck-a", head, conditions=[waiting])
+        for pod, state in {
+            "stuck-b": {"waiting": {"reason": "ImagePullBackOff"}},
+            "stuck-c": {"terminated": {"reason": "OOMKilled", "exitCode": 137}},
+        }.items():
+            kube.add_pod(
+                pod, head, containerStatuses=[{"name": "ray", "image": "rlops:0.1.0", "state": state}]
+            )
+        about = {"kind": "RayCluster", "name": "stuck-1", "namespace": "rlops"}
+        event = {"type": "Warning", "reason": "InvalidRayClusterSpec", "message": "no good"}
+        event |= {"apiVersion": "v1", "kind": "Event", "metadata": {"name": "stuck"}, "involvedObject": about}
+        kube.kubectl("create", "-f-", feed=event)
+        wait_for(lambda: all(any(text in line for line in said) for text in expected), lambda: said, 60)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    assert launch_with(kube, "stuck", operator) == 130
+    assert kube.get("rayjob", "stuck") is None
+    assert len(said) == len(set(said))
+
+
+def test_a_job_that_no_operator_takes_up_is_deleted(kube):
+    with pytest.raises(Failure, match=r"did not start within cluster.wait_s=1.*no operator"):
+        launch("cluster.job_name=ignored", "cluster.wait_s=1")
+    assert kube.get("rayjob", "ignored") is None
+
+
+def test_a_queued_job_waits_without_limit_and_can_be_detached_listed_and_stopped(kube, capsys):
+    assert launch("cluster.job_name=queued", "cluster.queue=team-a", "cluster.detach=true") == 0
+    assert "python -m rlops.cluster follow queued cluster=kuberay" in capsys.readouterr().out
+    job, parts = kube.wait_for_job("queued")
+    assert {part["metadata"]["ownerReferences"][0]["uid"] for part in parts} == {job["metadata"]["uid"]}
+    kube.set_status("rayjob", "queued", jobDeploymentStatus="Suspended")
+    impatient = kuberay.WatchedJob(Kubernetes(None, "rlops"), "queued", "", start_s=0)
+    assert impatient.poll(following.Relay()) is None
+    assert main(["jobs", "cluster=kuberay"]) == 0
+    assert any(line.split()[2:] == ["Suspended", "queued"] for line in capsys.readouterr().out.splitlines())
+    with pytest.raises(ConfigError, match="already exists"):
+        launch("cluster.job_name=queued")
+    assert main(["stop", "queued", "cluster=kuberay"]) == 0
+    assert kube.get("rayjob", "queued") is None
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["cluster.context=stranger"], "No permission.*rlops-launcher"),
+        (["cluster.context=nowhere"], "cluster.context=nowhere: no usable kubeconfig"),
+        (["cluster.context=admin", "cluster.namespace=absent"], "cluster.namespace=absent does not exist"),
+        (["cluster.ray_cluster=absent"], "has no such RayCluster"),
+    ],
+)
+def test_a_job_that_cannot_be_created_is_refused(kube, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        launch("cluster.job_name=never", "cluster.wait_s=1", *settings)
+    assert kube.get("rayjob", "never") is None
+
+
+def test_a_cluster_without_kuberay_is_named_as_such(monkeypatch):
+    monkeypatch.setattr("rlops.backends.kuberay.api._RAY", ("absent.ray.io", "v1"))
+    with pytest.raises(ConfigError, match="no KubeRay operator"):
+        launch("cluster.context=admin")
+
+
+def test_down_removes_only_what_up_created(kube):
+    ports = (f"--dashboard-port={free_port()}", f"--mlflow-port={free_port()}")
+    with pytest.raises(Failure, match=r"(?s)The cluster is not ready.*make cluster-down"):
+        main(["up", "--target=kuberay", "--context=admin", "--wait-s=1", "--image=mine:1", *ports])
+    with pytest.raises(Failure, match="not ready"):
+        main(["up", "--wait-s=1"])  # It keeps the image.
+    images = [
+        each["spec"]["containers"][0]["image"] for each in pod_templates(kube.get("raycluster", "rlops"))
+    ]
+    assert images == ["mine:1", "mine:1", "mine:1-cuda"]
+    assert main(["down"]) == 0
+    assert remembered() is None
+    assert kube.get("raycluster/rlops", "deployment/mlflow", "service/mlflow") is None
+    assert kube.get("persistentvolumeclaim", "mlflow")
+    assert kube.get("role", "rlops-launcher"), "it was there before"

@@ -1,0 +1,127 @@
+import io
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from rlops.backends import bundle
+from rlops.backends.request import REQUEST_FILE, Request
+from rlops.backends.user_code import Code
+from rlops.config.loading import load_config
+from rlops.errors import ConfigError
+from rlops.runs import checkpoints
+from rlops.runs.folder import RunFolder
+from rlops.tracking.spool import Spool
+from tests.backends.project import ODD_TEXT, TINY
+from tests.backends.tools import run
+
+PROJECT = {"envs/corridor.py", "envs/lengths.py", "data/map.txt"}
+LIMIT = bundle.Limit(bundle.MIB, "use the image")
+
+
+def write(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("")
+
+
+def portable(*settings, mlflow=None):
+    config = load_config(["cluster=ray", *settings])
+    code = Code(config.cluster.include, config.cluster.exclude)
+    return bundle.portable_config(config, code, mlflow), code
+
+
+def test_a_built_in_example_uploads_none_of_the_working_folder(user):
+    assert portable()[1].files == {}
+    assert portable("env.target=gymnasium.envs.classic_control:CartPoleEnv")[1].files == {}
+
+
+def test_the_project_goes_without_secrets_environments_runs_or_what_git_ignores(user):
+    write(user, ".env", ".git-like/x", "venv/pyvenv.cfg", "venv/big", "runs/a/x", "envs/__pycache__/x.pyc")
+    write(user, "out/config.yaml", "out/plan.txt", "weights.pt", "cache/x", "videos/a.mp4")
+    (user / ".gitignore").write_text("*.pt\ncache/\n")
+    (user / "envs/loop").symlink_to(user)
+    subprocess.run(["git", "init", "-q"], check=True)
+    tree, code = portable(*TINY, "cluster.exclude=[videos]")
+    assert set(code.files) == PROJECT
+    assert tree["env"]["target"] == "./envs/corridor.py:Corridor"
+    assert set(portable(*TINY, "cluster.include=[weights.pt]")[1].files) == {
+        *PROJECT,
+        "weights.pt",
+        "videos/a.mp4",
+    }
+    with pytest.raises(ConfigError, match=r"cluster.include has absent"):
+        portable("cluster.include=[absent]")
+
+
+def test_code_outside_the_working_folder_goes_too(user, tmp_path, monkeypatch):
+    write(
+        tmp_path, "lib/nets/__init__.py", "lib/nets/deep/__init__.py", "lib/nets/deep/big.py", "lib/other.py"
+    )
+    write(tmp_path, "src/games/__init__.py", "src/games/chess.py", "src/unused.py")
+    monkeypatch.syspath_prepend(tmp_path / "src")
+    tree, code = portable("env.id=games.chess:Chess-v0", f"policy.target={tmp_path}/lib/nets/deep/big.py:Big")
+    assert tree["policy"]["target"] == "./_uploads/0/nets/deep/big.py:Big"
+    nets = {f"_uploads/0/nets/{name}" for name in ("__init__.py", "deep/__init__.py", "deep/big.py")}
+    assert set(code.files) == {*nets, "games/__init__.py", "games/chess.py"}
+
+
+def test_a_run_folder_goes_by_id_if_the_cluster_has_it_and_else_with_two_checkpoints(user):
+    folder = RunFolder(user / "runs/earlier")
+    for steps, score in ((1, 9.0), (2, 1.0), (3, 2.0)):
+        checkpoints.save(folder, steps, score, lambda path: (path / "weights").write_text("w"))
+    folder.config.write_text("")
+    Spool(folder).save_uri("http://theirs")
+    Spool(folder).save_run("a" * 32, "1", "")
+    assert portable("resume=runs/earlier", mlflow="http://theirs")[0]["resume"] == "a" * 32
+    tree, code = portable("resume=runs/earlier", mlflow="http://another")
+    assert tree["resume"] == "./_uploads/0"
+    assert {Path(name).parent.name for name in code.files} == {"0", "step-000000000001", "step-000000000003"}
+
+
+def test_an_unpacked_bundle_holds_all_that_the_job_needs(user, tmp_path):
+    tree, code = portable(*TINY)
+    archive = bundle.pack(code, Request("key", tree), LIMIT)
+    assert archive == bundle.pack(code, Request("key", tree), LIMIT)
+    zipfile.ZipFile(io.BytesIO(archive)).extractall(tmp_path / "node")
+    assert Request.read(tmp_path / "node" / REQUEST_FILE).config["env"]["kwargs"] == {"note": ODD_TEXT}
+    script = "from rlops.config.yaml_files import CONF_DIR as c; print(c, (c / 'config.yaml').is_file())"
+    assert run(sys.executable, "-c", script, cwd=tmp_path / "node") == f"{tmp_path}/node/rlops/conf True\n"
+
+
+@pytest.mark.parametrize(
+    ("environment", "command", "code", "message"),
+    [
+        ({}, ["x"], 2, "no MLFLOW_TRACKING_URI"),
+        ({"MLFLOW_TRACKING_URI": "http://mlflow"}, ["absent_package"], 2, "no module absent_package"),
+        ({"MLFLOW_TRACKING_URI": "http://mlflow"}, ["echo", ODD_TEXT], 7, ODD_TEXT),
+    ],
+)
+def test_the_entrypoint_reports_its_exit_code(user, environment, command, code, message):
+    (user / "echo.py").write_text("def main(args):\n    print(*args)\n    return 7\n")
+    (user / REQUEST_FILE).write_bytes(Request("key", None, command, environment).encode())
+    output = run(sys.executable, "-m", "rlops.cli.job", expect=code)
+    assert message in output
+    assert json.loads(output.rpartition("rlops-outcome: ")[2])["exit_code"] == code
+
+
+def test_too_much_code_is_refused_with_its_largest_file(user):
+    (user / "data/huge.bin").write_bytes(os.urandom(bundle.MIB))
+    with pytest.raises(ConfigError, match=r"limit of 1 MiB.*data/huge.bin \(1.0 MiB\).*use the image"):
+        bundle.pack(portable(*TINY)[1], Request("key"), LIMIT)
+
+
+def test_pip_takes_packages_and_requirements_files(user):
+    (user / "extra.txt").write_text(
+        "\ufeff# ours\r\nmujoco==3.1  # pinned\r\n\r\nhttps://host/a.zip#egg=a\r\n"
+    )
+    cluster = load_config(["cluster=ray", "cluster.pip=[six, extra.txt]"]).cluster
+    assert bundle.runtime_env(cluster)["pip"] == {
+        "packages": ["six", "mujoco==3.1", "https://host/a.zip#egg=a"]
+    }
+    with pytest.raises(ConfigError, match=r"cluster.pip has absent.txt"):
+        bundle.runtime_env(load_config(["cluster=ray", "cluster.pip=[absent.txt]"]).cluster)

@@ -1,0 +1,228 @@
+"""`make cluster-up` as local processes, and everything that a user then does with it."""
+
+import json
+import os
+import re
+import select
+import signal
+import socket
+import socketserver
+import stat
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rlops.backends.jobs_api import JobsApi
+from rlops.tracking.fetch import find_run
+from tests.backends.kuberay.stand_in import start_submitter
+from tests.backends.project import ODD_TEXT, TINY, Mlflow, read_result, until_opened, write_project
+from tests.backends.tools import CLUSTER, LAUNCH, Background, make, run, user_environment
+from tests.tracking.server import free_port, is_listening
+
+pytestmark = pytest.mark.cluster
+
+
+class Cluster:
+    def __init__(self, folder):
+        self.environment = user_environment(folder)
+        self.project = write_project(folder / "my project")
+        self.ports = free_port(), free_port()
+        self.up = make(
+            "cluster-up", "CPUS=2", f"DASHBOARD_PORT={self.ports[0]}", f"MLFLOW_PORT={self.ports[1]}"
+        )
+        self.address, self.uri = (f"http://127.0.0.1:{port}" for port in self.ports)
+        self.mlflow = Mlflow(self.uri)
+        self.state = Path(self.environment["XDG_STATE_HOME"], "rlops")
+
+    def run(self, *command, expect=0, **variables):
+        return run(*command, expect=expect, cwd=self.project, env=self.environment | variables)
+
+    def start(self, log, *command, **variables):
+        return Background(log, *command, cwd=self.project, env=self.environment | variables)
+
+    @property
+    def token(self):
+        return json.loads((self.state / "cluster.json").read_text())["token"]
+
+    def processes(self):
+        """All that descend from this user's commands."""
+        found = set()
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.environ().get("XDG_STATE_HOME") == self.environment["XDG_STATE_HOME"]:
+                    found |= {process, *process.children(recursive=True)}
+        return found
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    cluster = Cluster(tmp_path_factory.mktemp("local"))
+    try:
+        cluster.greeting = cluster.run(*cluster.up)
+        yield cluster
+    finally:
+        cluster.run(*make("cluster-down"))
+
+
+def test_up_says_what_it_chose_and_is_safe_to_repeat(cluster):
+    assert "No container engine answers, so this is TARGET=local" in cluster.greeting
+    assert cluster.address in cluster.greeting and cluster.uri in cluster.greeting
+    assert cluster.token not in cluster.greeting
+    assert stat.S_IMODE((cluster.state / "cluster.json").stat().st_mode) == 0o600
+    token, servers = cluster.token, {each for each in cluster.processes() if each.pid == os.getsid(each.pid)}
+    assert "up already" in cluster.run(*cluster.up)
+    assert cluster.token == token and servers and all(each.is_running() for each in servers)
+    assert "nodes: 1, CPUs: 2" in cluster.run(*make("cluster-status"))
+    assert "make cluster-down" in cluster.run(*CLUSTER, "up", "--target=compose", expect=2)
+
+
+def test_its_processes_listen_on_loopback_and_are_set_to_call_nobody(cluster):
+    processes = cluster.processes()
+    sockets = [each for process in processes for each in process.net_connections("tcp")]
+    listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    assert listening and listening <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    head = next(each for each in processes if "--head" in each.cmdline()).environ()
+    assert head["HOME"] != cluster.environment["HOME"]
+    assert Path(head["HOME"], "ray_bootstrap_config.yaml").is_file()
+
+
+def test_a_users_env_trains_and_is_evaluated_by_its_run_id(cluster, tmp_path):
+    workers = ("parallel=workers", "parallel.workers=2")
+    output = cluster.run(*LAUNCH, "cluster=ray", *TINY, *workers, f"run.dir={tmp_path}/run")
+    result = read_result(tmp_path / "run")
+    assert (result["status"], result["env_steps"], result["return_mean"]) == ("finished", 1024, 10)
+    assert Path(result["checkpoint"]).is_relative_to(tmp_path) and Path(result["checkpoint"]).is_dir()
+    assert "stepping on" in output and "rlops-outcome" not in output
+    cluster.mlflow.check_finished(result["mlflow_run_id"])
+
+    evaluate = (sys.executable, "-m", "rlops.evaluate", f"run={result['mlflow_run_id']}", "episodes=2")
+    cluster.run(*evaluate, f"tracking.uri={cluster.uri}", f"out={tmp_path}/scores")
+    assert json.loads((tmp_path / "scores/summary.json").read_text())["return_mean"] == 10
+
+    (cluster.project / "hooks.py").write_text("def on_step(env, step):\n    print('hooked at', env.t)\n")
+    assert "hooked at 10" in cluster.run(*evaluate, "cluster=ray", "hook=hooks.py:on_step")
+    refused = cluster.run(*evaluate, "cluster=ray", "workers=2", "threads=2", expect=2)
+    assert "comes to 4 cores on one node" in refused and "has 2. Lower workers" in refused
+
+
+class Relay(socketserver.ThreadingTCPServer):
+    """Passes connections on to `port` while `open` is set."""
+
+    daemon_threads = True
+
+    def __init__(self, port):
+        self.open = threading.Event()
+        self.open.set()
+        self.port = port
+        super().__init__(("127.0.0.1", 0), None)
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def finish_request(self, near, _):
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)) as far:
+            while self.open.is_set():
+                for source in select.select([near, far], [], [], 0.1)[0]:
+                    if not (data := source.recv(65536)):
+                        return
+                    (far if source is near else near).sendall(data)
+
+
+def test_a_detached_job_is_listed_followed_through_a_dropped_connection_and_stopped(cluster, tmp_path):
+    endless = until_opened(tmp_path / "never")
+    output = cluster.run(
+        *LAUNCH, "cluster=ray", *TINY, *endless, "cluster.detach=true", "cluster.job_name=long"
+    )
+    assert "python -m rlops.cluster follow long" in output
+    with Relay(cluster.ports[0]) as relay:
+        follow = (*CLUSTER, "follow", "long", f"cluster.address=127.0.0.1:{relay.server_address[1]}")
+        with cluster.start(tmp_path / "log", *follow, RAY_AUTH_TOKEN=cluster.token) as follower:
+            follower.wait_for_text("steps/s")
+            relay.open.clear()
+            follower.wait_for_text("Trying again")
+            assert re.search(r"RUNNING +long", cluster.run(*CLUSTER, "jobs"))
+            relay.open.set()
+            follower.wait_for_text("connected again")
+            cluster.run(*CLUSTER, "stop", "long")
+            output = follower.finish(expect=143)
+        relay.shutdown()
+    assert output.count("Plan: algo=ppo") == 1
+    run_id = re.search(r"Run: +(\w{32})", output)[1]
+    assert cluster.mlflow.run(run_id)["status"] == "KILLED"
+    assert cluster.mlflow.checkpoints(run_id)
+
+
+def test_a_sweep_is_ranked_under_one_parent_despite_a_failure(cluster, tmp_path):
+    swept = ("-m", "+env.kwargs.reward=1,-1,2")
+    output = cluster.run(*LAUNCH, "cluster=ray", *TINY, *swept, f"run.dir={tmp_path}/sweep", expect=1)
+    summary = json.loads((tmp_path / "sweep/sweep.json").read_text())
+    assert [(job["rank"], job["return_mean"], job["status"]) for job in summary["jobs"]] == [
+        (1, 20, "finished"),
+        (2, 10, "finished"),
+        (None, None, "failed"),
+    ]
+    assert "this corridor is closed" in output
+    assert re.findall("^(started|finished|failed)", output, re.MULTILINE)[:3].count("started") == 2
+    parent = cluster.mlflow.run(summary["mlflow_run_id"])
+    assert (parent["run_name"], parent["metrics"]["best_return_mean"]) == (ODD_TEXT, 20)
+    for job in summary["jobs"]:
+        assert cluster.mlflow.run(job["mlflow_run_id"])["tags"]["mlflow.parentRunId"] == parent["run_id"]
+
+
+def test_a_rayjobs_entrypoint_trains_and_its_retry_continues_the_same_run(cluster, kube, tmp_path):
+    settings = (*TINY, *until_opened(tmp_path / "gate"), "checkpoint.every_s=1", f"run.dir={tmp_path}/run")
+    launch = (*LAUNCH, "cluster=kuberay", "cluster.job_name=real", "+tracking.tags.case=retry", *settings)
+    in_pod = cluster.environment | {"RAY_AUTH_TOKEN": cluster.token, "PYTHONUNBUFFERED": "1"}
+    ray = JobsApi(cluster.address, cluster.token)
+    with cluster.start(
+        tmp_path / "log", *launch, KUBECONFIG=str(kube.kubeconfig), MLFLOW_TRACKING_URI=cluster.uri
+    ) as launcher:
+        launcher.wait_for_text("Created the RayJob")
+        job, parts = kube.wait_for_job("real")
+
+        def attempt(name):
+            submitter = start_submitter(job, parts, name, cluster.address, tmp_path / name, in_pod)
+            kube.add_pod(name, job["spec"]["submitterPodTemplate"], submitter.output, phase="Running")
+            kube.set_status("rayjob", "real", jobDeploymentStatus="Running", jobStatus="RUNNING")
+            return submitter
+
+        with attempt("real-1") as submitter:
+            launcher.wait_for_text("stepping on")
+            run_id = submitter.wait_until(lambda: find_run(cluster.uri, "rlops", {"case": "retry"}))
+            # The older of two is whole.
+            submitter.wait_until(lambda: len(cluster.mlflow.checkpoints(run_id)) > 1)
+            for process in cluster.processes():
+                with suppress(psutil.Error):
+                    if process.cmdline()[1:] == ["-m", "rlops.cli.job"]:
+                        for each in [*process.children(recursive=True), process]:
+                            each.send_signal(signal.SIGKILL)
+            submitter.finish()
+        kube.set_status(
+            "rayjob", "real", jobDeploymentStatus="Retrying", jobStatus=ray.job("real-1")["status"]
+        )
+        (tmp_path / "gate").touch()
+        with attempt("real-2") as submitter:
+            submitter.finish()
+        kube.set_status(
+            "rayjob", "real", jobDeploymentStatus="Complete", jobStatus=ray.job("real-2")["status"]
+        )
+        output = launcher.finish()
+    assert read_result(tmp_path / "run")["mlflow_run_id"] == run_id
+    assert re.search(r"Resuming at step [1-9]", output)
+    cluster.mlflow.check_finished(run_id)
+
+
+def test_down_leaves_no_process_and_keeps_the_runs(cluster):
+    processes = cluster.processes()
+    assert len(processes) > 5
+    with Background(cluster.project / ".bystander", sys.executable, "-c", "input()", stdin=-1) as bystander:
+        assert "runs are kept" in cluster.run(*make("cluster-down"))
+        assert bystander.process.poll() is None
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            assert process.status() == psutil.STATUS_ZOMBIE, process.cmdline()
+    assert not cluster.processes() and not any(map(is_listening, cluster.ports))
+    assert (cluster.state / "mlflow/mlflow.db").stat().st_size
+    assert "No cluster is up" in cluster.run(*CLUSTER, "status", expect=1)

@@ -1,0 +1,101 @@
+from collections import namedtuple
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from rlops.runtime.batcher import DynamicBatcher, Parcel, put_together, take_apart
+from rlops.runtime.pool import ProcessFault, unwrap
+
+# No test could outwait this, so one that passes did not wait for the deadline.
+FOR_EVER = 10_000
+Pair = namedtuple("Pair", "state extra")
+LINEAR, CELL, LSTM = torch.nn.Linear(4, 3), torch.nn.GRUCell(4, 3), torch.nn.LSTM(4, 3)
+
+
+def call(merger, *arguments, wait_s=FOR_EVER, **keywords):
+    reply = unwrap(merger.call(Parcel.of(*take_apart((arguments, keywords))), wait_s))
+    return put_together(reply.shell, reply.tensors("cpu"))
+
+
+def at_once(merger, inputs):
+    with ThreadPoolExecutor(len(inputs)) as pool:
+        return [pool.submit(call, merger, each) for each in inputs]
+
+
+def nested(x):
+    return {"pair": Pair(CELL(x), None), "flags": (x > 0, x.bfloat16(), x[:0], x.sum()), "count": len(x)}
+
+
+@pytest.mark.parametrize(
+    ("model", "shapes", "passes"),
+    [
+        (LINEAR, [(4,)] * 3, 1),
+        (LINEAR, [(5, 4)] * 3, 1),
+        (LINEAR, [(5, 4), (4,), (5, 4)], 2),
+        (lambda x: x - x.mean(0), [(5, 4)] * 3, 1),
+        (lambda x: x.cumsum(0), [(4,)] * 3, 1),
+        (nested, [(2, 4)] * 3, 1),
+        (lambda x: x if x.sum() > 0 else -x, [(4,)] * 3, 3),
+        (lambda x: torch.from_numpy(x.numpy() * 2), [(4,)] * 3, 3),
+    ],
+    ids=[
+        "no batch axis",
+        "batch",
+        "unlike",
+        "mixes rows",
+        "elementwise shape",
+        "nested",
+        "branches",
+        "numpy",
+    ],
+)
+def test_each_caller_gets_what_a_call_of_its_own_gives(model, shapes, passes):
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(shape, generator=generator) for shape in shapes]
+    merger = DynamicBatcher(model, "cpu", 1, clients=3)
+    for _ in range(2):
+        torch.testing.assert_close(
+            [each.result() for each in at_once(merger, inputs)], list(map(model, inputs))
+        )
+        metrics = merger.metrics()
+        assert metrics["model/calls_per_pass"] == 3 / passes
+        assert metrics["model/batch_fill"] == pytest.approx(1 / passes)
+    assert merger.metrics() == {}
+
+
+def test_a_state_whose_batch_axis_is_not_the_first():
+    inputs = [torch.full((1, 2, 4), value) for value in (0.0, 1.0)]
+    found = at_once(DynamicBatcher(LSTM, "cpu", 1, clients=2), inputs)
+    torch.testing.assert_close([each.result() for each in found], list(map(LSTM, inputs)))
+
+
+def test_calls_that_differ_in_a_plain_argument_are_not_mixed_up():
+    merger = DynamicBatcher(lambda x, y, scale: (x + y["bias"]) * scale, "cpu", 1, clients=2)
+    with ThreadPoolExecutor(2) as pool:
+        found = pool.map(lambda by: call(merger, torch.ones(1), {"bias": torch.ones(1)}, scale=by), (2, 3))
+    assert [each.item() for each in found] == [4, 6]
+
+
+def test_merged_callers_draw_noise_of_their_own():
+    merger = DynamicBatcher(torch.randn_like, "cpu", 1, clients=2)
+    first, second = (each.result() for each in at_once(merger, [torch.zeros(4)] * 2))
+    assert not torch.equal(first, second) and merger.metrics()["model/batch_fill"] == 1
+
+
+def test_a_lone_call_goes_ahead_after_its_wait():
+    merger = DynamicBatcher(torch.neg, "cpu", 1, clients=4)
+    assert call(merger, torch.ones(1), wait_s=0.05).item() == -1
+    metrics = merger.metrics()
+    assert metrics["model/batch_fill"] == 0.25 and metrics["model/queue_ms"] >= 50
+
+
+def test_a_bad_call_fails_alone_and_merging_goes_on():
+    merger = DynamicBatcher(lambda index: torch.arange(3.0).index_select(0, index), "cpu", 1, clients=2)
+    good, bad = at_once(merger, [torch.tensor([2]), torch.tensor([9])])
+    assert good.result().item() == 2
+    with pytest.raises(ProcessFault, match=r"(?s)the shared model raised.*test_merging.py.*out of range"):
+        bad.result()
+    merger.metrics()
+    at_once(merger, [torch.tensor([2]), torch.tensor([1])])
+    assert merger.metrics()["model/batch_fill"] == 1
