@@ -96,7 +96,7 @@ class _Job:
         if self._plan.strategy == "auto":
             from rlops.runtime.autotune import choose_layout
 
-            self._config = choose_layout(self._config, site, folder.logs, self._stop)
+            self._config = choose_layout(self._config, capacity, folder.logs, self._stop.check)
             self._plan = make_plan(self._config, capacity)
             print(describe_plan(self._config, self._plan), flush=True)
         if self._plan.needs_ray or self._config.sampler == "rllib":

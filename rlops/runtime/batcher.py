@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from rlops.envs.build import Model
-from rlops.runtime.pool import attempt, succeeded
+from rlops.runtime.pool import encode_call, encode_result
 
 
 def take_apart(value: Any) -> tuple[bytes, list[Tensor]]:
@@ -106,7 +106,7 @@ class DynamicBatcher:
         threading.Thread(target=self._serve, args=(threads,), daemon=True).start()
 
     def call(self, parcel: Parcel, wait_s: float) -> bytes:
-        """From any thread. The call waits up to `wait_s` for others. `unwrap` opens the reply."""
+        """From any thread. The call waits up to `wait_s` for others. `decode_reply` opens the reply."""
         now = perf_counter()
         request = _Request(parcel, now, now + wait_s)
         with self._changed:
@@ -151,7 +151,7 @@ class DynamicBatcher:
         queued_s = perf_counter() - fmean(each.arrived for each in requests)
         parcels = [each.parcel for each in requests]
         merged = self._try_together(form, parcels)
-        replies = merged or [attempt(self._alone, each, subject="the shared model") for each in parcels]
+        replies = merged or [encode_call(self._alone, each, culprit="the shared model") for each in parcels]
         with self._changed:
             self._tally.requests += len(requests)
             self._tally.passes += 1 if merged else len(requests)
@@ -163,7 +163,7 @@ class DynamicBatcher:
         if len(parcels) == 1 or form in self._unmergeable:
             return None
         try:
-            return [succeeded(each) for each in self._together(parcels)]
+            return [encode_result(each) for each in self._together(parcels)]
         except Exception as error:
             # One caller's bad input is not the model's fault, and must not end the merging.
             if all(self._works(each) for each in parcels):

@@ -18,7 +18,7 @@ from rlops.errors import Failure
 from rlops.plan.model import Plan
 from rlops.runs.output import SecretMasker, guard_output
 from rlops.runtime.batcher import DynamicBatcher, Parcel, put_together, take_apart
-from rlops.runtime.pool import ProcessFault, attempt, failed, unwrap
+from rlops.runtime.pool import ProcessFault, decode_reply, encode_call, encode_error
 from rlops.runtime.reservation import wait_for
 from rlops.utils import keep_freed_memory
 
@@ -35,7 +35,7 @@ class ModelActor:
     def __init__(self, config: Config, device: str, threads: int, clients: int) -> None:
         guard_output(SecretMasker(config))
         self._weights: int | None = None
-        self._opening = attempt(self._open, config, device, threads, clients, subject="its factory")
+        self._opening = encode_call(self._open, config, device, threads, clients, culprit="its factory")
 
     def _open(self, config: Config, device: str, threads: int, clients: int) -> int:
         keep_freed_memory()
@@ -54,7 +54,7 @@ class ModelActor:
         if self._weights is None:
             return self._opening
         if weights != self._weights:
-            return failed(
+            return encode_error(
                 Failure(
                     "The shared model died, and env.model.target has now made one with other weights. "
                     "Make it load or draw the same ones every time, then resume the run."
@@ -80,7 +80,7 @@ class SharedModel:
         shell, tensors = take_apart((arguments, keywords))
         message = pickle.dumps((Parcel.of(shell, tensors), self.wait_s, self._weights))
         try:
-            reply: Parcel = unwrap(wait_for(self._actor.call.remote(message)))
+            reply: Parcel = decode_reply(wait_for(self._actor.call.remote(message)))
         except RayError as error:
             raise ProcessFault(f"the shared model keeps dying ({type(error).__name__}).") from None
         return put_together(reply.shell, reply.tensors(tensors[0].device if tensors else "cpu"))
@@ -116,7 +116,7 @@ def open_shared_model(
 
 def _first_weights(actor: Any, heartbeat: Callable[[], None]) -> int:
     try:
-        return unwrap(wait_for(actor.opening.options(max_task_retries=0).remote(), heartbeat))
+        return decode_reply(wait_for(actor.opening.options(max_task_retries=0).remote(), heartbeat))
     except ProcessFault as fault:
         raise Failure(f"The shared model could not start: {fault}") from None
     except RayError as error:

@@ -12,7 +12,7 @@ from torch import Tensor
 from rlops.config.schema import Config
 from rlops.envs.build import EnvShard, Model
 from rlops.envs.contract import Frame
-from rlops.runtime.pool import ProcessFault, attempt, unwrap
+from rlops.runtime.pool import ProcessFault, decode_reply, encode_call
 from rlops.runtime.reservation import wait_for
 from rlops.runtime.sharded_env import CLOSE_S, Calls, Part, ShardedEnv, by_slot
 
@@ -26,7 +26,7 @@ class EnvActor:
         self._part = Part(config, share, shared_model)
 
     def call(self, message: bytes) -> bytes:
-        return attempt(self._run, *pickle.loads(message))
+        return encode_call(self._run, *pickle.loads(message))
 
     def _run(self, name: str, *arguments: Any) -> tuple[Any, ...]:
         part = self._part
@@ -66,7 +66,7 @@ class RemoteEnv(ShardedEnv):
     def _call(self, calls: Calls) -> list[Any]:
         pending = [self._actors[part].call.remote(pickle.dumps(call)) for part, call in calls.items()]
         try:
-            replies = [unwrap(each) for each in wait_for(pending)]
+            replies = [decode_reply(each) for each in wait_for(pending)]
         except RayError as error:
             raise ProcessFault(f"one of its env actors died ({type(error).__name__}).") from None
         if self._shown:

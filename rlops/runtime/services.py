@@ -5,8 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-import ray
-
 from rlops.config.schema import Config
 from rlops.envs.build import EnvShard, Model, build_env, build_model
 from rlops.envs.contract import SlotEnv
@@ -70,8 +68,8 @@ def env_device(config: Config, plan: Plan) -> str:
 
 
 def may_fork(config: Config) -> bool:
-    """Not with Ray's threads, nor with those that evaluation's copy of the env may have started here."""
-    return can_fork() and not ray.is_initialized() and config.evaluation.every_steps is None
+    """Not with the threads that evaluation's copy of the env may have started here."""
+    return can_fork() and config.evaluation.every_steps is None
 
 
 def open_env(config: Config, plan: Plan, share: EnvShard, services: Services, model: Model | None) -> SlotEnv:

@@ -1,8 +1,7 @@
-"""A worker's slots, sharded over other processes, and `parallel=subprocess`, which does so in shared memory."""
+"""A worker's slots, sharded over other processes."""
 
 import mmap
 import os
-import pickle
 import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +22,7 @@ from rlops.envs.build import EnvShard, Model, build_env, build_model
 from rlops.envs.contract import AgentSpec, Frame, SlotEnv
 from rlops.errors import ConfigError, Failure
 from rlops.runs.output import SecretMasker, guard_output
-from rlops.runtime.pool import ProcessFault, ProcessPool, attempt
+from rlops.runtime.pool import ProcessFault, ProcessPool, encode_call
 
 CLOSE_S = 1.5
 Description = tuple[list[AgentSpec], bool]
@@ -224,13 +223,13 @@ class SubprocessEnv(ShardedEnv):
         self._call(self._steps)
 
     def close(self) -> None:
-        for child in range(len(self._pool.lines)):
-            self._pool.send(child, pickle.dumps(("close",)))
+        for child in range(len(self._pool)):
+            self._pool.send(child, ("close",))
         self._pool.close(CLOSE_S)
 
     def _call(self, calls: Calls) -> list[Any]:
         for child, call in calls.items():
-            self._pool.send(child, pickle.dumps(call))
+            self._pool.send(child, call)
         return [self._pool.receive(child) for child in calls]
 
 
@@ -260,7 +259,7 @@ class _Child(Part):
 def _serve(config: Config, share: EnvShard, descriptor: int, rows: slice, line: Connection) -> None:
     child, name = _Child(config, share, descriptor, rows), ""
     while name != "close":
-        name, *arguments = pickle.loads(line.recv_bytes())
-        reply = attempt(getattr(child, name), *arguments)
+        name, *arguments = line.recv()
+        reply = encode_call(getattr(child, name), *arguments)
         child.show()
         line.send_bytes(reply)

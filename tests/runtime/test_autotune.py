@@ -1,6 +1,5 @@
 import re
 from dataclasses import replace
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,13 +13,12 @@ from rlops.runtime.autotune import choose_layout
 from rlops.runtime.autotune.candidates import list_candidates
 from rlops.runtime.autotune.estimates import Costs, Timing, pick
 from rlops.runtime.autotune.table import describe_rows
-from rlops.training.signals import Stopped, StopRequest
 from tests.commands import points_of, result_of, train
 from tests.config.support import load
 from tests.runtime.support import DRIFT, ENVS, NETWORK, WALK, is_gone, reports, until
 
 FOUR_CORES = Capacity((Node(4, memory=64 * 10**9),))
-TWO_CORES = SimpleNamespace(capacity=lambda: Capacity((Node(2),)))
+TWO_CORES = Capacity((Node(2),))
 AUTO = load("parallel=auto")
 
 
@@ -160,27 +158,29 @@ def test_an_env_that_hangs_costs_only_the_budget(tmp_path, capsys):
     config = load(
         f"{WALK} +env.kwargs.trouble=hang +env.kwargs.reports={tmp_path} parallel=auto parallel.budget_s=2"
     )
-    parallel = choose_layout(config, TWO_CORES, tmp_path, StopRequest()).parallel
+    parallel = choose_layout(config, TWO_CORES, tmp_path, lambda: None).parallel
     assert (parallel.name, parallel.envs_per_worker) == ("vector", 8)
     assert "No env step could be timed within parallel.budget_s=2" in capsys.readouterr().out
     until(lambda: all(is_gone(each["pid"]) for each in reports(tmp_path, "env")))
 
 
 def test_a_stop_ends_the_timing(tmp_path):
-    stop, before = StopRequest(), set(psutil.Process().children())
-    stop.exit_code = 130
-    with pytest.raises(Stopped):
+    def stop():
+        raise KeyboardInterrupt
+
+    before = set(psutil.Process().children())
+    with pytest.raises(KeyboardInterrupt):
         choose_layout(AUTO, TWO_CORES, tmp_path, stop)
     assert set(psutil.Process().children()) <= before
 
 
 def test_a_bad_env_is_refused(tmp_path):
     with pytest.raises(ConfigError, match=r"env\.id=Nowhere-v0"):
-        choose_layout(load("parallel=auto env.id=Nowhere-v0"), TWO_CORES, tmp_path, StopRequest())
+        choose_layout(load("parallel=auto env.id=Nowhere-v0"), TWO_CORES, tmp_path, lambda: None)
 
 
 def test_an_env_of_a_fixed_size_keeps_it(tmp_path):
     config = load(
         f"parallel=auto parallel.workers=1 env=batched env.target={ENVS}:five_poles algo.num_epochs=1"
     )
-    assert choose_layout(config, TWO_CORES, tmp_path, StopRequest()).parallel.envs_per_worker == 5
+    assert choose_layout(config, TWO_CORES, tmp_path, lambda: None).parallel.envs_per_worker == 5

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from rlops.runtime.batcher import DynamicBatcher, Parcel, put_together, take_apart
-from rlops.runtime.pool import ProcessFault, unwrap
+from rlops.runtime.pool import ProcessFault, decode_reply
 
 # No test could outwait this, so one that passes did not wait for the deadline.
 FOR_EVER = 10_000
@@ -14,7 +14,7 @@ LINEAR, CELL, LSTM = torch.nn.Linear(4, 3), torch.nn.GRUCell(4, 3), torch.nn.LST
 
 
 def call(merger, *arguments, wait_s=FOR_EVER, **keywords):
-    reply = unwrap(merger.call(Parcel.of(*take_apart((arguments, keywords))), wait_s))
+    reply = decode_reply(merger.call(Parcel.of(*take_apart((arguments, keywords))), wait_s))
     return put_together(reply.shell, reply.tensors("cpu"))
 
 

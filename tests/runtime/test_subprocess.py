@@ -113,13 +113,13 @@ def test_a_signal_handler_breaks_into_a_hang_and_closing_ends_it(tmp_path):
     def interrupt(*_):
         if reports(tmp_path, "hung"):
             signal.setitimer(signal.ITIMER_REAL, 0)
-            raise TimeoutError
+            raise KeyboardInterrupt
 
     with troubled(tmp_path, "hang") as env:
         previous = signal.signal(signal.SIGALRM, interrupt)
         timer = signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
         try:
-            with pytest.raises(TimeoutError):
+            with pytest.raises(KeyboardInterrupt):
                 step(env)
         finally:
             signal.signal(signal.SIGALRM, previous)

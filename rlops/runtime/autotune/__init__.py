@@ -4,15 +4,12 @@ All measuring happens in other processes, so it can be cut off at the deadline a
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-import ray
-
-from rlops.backends.base import Backend
 from rlops.config.schema import Config
 from rlops.envs.build import WrongSlotCount
 from rlops.plan.model import Capacity
@@ -22,26 +19,25 @@ from rlops.runtime.autotune.estimates import Row, pick
 from rlops.runtime.autotune.search import serve_search
 from rlops.runtime.autotune.table import describe_rows
 from rlops.runtime.pool import ProcessFault, ProcessPool, can_fork
-from rlops.training.signals import StopRequest
 
 _POLL_S = 0.1
 
 
-def choose_layout(config: Config, site: Backend, logs: Path, stop: StopRequest) -> Config:
-    capacity, budget_s, log = site.capacity(), config.parallel.budget_s, logs / "tuning.log"
+def choose_layout(config: Config, capacity: Capacity, logs: Path, heartbeat: Callable[[], None]) -> Config:
+    budget_s, log = config.parallel.budget_s, logs / "tuning.log"
     # Every optimiser imports this, which takes seconds. The run needs it anyway, and forks inherit it.
     import_module("torch._dynamo")
     print(f"Timing the env, the policy and the learner, for up to {budget_s:g} s.", flush=True)
     deadline = time.monotonic() + budget_s
     candidates = list_candidates(config, capacity)
     try:
-        rows = _measure(config, capacity, candidates, log, deadline, stop)
+        rows = _measure(config, capacity, candidates, log, deadline, heartbeat)
     except WrongSlotCount as refusal:
         if config.parallel.envs_per_worker or not isinstance(refusal.found, int) or refusal.found < 1:
             raise
         config = replace(config, parallel=replace(config.parallel, envs_per_worker=refusal.found))
         candidates = list_candidates(config, capacity)
-        rows = _measure(config, capacity, candidates, log, deadline, stop)
+        rows = _measure(config, capacity, candidates, log, deadline, heartbeat)
     if rows:
         chosen = pick(rows).candidate
         print(describe_rows(rows, chosen))
@@ -62,23 +58,23 @@ def _measure(
     candidates: Sequence[Candidate],
     log: Path,
     deadline: float,
-    stop: StopRequest,
+    heartbeat: Callable[[], None],
 ) -> list[Row]:
     """The last rows that the search sent in time."""
     log.parent.mkdir(parents=True, exist_ok=True)
     job = partial(serve_search, config, capacity, candidates, log, deadline)
-    family = ProcessPool([job], fork=can_fork() and not ray.is_initialized())
+    pool = ProcessPool([job], fork=can_fork())
     rows: list[Row] = []
     try:
         while (left := deadline - time.monotonic()) > 0:
-            stop.check()
-            if family.lines[0].poll(min(left, _POLL_S)):
-                if (newer := family.receive(0)) is None:
+            heartbeat()
+            if pool.wait(min(left, _POLL_S)):
+                if (newer := pool.receive(0)) is None:
                     break
                 rows = newer
     except ProcessFault as fault:
         # The watchdog decides whether the env is fit to train on.
         print(f"Timing ended early: {fault}")
     finally:
-        family.close()
+        pool.close()
     return rows

@@ -19,7 +19,7 @@ from rlops.runs.output import SecretMasker, safe_output
 from rlops.runtime.autotune.candidates import Candidate
 from rlops.runtime.autotune.estimates import Costs, Row, Timing
 from rlops.runtime.autotune.trials import Sample, time_learning, time_sampling
-from rlops.runtime.pool import ProcessFault, attempt, succeeded
+from rlops.runtime.pool import ProcessFault, encode_call, encode_result
 
 _LONGEST_TRIAL_S = 0.6
 # Once separate envs take this long for a step, more of them only add their own cost.
@@ -41,12 +41,12 @@ def serve_search(
     def search() -> None:
         with suppress(TimeoutError), safe_output(SecretMasker(config)):
             for rows in _Search(config, capacity, candidates, log.parent, deadline).run():
-                line.send_bytes(succeeded(rows))
+                line.send_bytes(encode_result(rows))
 
     with log.open("a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
-    line.send_bytes(attempt(search, subject="the search"))
+    line.send_bytes(encode_call(search, culprit="the search"))
 
 
 class _Search:

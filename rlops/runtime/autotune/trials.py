@@ -22,7 +22,7 @@ from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
 from rlops.plan.traits import shares_model, shortest_fragment
 from rlops.runtime.autotune.estimates import Timing
-from rlops.runtime.pool import ProcessFault, ProcessPool, attempt, succeeded
+from rlops.runtime.pool import ProcessFault, ProcessPool, encode_call, encode_result
 from rlops.runtime.services import Services
 from rlops.runtime.worker import Fragment, SampleRequest, Worker, WorkerFault
 from rlops.runtime.worker_group import WorkerGroup
@@ -50,27 +50,25 @@ def time_learning(config: Config, plan: Plan, sample: Sample, logs: Path, deadli
 def _run(jobs: Sequence[Callable[[Callable[[], None]], Any]], deadline: float) -> list[Any]:
     """Each job gets a function that waits until all jobs have called it. Raises TimeoutError."""
 
-    def serve(job: Callable[..., Any], line: Connection) -> None:
+    def serve(job: Callable[..., Any], connection: Connection) -> None:
         def wait_for_all() -> None:
-            line.send_bytes(succeeded(None))
-            line.recv_bytes()
+            connection.send_bytes(encode_result(None))
+            connection.recv()
 
-        line.send_bytes(attempt(job, wait_for_all))
+        connection.send_bytes(encode_call(job, wait_for_all))
 
-    def hear(child: int) -> Any:
-        if not family.lines[child].poll(max(0, deadline - time.monotonic())):
+    def receive(child: int) -> Any:
+        if not pool.wait(deadline - time.monotonic(), [child]):
             raise TimeoutError
-        return family.receive(child)
+        return pool.receive(child)
 
-    family, children = ProcessPool([partial(serve, job) for job in jobs], fork=True), range(len(jobs))
-    try:
+    children = range(len(jobs))
+    with ProcessPool([partial(serve, job) for job in jobs], fork=True) as pool:
         for child in children:
-            hear(child)
+            receive(child)
         for child in children:
-            family.send(child, b"go")
-        return [hear(child) for child in children]
-    finally:
-        family.close()
+            pool.send(child, "go")
+        return [receive(child) for child in children]
 
 
 @dataclass
