@@ -31,8 +31,8 @@ from rlops.runtime.worker import Fragment, SampleRequest
 from rlops.runtime.worker_group import WorkerGroup
 from rlops.sampling.batches import VTRACE_STEPS
 from rlops.sampling.columns import to_arrays
-from rlops.sampling.episodes import merge_episodes
 from rlops.sampling.tasks import TaskRequest
+from rlops.sampling.transitions import merge_episodes
 
 _LEARNERS = {
     "ppo": PPOColumnLearner,

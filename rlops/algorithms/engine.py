@@ -12,8 +12,8 @@ from ray.rllib.core.learner.learner_group import LearnerGroup
 from rlops.errors import Failure
 from rlops.models.policy_set import PolicySet
 from rlops.sampling.columns import Arrays
-from rlops.sampling.episodes import Episodes
 from rlops.sampling.tasks import TaskRequest
+from rlops.sampling.transitions import Episodes
 
 LEARNER_FILE = "learner.pt"
 

@@ -25,8 +25,8 @@ from rlops.models.modules import module_input, module_spec
 from rlops.models.policy_set import PolicySet, PolicySpec, load_tensors, save_tensors
 from rlops.plan.model import Plan
 from rlops.runs.output import SecretMasker, guard_output
-from rlops.sampling.episodes import Episodes
 from rlops.sampling.tasks import TaskRequest
+from rlops.sampling.transitions import Episodes
 
 _LOGGED = {"policy_loss": "policy_loss", "value_loss": "vf_loss", "entropy": "entropy", "q_loss": "qf_loss"}
 

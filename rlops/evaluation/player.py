@@ -115,7 +115,10 @@ class Player:
         first, last = block.episodes[0], block.episodes[-1]
         scratch = self._setup.scratch
         log = HookLog(self._hook, scratch, first) if self._hook and scratch else None
-        team = MultiAgentPolicy(self._env, self._policies, self._assignment)
+        generator = None
+        if self._setup.stochastic:
+            generator = torch.Generator().manual_seed(derive_seed(int(block.seeds[0])))
+        team = MultiAgentPolicy(self._env, self._policies, self._assignment, generator)
         place = f"in episode {first}" if first == last else f"in one of the episodes {first} to {last}"
         with explained(place), torch.no_grad():
             return _Round(self._setup, self._env, block, log).play(team, heartbeat)
@@ -170,15 +173,12 @@ class _Round:
         env, block, playing = self._env, self._block, self._playing
         seed_globals(int(block.seeds[0]))
         env.restart(block.seeds, block.tasks)
-        generator = None
-        if self._setup.stochastic:
-            generator = torch.Generator().manual_seed(derive_seed(int(block.seeds[0])))
         filmed = [slot for slot, number in enumerate(block.episodes) if number < self._setup.videos]
         self._films = {slot: VideoRecorder(env.user_env(slot), slot) for slot in filmed}
         self._shoot()
         episodes: list[Episode] = []
         while playing.any():
-            self._step(team, generator)
+            self._step(team)
             self._t += 1
             done = env.frame.done.cpu().numpy()
             ended = np.flatnonzero(playing & (done | (self._t == self._setup.max_steps))).tolist()
@@ -191,12 +191,12 @@ class _Round:
             self._log.close()
         return in_order(episodes)
 
-    def _step(self, team: MultiAgentPolicy, generator: torch.Generator | None) -> None:
+    def _step(self, team: MultiAgentPolicy) -> None:
         env = self._env
-        views = team.look()
+        views = team.observe()
         if not all(np.isfinite(view.obs.numpy()).all() for view in views):
             self._require_numbers()
-        _, actions = team.decide(views, generator)
+        actions, _, _ = team.act(views)
         acted = env.frame.active.cpu().numpy().copy()
         env.step(actions)
         rewards = env.frame.reward.cpu().numpy()

@@ -29,10 +29,10 @@ from rlops.runtime.services import Services, env_device, open_env
 from rlops.sampling.batches import Recipe, make_batch
 from rlops.sampling.columns import Arrays, to_arrays
 from rlops.sampling.distributions import EpsilonGreedy
-from rlops.sampling.episodes import Episodes
 from rlops.sampling.policy import Moments
 from rlops.sampling.sampler import Rollout, Sampler
 from rlops.sampling.tasks import TaskRequest
+from rlops.sampling.transitions import Episodes
 from rlops.utils import keep_freed_memory
 
 

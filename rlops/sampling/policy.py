@@ -17,6 +17,8 @@ _EPSILON = 1e-8
 
 @dataclass(frozen=True)
 class Moments:
+    """The count, [size] mean and [size] variance of some observations. Two of them add up."""
+
     count: int
     mean: np.ndarray
     variance: np.ndarray
@@ -38,13 +40,13 @@ class Moments:
         if not other.count:
             return self
         count = self.count + other.count
-        share, gap = other.count / count, other.mean - self.mean
-        variance = (1 - share) * self.variance + share * other.variance + share * (1 - share) * gap**2
-        return Moments(count, self.mean + share * gap, variance)
+        weight, delta = other.count / count, other.mean - self.mean
+        variance = (1 - weight) * self.variance + weight * other.variance + weight * (1 - weight) * delta**2
+        return Moments(count, self.mean + weight * delta, variance)
 
 
 class Normalizer:
-    """Frozen statistics, applied to [..., size] observations."""
+    """Observation normalisation with frozen statistics, for [..., size] observations."""
 
     def __init__(self, moments: Moments, device: torch.device | str = "cpu") -> None:
         self._mean = torch.tensor(moments.mean, dtype=torch.float32, device=device)
@@ -55,7 +57,10 @@ class Normalizer:
 
 
 class Network(Protocol):
-    """`obs` is [n, size], normalised or uint8. `state` is [n, S], or None without memory."""
+    """What a policy needs of its neural network.
+
+    `obs` is [n, size], normalised or uint8. `state` is the [n, S] recurrent state, or None if there is none.
+    """
 
     initial_state: Tensor | None
     """[S]"""
@@ -70,6 +75,8 @@ class Network(Protocol):
 
 
 class Decision(NamedTuple):
+    """A policy's output for n observations: [n, ...] actions, [n, width] inputs and an [n, S] state."""
+
     actions: Tensor
     dist_inputs: Tensor
     state: Tensor | None
@@ -77,6 +84,8 @@ class Decision(NamedTuple):
 
 
 class Policy:
+    """A network with its observation normalisation and its action distribution."""
+
     def __init__(self, network: Network, distribution: Distribution, moments: Moments | None = None) -> None:
         self.network = network
         self.distribution = distribution
@@ -110,31 +119,43 @@ class Policy:
         return Decision(self.distribution.sample(inputs, generator), inputs, state)
 
 
-class View(NamedTuple):
-    """A copy of what a policy's lanes see."""
+class PolicyInput(NamedTuple):
+    """A copy of what one policy observes: [B, size] observations, and a [B, choices] action mask if any."""
 
     obs: Tensor
     mask: Tensor | None
 
 
 class PolicyGroup:
-    """One policy, the agents it acts for, and their memory."""
+    """One policy, the agents that it acts for, and their [B, S] recurrent state.
+
+    Its batch has B = agents x slots entries, agent by agent.
+    """
 
     def __init__(self, policy: Policy, agents: list[int], slots: int) -> None:
         self.policy = policy
         self.agents = agents
         self.state = policy.initial_state(len(agents) * slots)
 
-    def lanes(self, by_agent: Tensor) -> Tensor:
-        """[..., A, N] as [..., L]."""
+    def select(self, by_agent: Tensor) -> Tensor:
+        """This group's [..., B] entries of an [..., A, N] tensor."""
         own = by_agent if len(self.agents) == by_agent.shape[-2] else by_agent[..., self.agents, :]
         return own.flatten(-2).to(self.policy.device)
 
 
 class MultiAgentPolicy:
-    def __init__(self, env: SlotEnv, policies: Mapping[str, Policy], assignment: Mapping[str, str]) -> None:
-        """`assignment` maps each agent's name to its policy's. The policies are on one device."""
+    """The policies of all of an env's agents, with one forward pass per policy. One agent is a case of it."""
+
+    def __init__(
+        self,
+        env: SlotEnv,
+        policies: Mapping[str, Policy],
+        assignment: Mapping[str, str],
+        generator: Generator | None,
+    ) -> None:
+        """`assignment` maps each agent's name to its policy's. Actions are greedy without a `generator`."""
         self._env = env
+        self._generator = generator
         names = [assignment[agent.name] for agent in env.agents]
         self.groups = {
             name: PolicyGroup(
@@ -143,37 +164,38 @@ class MultiAgentPolicy:
             for name in dict.fromkeys(names)
         }
 
-    def look(self) -> list[View]:
-        """One view per squad."""
-        frame, views = self._env.frame, []
+    def observe(self) -> list[PolicyInput]:
+        """One input per group, from the env's current frame."""
+        frame, inputs = self._env.frame, []
         masked = frame.masked.tolist()
         for group in self.groups.values():
             device = group.policy.device
             obs = torch.cat([frame.obs[agent] for agent in group.agents]).to(device)
             has_mask = any(masked[agent] for agent in group.agents)
             mask = torch.cat([frame.mask[agent] for agent in group.agents]).to(device) if has_mask else None
-            views.append(View(obs, mask))
-        return views
+            inputs.append(PolicyInput(obs, mask))
+        return inputs
 
-    def decide(self, views: list[View], generator: Generator | None) -> tuple[list[Decision], list[Tensor]]:
-        """A decision per squad, and the actions per agent for `SlotEnv.step`. Greedy without a generator."""
+    def act(self, inputs: list[PolicyInput]) -> tuple[list[Tensor], list[Tensor | None], list[Decision]]:
+        """Each agent's [N, ...] actions; then each group's state before it decided, and its decision."""
         frame = self._env.frame
-        decisions = []
+        states, decisions = [], []
         actions: list[Tensor] = [frame.done] * len(self._env.agents)
-        for group, view in zip(self.groups.values(), views, strict=True):
-            decision = group.policy.decide(view.obs, view.mask, group.state, generator)
-            if group.state is not None and decision.state is not None:
-                # An agent remembers only the steps at which it acted.
-                group.state = decision.state.where(group.lanes(frame.active)[:, None], group.state)
+        for group, (obs, mask) in zip(self.groups.values(), inputs, strict=True):
+            decision = group.policy.decide(obs, mask, group.state, self._generator)
+            states.append(group.state)
             decisions.append(decision)
+            if group.state is not None and decision.state is not None:
+                # An agent's state advances only at the steps at which it acts.
+                group.state = decision.state.where(group.select(frame.active)[:, None], group.state)
             chosen = decision.actions.to(frame.done.device)
             parts = chosen.chunk(len(group.agents)) if len(group.agents) > 1 else (chosen,)
             for agent, part in zip(group.agents, parts, strict=True):
                 actions[agent] = part
-        return decisions, actions
+        return actions, states, decisions
 
-    def forget(self, slots: np.ndarray) -> None:
-        """Clear the memory of slots that begin a new episode."""
+    def reset_state(self, slots: np.ndarray) -> None:
+        """Give slots that begin a new episode the initial recurrent state."""
         for group in self.groups.values():
             initial = group.policy.network.initial_state
             if group.state is not None and initial is not None:

@@ -1,10 +1,13 @@
-"""The one sampler: it steps all slots together, and does no Python work per slot."""
+"""The one stepping loop, and the sampler that records it. Neither does any Python work per slot.
+
+T is a fragment's steps, A the agents, N the slots, and B one policy's batch: its agents x slots.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -14,99 +17,99 @@ from rlops.envs.contract import SlotEnv
 from rlops.envs.seeding import derive_seed, slot_seeds
 from rlops.errors import Failure
 from rlops.sampling.columns import Columns
-from rlops.sampling.episodes import Episodes, EpisodeStats
-from rlops.sampling.policy import Decision, MultiAgentPolicy, Policy, PolicyGroup, View
+from rlops.sampling.policy import Decision, MultiAgentPolicy, Policy, PolicyGroup, PolicyInput
 from rlops.sampling.tasks import TaskRequest, TaskSampler
-from rlops.sampling.transitions import TransitionBuilder, Transitions
+from rlops.sampling.transitions import Episodes, EpisodeStats, TransitionBuilder, Transitions
+
+_FLAGS = ("acted", "acts_next", "terminateds", "truncateds")
 
 
-class BadValue(NamedTuple):
-    step: int
-    """How many of the fragment's steps had been taken when the env gave it."""
-    lane: int
-    what: str
+class ActionSource(Protocol):
+    """What chooses the actions of all agents: a `MultiAgentPolicy`, or the env checker's random policy."""
+
+    def observe(self) -> list[PolicyInput]: ...
+
+    def act(self, inputs: list[PolicyInput]) -> tuple[list[Tensor], list[Tensor | None], list[Decision]]: ...
 
 
-def bad_values(columns: Columns) -> Iterator[BadValue]:
-    """The first in each of a squad's [T, L, ...] columns."""
-    shown = columns["due"] | columns["terminateds"] | columns["truncateds"]
-    yield from _first_bad_value(columns["obs"], columns["acted"], 0, "observation")
-    yield from _first_bad_value(columns["next_obs"], shown, 1, "observation")
-    yield from _first_bad_value(columns["rewards"][..., None], None, 1, "reward")
+class EnvStep(NamedTuple):
+    """One step of all slots. `before`, `states`, `decisions` and `after` have one entry per policy."""
 
-
-def _first_bad_value(values: Tensor, counts: Tensor | None, delay: int, what: str) -> Iterator[BadValue]:
-    # A sum is far cheaper than a test of each entry, and is finite in all but the rare case.
-    if not values.is_floating_point() or values.sum().isfinite():
-        return
-    bad = ~values.isfinite()
-    found = (bad if counts is None else bad & counts[..., None]).nonzero()
-    if len(found):
-        step, lane, column = found[0].tolist()
-        place = f" in column {column}" if what == "observation" else ""
-        yield BadValue(step + delay, lane, f"{what} {values[step, lane, column].item()}{place}")
-
-
-class Step(NamedTuple):
-    """The lists have one entry per squad."""
-
-    before: list[View]
+    before: list[PolicyInput]
     states: list[Tensor | None]
     decisions: list[Decision]
-    after: list[View]
+    actions: list[Tensor]
+    """Per agent, [N, ...]."""
+    after: list[PolicyInput]
     """Before any reset."""
     rewards: Tensor
     """[A, N]"""
     flags: Tensor
-    """[4, A, N] bool, in the order of `_FLAGS`."""
+    """[4, A, N] bool: the agent acted, acts next, terminated, was truncated."""
     finished: np.ndarray
-    """[N] bool: the slot's episode ended."""
-    tasks: np.ndarray
+    """[N] bool: this step ended the slot's episode."""
 
 
-_FLAGS = ("acted", "due", "terminateds", "truncateds")
+class EnvStepper:
+    """The loop of observe, act, step and reset that training, evaluation and the env checker all run."""
 
+    def __init__(self, env: SlotEnv) -> None:
+        self._env = env
+        self.parked = np.zeros(env.slots, bool)
+        """[N]: the slot's episode has ended, and it has not been reset."""
+        self.env_seconds = self.inference_seconds = 0.0
+        """Of the latest `run`, so far."""
 
-class Record:
-    def __init__(self, steps: list[Step]) -> None:
-        self._steps = steps
-        self.rewards = torch.stack([step.rewards for step in steps])
-        self.flags = dict(zip(_FLAGS, torch.stack([step.flags for step in steps], dim=1), strict=True))
-        self.finished = np.stack([step.finished for step in steps])
-        self.tasks = np.stack([step.tasks for step in steps])
+    def restart(self, seeds: np.ndarray, tasks: np.ndarray | None) -> None:
+        self._env.restart(seeds, tasks)
+        self.parked[:] = False
 
-    @cached_property
-    def stepped(self) -> np.ndarray:
-        """[T, N] bool: an env step, not a reset or a wait."""
-        return self.flags["acted"].any(dim=1).cpu().numpy()
+    def reset(self, slots: np.ndarray, tasks: np.ndarray | None) -> None:
+        self._env.reset(slots, tasks)
+        self.parked[slots] = False
 
-    def columns(self, index: int, group: PolicyGroup) -> Columns:
-        """[T, L, ...] for the squad with this index."""
-        steps = self._steps
-        series: dict[str, list[Tensor | None]] = {
-            "obs": [step.before[index].obs for step in steps],
-            "action_mask": [step.before[index].mask for step in steps],
-            "state": [step.states[index] for step in steps],
-            "actions": [step.decisions[index].actions for step in steps],
-            "action_dist_inputs": [step.decisions[index].dist_inputs for step in steps],
-            "next_state": [step.decisions[index].state for step in steps],
-            "next_obs": [step.after[index].obs for step in steps],
-            "next_action_mask": [step.after[index].mask for step in steps],
-        }
-        columns = {name: group.lanes(flags) for name, flags in self.flags.items()}
-        columns["rewards"] = group.lanes(self.rewards)
-        for name, values in series.items():
-            newest = series["next_action_mask" if name == "action_mask" else name][-1]
-            if newest is not None:
-                # Only masks have gaps: the steps before the env first gave one.
-                columns[name] = torch.stack(
-                    [torch.ones_like(newest) if each is None else each for each in values]
-                )
-        return columns
+    def run(
+        self,
+        policy: ActionSource,
+        count: int,
+        on_episode_end: Callable[[np.ndarray], object],
+        heartbeat: Callable[[], None] = lambda: None,
+    ) -> Iterator[EnvStep]:
+        """Yields `count` steps, each while the env still shows it.
+
+        Then `on_episode_end` gets the slots whose episodes the step ended, and may `reset` or `restart`.
+        """
+        env, parked = self._env, self.parked
+        self.env_seconds = self.inference_seconds = 0.0
+        before = policy.observe()
+        for _ in range(count):
+            heartbeat()
+            frame, started = env.frame, perf_counter()
+            acted = frame.active.clone()
+            actions, states, decisions = policy.act(before)
+            decided = perf_counter()
+            env.step(actions)
+            # On a GPU, these flags are all that a step brings to the host.
+            done = frame.done.cpu().numpy()
+            self.env_seconds += perf_counter() - decided
+            self.inference_seconds += decided - started
+
+            after, finished = policy.observe(), done > parked
+            flags = torch.stack([acted, frame.active, frame.terminated, frame.truncated])
+            yield EnvStep(before, states, decisions, actions, after, frame.reward.clone(), flags, finished)
+            before, slots = after, finished.nonzero()[0]
+            if len(slots):
+                started = perf_counter()
+                parked[slots] = True
+                on_episode_end(slots)
+                self.env_seconds += perf_counter() - started
+                before = policy.observe()
 
 
 @dataclass(frozen=True)
 class Rollout:
+    """What one call of `Sampler.sample` collected."""
+
     transitions: dict[str, Transitions]
     """By policy."""
     episodes: Episodes
@@ -116,6 +119,8 @@ class Rollout:
 
 
 class Sampler:
+    """Collects rollouts from one worker's env, and gives each new episode its task."""
+
     def __init__(
         self,
         env: SlotEnv,
@@ -128,12 +133,13 @@ class Sampler:
     ) -> None:
         """`seed` is the same on all workers. `heartbeat` is called at each step, and may raise to stop."""
         self._env = env
+        self._stepper = EnvStepper(env)
         self._policies = policies
         self._assignment = assignment
         self._seed = seed
         self._first_slot = first_slot
         self._device = torch.device(device)
-        self._on_heartbeat = heartbeat
+        self._heartbeat = heartbeat
         self._slots = np.arange(env.slots)
         self._restarts = 0
         self._tasks = np.zeros(env.slots, np.int64)
@@ -141,115 +147,155 @@ class Sampler:
         self._task_sampler = TaskSampler(turns, derive_seed(seed, first_slot))
         self._episode_stats = EpisodeStats(len(env.agents), env.slots)
         self._builders = {name: TransitionBuilder() for name in policies}
-        self._parked = np.zeros(env.slots, bool)
         self._steps_taken = np.zeros(env.slots, np.int64)
 
     @torch.no_grad()
-    def sample(self, count: int, order: TaskRequest | None = None) -> Rollout:
+    def sample(self, count: int, task_request: TaskRequest | None = None) -> Rollout:
         """Take `count` steps on every slot."""
-        self._prepare(order)
-        env, team, steps = self._env, self._team, []
-        env_seconds = inference_seconds = 0.0
-        before = team.look()
+        self._prepare(task_request)
+        stepper, steps, tasks = self._stepper, [], []
+        begin_episodes = partial(self._begin_episodes, task_request)
         try:
-            for _ in range(count):
-                self._on_heartbeat()
-                frame, started = env.frame, perf_counter()
-                acted, states = frame.active.clone(), [group.state for group in team.groups.values()]
-                decisions, actions = team.decide(before, self._generator)
-                decided = perf_counter()
-                env.step(actions)
-                # On a GPU, these flags are all that a step brings to the host.
-                done = frame.done.cpu().numpy()
-                env_seconds += perf_counter() - decided
-                inference_seconds += decided - started
-
-                after, finished = team.look(), done > self._parked
-                flags = torch.stack([acted, frame.active, frame.terminated, frame.truncated])
-                steps.append(
-                    Step(before, states, decisions, after, frame.reward.clone(), flags, finished, self._tasks)
-                )
-                before = after
-                if finished.any():
-                    started = perf_counter()
-                    self._begin_episodes(finished, order)
-                    env_seconds += perf_counter() - started
-                    before = team.look()
+            for step in stepper.run(self._policy, count, begin_episodes, self._heartbeat):
+                steps.append(step)
+                tasks.append(self._tasks)
         except Exception:
             if steps:
                 # An env often raises only after its own NaN has come back to it as an action.
-                self._columns(Record(steps))
+                self._checked_columns(_Fragment(steps))
             raise
 
-        record = Record(steps)
-        transitions = {name: self._builders[name].cut(each) for name, each in self._columns(record).items()}
-        episodes = self._episode_stats.book(
-            record.rewards.cpu().numpy(), record.stepped, record.finished, record.tasks
+        fragment = _Fragment(steps)
+        columns = self._checked_columns(fragment)
+        transitions = {name: self._builders[name].build(each) for name, each in columns.items()}
+        episodes = self._episode_stats.update(
+            fragment.rewards.cpu().numpy(), fragment.stepped, fragment.finished, np.stack(tasks)
         )
-        self._steps_taken += record.stepped.sum(axis=0)
-        return Rollout(transitions, episodes, int(record.stepped.sum()), env_seconds, inference_seconds)
+        self._steps_taken += fragment.stepped.sum(axis=0)
+        env_steps = int(fragment.stepped.sum())
+        return Rollout(transitions, episodes, env_steps, stepper.env_seconds, stepper.inference_seconds)
 
-    def _prepare(self, order: TaskRequest | None) -> None:
+    def _prepare(self, request: TaskRequest | None) -> None:
         if not self._restarts:
-            self._restart(order)
+            self._restart(request)
             # Policies follow an env onto its GPU, so that no observation crosses to the host.
             device = self._env.frame.done.device if self._env.frame.done.is_cuda else self._device
             for policy in self._policies.values():
                 policy.move_to(device)
-            self._generator = torch.Generator(device).manual_seed(
-                derive_seed(self._seed, self._first_slot, 0)
-            )
-            self._team = MultiAgentPolicy(self._env, self._policies, self._assignment)
-        elif order and order.truncate and not np.isin(self._tasks, order.tasks).all():
-            self._restart(order)
-            self._team.forget(self._slots)
+            generator = torch.Generator(device).manual_seed(derive_seed(self._seed, self._first_slot, 0))
+            self._policy = MultiAgentPolicy(self._env, self._policies, self._assignment, generator)
+        elif request and request.truncate and not np.isin(self._tasks, request.tasks).all():
+            self._restart(request)
+            self._policy.reset_state(self._slots)
             self._episode_stats.clear()
             for builder in self._builders.values():
                 builder.clear()
 
-    def _restart(self, order: TaskRequest | None) -> None:
-        if order:
-            dealt = self._task_sampler.deal(
-                order, self._slots if self._env.tasks_per_slot else self._slots[:1]
-            )
-            self._tasks = np.resize(dealt, self._env.slots)
+    def _restart(self, request: TaskRequest | None) -> None:
+        env = self._env
+        if request:
+            drawn = self._task_sampler.deal(request, self._slots if env.tasks_per_slot else self._slots[:1])
+            self._tasks = np.resize(drawn, env.slots)
         seed = derive_seed(self._seed, 0, 0, self._restarts) if self._restarts else self._seed
-        self._env.restart(slot_seeds(seed, self._first_slot, self._env.slots), self._tasks if order else None)
+        self._stepper.restart(slot_seeds(seed, self._first_slot, env.slots), self._tasks if request else None)
         self._restarts += 1
-        self._parked[:] = False
 
-    def _begin_episodes(self, finished: np.ndarray, order: TaskRequest | None) -> None:
-        slots = finished.nonzero()[0]
-        self._team.forget(slots)
-        if order is None:
-            self._env.reset(slots, None)
+    def _begin_episodes(self, request: TaskRequest | None, slots: np.ndarray) -> None:
+        stepper = self._stepper
+        self._policy.reset_state(slots)
+        if request is None:
+            stepper.reset(slots, None)
         elif self._env.tasks_per_slot:
             self._tasks = self._tasks.copy()
-            self._tasks[slots] = self._task_sampler.deal(order, slots)
-            self._env.reset(slots, self._tasks[slots])
-        elif order.tasks == (self._tasks[0],) and not self._parked.any():
-            self._env.reset(slots, self._tasks[slots])
-        else:
-            # The slots share one task, which may not change under an episode: wait for the last of them.
-            self._parked |= finished
-            if self._parked.all():
-                self._restart(order)
+            self._tasks[slots] = self._task_sampler.deal(request, slots)
+            stepper.reset(slots, self._tasks[slots])
+        elif request.tasks == (self._tasks[0],) and np.count_nonzero(stepper.parked) == len(slots):
+            stepper.reset(slots, self._tasks[slots])
+        elif stepper.parked.all():
+            # One task holds for all slots and may not change within an episode, so they wait for the last.
+            self._restart(request)
 
-    def _columns(self, record: Record) -> dict[str, Columns]:
+    def _checked_columns(self, fragment: "_Fragment") -> dict[str, Columns]:
         """Per policy. Fails on the first value that is not finite."""
-        groups = self._team.groups
-        columns = {name: record.columns(index, group) for index, (name, group) in enumerate(groups.items())}
-        found = [(bad, name) for name, each in columns.items() for bad in bad_values(each)]
+        env, groups = self._env, self._policy.groups
+        columns = {name: fragment.columns(index, group) for index, (name, group) in enumerate(groups.items())}
+        found = [(bad, name) for name, each in columns.items() for bad in _non_finite(each)]
         if not found:
             return columns
         bad, name = min(found)
-        position, slot = divmod(bad.lane, self._env.slots)
-        agent = (
-            f" for {self._env.agents[groups[name].agents[position]].name}" if self._env.multi_agent else ""
-        )
-        step = self._steps_taken[slot] + record.stepped[: bad.step, slot].sum()
+        position, slot = divmod(bad.entry, env.slots)
+        agent = f" for {env.agents[groups[name].agents[position]].name}" if env.multi_agent else ""
+        step = self._steps_taken[slot] + fragment.stepped[: bad.step, slot].sum()
         raise Failure(
             f"The env gave the {bad.what}{agent} in slot {self._first_slot + slot}, "
-            f"at that slot's step {step}. "
-            "Nothing was learned from it. Fix the env, then resume the run."
+            f"at that slot's step {step}. Nothing was learned from it. Fix the env, then resume the run."
         )
+
+
+class _Fragment:
+    """T consecutive steps, stacked: [T, A, N] `rewards` and `flags`, and [T, N] `finished`."""
+
+    def __init__(self, steps: list[EnvStep]) -> None:
+        self._steps = steps
+        self.rewards = torch.stack([step.rewards for step in steps])
+        self.flags = dict(zip(_FLAGS, torch.stack([step.flags for step in steps], dim=1), strict=True))
+        self.finished = np.stack([step.finished for step in steps])
+
+    @cached_property
+    def stepped(self) -> np.ndarray:
+        """[T, N] bool: an env step, not a reset or a wait."""
+        return self.flags["acted"].any(dim=1).cpu().numpy()
+
+    def columns(self, index: int, group: PolicyGroup) -> Columns:
+        """[T, B, ...] for the policy group with this index."""
+        steps = self._steps
+        series: dict[str, list[Tensor | None]] = {
+            "obs": [step.before[index].obs for step in steps],
+            "action_mask": [step.before[index].mask for step in steps],
+            "state": [step.states[index] for step in steps],
+            "actions": [step.decisions[index].actions for step in steps],
+            "action_dist_inputs": [step.decisions[index].dist_inputs for step in steps],
+            "next_state": [step.decisions[index].state for step in steps],
+            "next_obs": [step.after[index].obs for step in steps],
+            "next_action_mask": [step.after[index].mask for step in steps],
+        }
+        columns = {name: group.select(flags) for name, flags in self.flags.items()}
+        columns["rewards"] = group.select(self.rewards)
+        for name, values in series.items():
+            newest = series["next_action_mask" if name == "action_mask" else name][-1]
+            if newest is not None:
+                # Only masks have gaps: the steps before the env first gave one.
+                columns[name] = torch.stack(
+                    [torch.ones_like(newest) if each is None else each for each in values]
+                )
+        return columns
+
+
+class _NonFinite(NamedTuple):
+    """Where the env gave a NaN or an infinity. The earliest sorts first."""
+
+    step: int
+    """How many of the fragment's steps had been taken by then."""
+    entry: int
+    """In the policy's batch."""
+    what: str
+
+
+def _non_finite(columns: Columns) -> Iterator[_NonFinite]:
+    """The first in each of one policy's [T, B, ...] columns."""
+    observed = columns["acts_next"] | columns["terminateds"] | columns["truncateds"]
+    yield from _first_non_finite(columns["obs"], columns["acted"], 0, "observation")
+    yield from _first_non_finite(columns["next_obs"], observed, 1, "observation")
+    yield from _first_non_finite(columns["rewards"][..., None], None, 1, "reward")
+
+
+def _first_non_finite(values: Tensor, valid: Tensor | None, delay: int, what: str) -> Iterator[_NonFinite]:
+    # A sum is far cheaper than a test of each entry, and is finite in all but the rare case.
+    if not values.is_floating_point() or values.sum().isfinite():
+        return
+    bad = ~values.isfinite()
+    found = (bad if valid is None else bad & valid[..., None]).nonzero()
+    if len(found):
+        step, entry, column = found[0].tolist()
+        place = f" in column {column}" if what == "observation" else ""
+        yield _NonFinite(step + delay, entry, f"{what} {values[step, entry, column].item()}{place}")

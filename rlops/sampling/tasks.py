@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rlops.config.schema import TasksConfig
-from rlops.sampling.episodes import Episodes
+from rlops.sampling.transitions import Episodes
 
 
 @dataclass(frozen=True)

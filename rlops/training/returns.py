@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from rlops.sampling.episodes import Episodes
+from rlops.sampling.transitions import Episodes
 
 WINDOW = 100
 

@@ -52,32 +52,32 @@ def test_transitions_and_returns_equal_a_plain_gymnasium_loop(kind):
         expected, episodes = plain_loop(seed, len(own))
         assert own == expected
         expected_episodes += episodes
-    booked = [
+    recorded = [
         (round(total, 4), length)
         for each in rollouts
         for total, length in zip(
             each.episodes.returns[:, 0].tolist(), each.episodes.lengths.tolist(), strict=True
         )
     ]
-    assert sorted(booked) == sorted(expected_episodes)
+    assert sorted(recorded) == sorted(expected_episodes)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    "order", [TaskRequest((0, 1, 2)), TaskRequest((0, 1, 2), (1, 0, 3))], ids=["turns", "weights"]
+    "task_request", [TaskRequest((0, 1, 2)), TaskRequest((0, 1, 2), (1, 0, 3))], ids=["turns", "weights"]
 )
-def test_a_task_never_changes_within_an_episode(kind, order):
+def test_a_task_never_changes_within_an_episode(kind, task_request):
     sampler = sampler_of(env_of(*KINDS[kind], *POOL, "tasks.observe=true"))
-    rollouts = [sampler.sample(count, order) for count in FRAGMENTS * 6]
+    rollouts = [sampler.sample(count, task_request) for count in FRAGMENTS * 6]
     rows = [row for each in rollouts for row in rows_of(each.transitions["agent"])]
     for obs, _, _, following, _ in rows:
         assert obs[4] == following[4]
         assert obs[5:] == following[5:] == [obs[4] == task for task in range(3)]
     ended = [row[0][4] for row in rows if row[4] or row[3][2] == 6]
-    booked = np.concatenate([each.episodes.tasks for each in rollouts])
-    counts = np.bincount(booked, minlength=3)
-    assert sorted(booked) == sorted(ended)
-    if order.weights:
+    recorded = np.concatenate([each.episodes.tasks for each in rollouts])
+    counts = np.bincount(recorded, minlength=3)
+    assert sorted(recorded) == sorted(ended)
+    if task_request.weights:
         assert counts[1] == 0 and counts[2] > 1.5 * counts[0] > 0
     else:
         assert counts.max() - counts.min() <= 3
@@ -85,7 +85,7 @@ def test_a_task_never_changes_within_an_episode(kind, order):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("truncate", [True, False])
-def test_a_new_phase_cuts_or_drains_the_episodes_in_flight(kind, truncate):
+def test_a_new_phase_truncates_or_drains_the_episodes_in_flight(kind, truncate):
     sampler = sampler_of(env_of(*KINDS[kind], *POOL, slots=8))
     sampler.sample(3, TaskRequest((0,), truncate=truncate))
     rollout = sampler.sample(30, TaskRequest((1,), truncate=truncate))
@@ -97,15 +97,15 @@ def test_a_new_phase_cuts_or_drains_the_episodes_in_flight(kind, truncate):
 
 @pytest.mark.parametrize("target", ["Relay", "rllib_relay", "BatchedRelay"])
 @pytest.mark.parametrize("shared", [False, True])
-def test_nothing_reaches_the_wrong_world_or_agent(target, shared):
+def test_nothing_reaches_the_wrong_slot_or_agent(target, shared):
     assignment = {agent: "both" if shared and agent != "late" else agent for agent in AGENTS}
     sampler = sampler_of(env_of("env=multi_agent", zoo(target)), assignment)
     rollouts = [sampler.sample(count) for count in (1, 4, 7)]
     for policy in set(assignment.values()):
         rows = [row for each in rollouts for row in rows_of(each.transitions[policy])]
         expected = [
-            (code(world, agent, step),) * 2 + (code(world, agent, step + 1), (agent, step) == ("early", 2))
-            for world in range(3)
+            (code(slot, agent, step),) * 2 + (code(slot, agent, step + 1), (agent, step) == ("early", 2))
+            for slot in range(3)
             for agent in AGENTS
             for step in PRESENT[agent]
             if assignment[agent] == policy
@@ -114,7 +114,7 @@ def test_nothing_reaches_the_wrong_world_or_agent(target, shared):
             expected * 2
         )
     returns = [
-        [sum(code(world, agent, step) for step in PRESENT[agent]) for agent in AGENTS] for world in range(3)
+        [sum(code(slot, agent, step) for step in PRESENT[agent]) for agent in AGENTS] for slot in range(3)
     ]
     assert rollouts[-1].episodes.returns.tolist() == returns * 2
 
@@ -123,14 +123,14 @@ def test_nothing_reaches_the_wrong_world_or_agent(target, shared):
 def test_a_move_earns_every_reward_until_the_next_turn(fragment):
     sampler = sampler_of(env_of("env=multi_agent", zoo("Turns"), slots=1), memory=True)
     rollouts = [sampler.sample(min(fragment, 14 - done)) for done in range(0, 14, fragment)]
-    for first, player in enumerate("abc"):
+    for first, agent in enumerate("abc"):
         moves = range(first, 7, 3)
         expected = [
             ([t], sum(2.0**k for k in range(t, min(t + 3, 7))), [min(t + 3, 7)], t + 3 >= 7) for t in moves
         ]
-        parts = [each.transitions[player] for each in rollouts]
+        parts = [each.transitions[agent] for each in rollouts]
         assert [(obs, *rest) for each in parts for obs, _, *rest in rows_of(each)] == expected * 2
-        # Memory holds the player's own moves of this episode, and no others.
+        # Memory holds the agent's own moves of this episode, and no others.
         memories = [sum(t + 1 for t in moves[:index]) for index in range(len(moves))]
         assert torch.cat([each.rows["state"] for each in parts])[:, 0].tolist() == memories * 2
     assert np.concatenate([each.episodes.returns for each in rollouts]).tolist() == [[127] * 3] * 2

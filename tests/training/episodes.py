@@ -1,6 +1,6 @@
 import numpy as np
 
-from rlops.sampling.episodes import Episodes
+from rlops.sampling.transitions import Episodes
 
 
 def episodes_of(rows, agents=1):
