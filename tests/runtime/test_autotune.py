@@ -9,21 +9,21 @@ from hypothesis import strategies as st
 from rlops.errors import ConfigError
 from rlops.plan.layout import SHORT_FRAGMENT
 from rlops.plan.model import Capacity, Node
+from rlops.runtime.advice import CostModel, Timing, choose_fastest
 from rlops.runtime.autotune import choose_layout
-from rlops.runtime.autotune.candidates import list_candidates
-from rlops.runtime.autotune.estimates import Costs, Timing, pick
-from rlops.runtime.autotune.table import describe_rows
+from rlops.runtime.autotune.candidates import format_table, list_candidates
 from tests.commands import points_of, result_of, train
 from tests.config.support import load
 from tests.runtime.support import DRIFT, ENVS, NETWORK, WALK, is_gone, reports, until
 
 FOUR_CORES = Capacity((Node(4, memory=64 * 10**9),))
 TWO_CORES = Capacity((Node(2),))
+PIPE_S = 20e-6
 AUTO = load("parallel=auto")
 
 
-def candidates(line="", capacity=FOUR_CORES):
-    return list_candidates(load(f"parallel=auto {line}"), capacity)
+def candidates(overrides="", capacity=FOUR_CORES):
+    return list_candidates(load(f"parallel=auto {overrides}"), capacity)
 
 
 def timings(cpu=0.0, wait=0.0, memory=0, **more):
@@ -40,13 +40,13 @@ def timings(cpu=0.0, wait=0.0, memory=0, **more):
     }
 
 
-def rows(by_slots, line="", learning=0.01, capacity=FOUR_CORES):
-    costs = Costs(by_slots, learning, capacity)
-    return costs.rows([(each, None) for each in candidates(line, capacity) if costs.allows(each)])
+def estimates(by_slots, overrides="", learning=0.01, capacity=FOUR_CORES):
+    costs = CostModel(by_slots, learning, PIPE_S, capacity)
+    return costs.estimates([(each, None) for each in candidates(overrides, capacity) if costs.allows(each)])
 
 
 def chosen(*arguments, **keywords):
-    return pick(rows(*arguments, **keywords)).candidate.plan
+    return choose_fastest(estimates(*arguments, **keywords)).candidate.plan
 
 
 @settings(derandomize=True, max_examples=20, deadline=None)
@@ -97,14 +97,14 @@ def test_a_cheap_env_stays_in_the_driver_with_many_slots():
 
 
 def test_a_heavy_env_gets_every_core_and_no_more():
-    found = pick(rows(timings(cpu=2e-3), learning=0))
+    found = choose_fastest(estimates(timings(cpu=2e-3), learning=0))
     plan = found.candidate.plan
     assert plan.workers * max(1, plan.env_processes) == 4
     assert found.speed == pytest.approx(4 / 2e-3, rel=0.05)
 
 
 def test_a_waiting_env_gets_more_processes_than_cores_unless_memory_is_short():
-    parallel = pick(rows(timings(wait=0.01), "parallel.workers=1")).candidate.config.parallel
+    parallel = choose_fastest(estimates(timings(wait=0.01), "parallel.workers=1")).candidate.config.parallel
     assert (parallel.name, parallel.workers, parallel.env_processes) == ("subprocess", 1, 128)
     assert parallel.env_processes * parallel.cpus_per_env_process <= 4
     assert chosen(timings(wait=0.01, memory=2 * 10**9)).slots == 16
@@ -130,13 +130,22 @@ def test_overlap_is_chosen_only_where_it_is_allowed_and_pays():
 
 
 def test_a_trial_overrules_an_estimate_and_the_table_says_which_is_which():
-    costs = Costs(timings(cpu=2e-3), 0.1, FOUR_CORES)
+    costs = CostModel(timings(cpu=2e-3), 0.1, PIPE_S, FOUR_CORES)
     vector, two, four = candidates("parallel.workers=1 parallel.envs_per_worker=4")
-    found = costs.rows([(vector, Timing(0.008, 0, 0)), (two, None), (four, Timing(0.02, 0, 0))])
-    assert pick(found).candidate == vector
-    lines = [line.split() for line in describe_rows(found, vector).splitlines()]
+    found = costs.estimates([(vector, Timing(0.008, 0, 0)), (two, None), (four, Timing(0.02, 0, 0))])
+    assert choose_fastest(found).candidate == vector
+    lines = [line.split() for line in format_table(found, vector).splitlines()]
     assert lines[1] == ["*", "vector", "1", "4", "-", "no", "4,096", "488", "measured"]
     assert [(line[3], line[-1]) for line in lines[2:4]] == [("4", "measured"), ("2", "estimated")]
+
+
+def test_the_table_says_that_rays_costs_are_assumed_only_where_it_shows_them():
+    def table(overrides):
+        found = estimates(timings(cpu=2e-3), overrides)
+        return format_table(found, choose_fastest(found).candidate)
+
+    assert "Ray's costs are assumed, not measured" in table("")
+    assert "Ray" not in table("parallel.workers=1")
 
 
 def test_a_run_measures_picks_and_trains_as_its_pinned_twin_does(tmp_path):
@@ -154,13 +163,14 @@ def test_a_run_measures_picks_and_trains_as_its_pinned_twin_does(tmp_path):
     assert outcome("auto") == outcome("pinned")
 
 
-def test_an_env_that_hangs_costs_only_the_budget(tmp_path, capsys):
+def test_an_env_that_hangs_costs_only_the_budget(tmp_path, caplog):
+    caplog.set_level("INFO", "rlops")
     config = load(
         f"{WALK} +env.kwargs.trouble=hang +env.kwargs.reports={tmp_path} parallel=auto parallel.budget_s=2"
     )
     parallel = choose_layout(config, TWO_CORES, tmp_path, lambda: None).parallel
     assert (parallel.name, parallel.envs_per_worker) == ("vector", 8)
-    assert "No env step could be timed within parallel.budget_s=2" in capsys.readouterr().out
+    assert "No env step could be timed within parallel.budget_s=2" in caplog.text
     until(lambda: all(is_gone(each["pid"]) for each in reports(tmp_path, "env")))
 
 

@@ -90,9 +90,7 @@ def test_a_pool_outlives_the_thread_that_made_it():
 
 
 def test_a_job_that_cannot_be_pickled_is_refused():
-    with pytest.raises(
-        ConfigError, match=r"to another process: cannot pickle '_thread\.lock'"
-    ):
+    with pytest.raises(ConfigError, match=r"to another process: cannot pickle '_thread\.lock'"):
         ProcessPool([partial(serve, threading.Lock())], fork=False)
 
 

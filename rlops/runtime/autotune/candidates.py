@@ -1,51 +1,45 @@
-"""The layouts that fit, keep what the user fixed, and leave the learning problem as it is."""
+"""The layouts that `parallel=auto` compares, and the table of how they did."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 from rlops.config.schema import Config, ParallelConfig, Strategy
 from rlops.errors import ConfigError
 from rlops.plan.layout import SHORT_FRAGMENT
-from rlops.plan.model import Capacity, Plan
+from rlops.plan.model import Capacity
 from rlops.plan.placement import place
 from rlops.plan.planner import make_plan
 from rlops.plan.traits import is_batched, iteration_steps, shares_model, shortest_fragment
+from rlops.runtime.advice import RAY_ASSUMPTIONS, Candidate, Estimate
 
 _MOST_ENV_PROCESSES = 128
-
-
-@dataclass(frozen=True)
-class Candidate:
-    config: Config
-    plan: Plan
-
-    @property
-    def complexity(self) -> tuple[int, ...]:
-        """Of two that are as fast, the lower starts sooner, needs less and has longer fragments."""
-        plan = self.plan
-        return len(plan.bundles), plan.overlap, plan.workers * plan.env_processes, plan.slots
-
-    @property
-    def overrides(self) -> str:
-        parallel = self.config.parallel
-        keys = ["workers", "envs_per_worker", "overlap"]
-        keys += ["env_processes", "cpus_per_env_process"] if parallel.env_processes else []
-        settings = (f"parallel.{key}={str(getattr(parallel, key)).lower()}" for key in keys)
-        return " ".join([f"parallel={parallel.name}", *settings])
+_HEADINGS = (
+    "",
+    "parallel",
+    "workers",
+    "slots each",
+    "env processes",
+    "overlap",
+    "sampling ms",
+    "steps/s",
+    "",
+)
+_FASTEST_SHOWN = 3
 
 
 def list_candidates(config: Config, capacity: Capacity) -> list[Candidate]:
-    candidates, refusals = [], []
+    """The layouts that fit, keep what the user fixed, and leave the learning problem as it is."""
+    candidates, errors = [], []
     for parallel in _layouts(config, capacity):
         laid_out = replace(config, parallel=parallel)
         try:
             candidates.append(Candidate(laid_out, make_plan(laid_out, capacity)))
-        except ConfigError as refusal:
-            refusals.append(refusal)
+        except ConfigError as error:
+            errors.append(error)
     if not candidates:
-        raise refusals[0]
+        raise errors[0]
     # A cluster that autoscales takes any plan, but has only these nodes for certain.
     fitting = [each for each in candidates if not capacity.elastic or place(each.config, capacity).fits]
     return fitting or [min(candidates, key=lambda each: each.complexity)]
@@ -55,7 +49,7 @@ def _layouts(config: Config, capacity: Capacity) -> Iterator[ParallelConfig]:
     given, usual_slots = config.parallel, make_plan(config, capacity).envs_per_worker
     cores = max(1, int(capacity.cpus))
     overlaps = (False, True) if given.overlap == "auto" else (given.overlap,)
-    # One core fewer leaves room for the learner or the shared model.
+    # One core fewer leaves one for the learner or the shared model.
     counts = [given.workers] if given.workers else sorted({*_doublings(cores), max(1, cores - 1)})
     for workers, overlap in product(counts, overlaps):
         for slots in _slot_counts(config, workers, usual_slots):
@@ -63,7 +57,7 @@ def _layouts(config: Config, capacity: Capacity) -> Iterator[ParallelConfig]:
             if given.env_processes is None:
                 yield replace(sized, name="workers" if workers > 1 else "vector")
             if given.env_processes or not is_batched(config):
-                yield from _spread(config, capacity, sized, workers, slots)
+                yield from _sharded_layouts(config, capacity, sized, workers, slots)
 
 
 def _slot_counts(config: Config, workers: int, usual: int) -> list[int]:
@@ -85,7 +79,7 @@ def _is_only(config: Config, workers: int) -> bool:
     return workers == (config.parallel.workers or 1)
 
 
-def _spread(
+def _sharded_layouts(
     config: Config, capacity: Capacity, sized: ParallelConfig, workers: int, slots: int
 ) -> Iterator[ParallelConfig]:
     nodes = [node.cpus for node in capacity.nodes] or [1]
@@ -107,3 +101,48 @@ def _spread(
 
 def _doublings(most: int) -> set[int]:
     return {2**power for power in range(most.bit_length())} | {most}
+
+
+def format_table(estimates: Sequence[Estimate], chosen: Candidate) -> str:
+    """Shows those that had a trial, the fastest few, and the best of each strategy."""
+    ranked = sorted(estimates, key=lambda each: -each.speed)
+    best_of_kind = {
+        (each.candidate.plan.strategy, each.candidate.plan.overlap): each for each in ranked[::-1]
+    }
+    notable = [*ranked[:_FASTEST_SHOWN], *best_of_kind.values()]
+    shown = [each for each in ranked if each.measured or each.candidate == chosen or each in notable]
+    rows = [_HEADINGS, *(_cells(each, each.candidate == chosen) for each in shown)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            cell.rjust(width) if 1 < index < len(row) - 1 else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
+    learning = estimates[0].learning
+    note = (
+        "The learner could not be timed, so steps/s is of sampling alone."
+        if learning is None
+        else f"Learning adds {1000 * learning:,.0f} ms to an iteration, unless it overlaps."
+    )
+    lines.append(f"{note} {len(estimates)} layouts were compared; * marks the choice.")
+    if any(each.candidate.plan.needs_ray for each in shown):
+        lines.append(RAY_ASSUMPTIONS)
+    return "\n".join(lines)
+
+
+def _cells(estimate: Estimate, is_chosen: bool) -> tuple[str, ...]:
+    plan, speed = estimate.candidate.plan, estimate.speed
+    measured = "measured, Ray's part estimated" if plan.needs_ray else "measured"
+    return (
+        "*" if is_chosen else "",
+        plan.strategy,
+        str(plan.workers),
+        str(plan.envs_per_worker),
+        str(plan.env_processes or "-"),
+        "yes" if plan.overlap else "no",
+        f"{1000 * estimate.sampling:,.0f}",
+        f"{speed:,.0f}" if speed >= 100 else f"{speed:.3g}",
+        measured if estimate.measured else "estimated",
+    )

@@ -21,7 +21,7 @@ from rlops.models.assignment import new_policy_set
 from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
 from rlops.plan.traits import shares_model, shortest_fragment
-from rlops.runtime.autotune.estimates import Timing
+from rlops.runtime.advice import Timing
 from rlops.runtime.pool import ProcessFault, ProcessPool, encode_call, encode_result
 from rlops.runtime.services import Services
 from rlops.runtime.worker import Fragment, SampleRequest, Worker, WorkerFault
@@ -31,6 +31,8 @@ from rlops.sampling.tasks import TaskSchedule
 
 @dataclass(frozen=True)
 class Sample:
+    """What a sampling trial found, with the policies and a fragment on which to time the learner."""
+
     timing: Timing
     policy_set: PolicySet
     fragment: Fragment
@@ -45,6 +47,22 @@ def time_sampling(config: Config, plan: Plan, seconds: float, deadline: float) -
 def time_learning(config: Config, plan: Plan, sample: Sample, logs: Path, deadline: float) -> float:
     """The seconds of one iteration."""
     return _run([partial(_learn, config, plan, sample, logs)], deadline)[0]
+
+
+def time_pipe() -> float:
+    """The CPU seconds that a call to a child process and its reply cost the caller."""
+
+    def echo(connection: Connection) -> None:
+        while True:
+            connection.send_bytes(encode_result(connection.recv()))
+
+    calls = 200
+    with ProcessPool([echo], fork=True) as pool:
+        started = time.thread_time()
+        for _ in range(calls):
+            pool.send(0, "step")
+            pool.receive(0)
+        return (time.thread_time() - started) / calls
 
 
 def _run(jobs: Sequence[Callable[[Callable[[], None]], Any]], deadline: float) -> list[Any]:
@@ -73,6 +91,8 @@ def _run(jobs: Sequence[Callable[[Callable[[], None]], Any]], deadline: float) -
 
 @dataclass
 class _TimedModel:
+    """An env model that counts its calls and their seconds."""
+
     model: Any = None
     seconds: float = 0
     calls: int = 0
@@ -87,7 +107,7 @@ class _TimedModel:
 
 @dataclass(frozen=True)
 class _TrialServices(Services):
-    """A model that would be shared runs in the worker, and its part of the time is kept apart."""
+    """Services without Ray: a model that would be shared runs in the worker, and is timed apart."""
 
     timed: _TimedModel = field(default_factory=_TimedModel)
 
