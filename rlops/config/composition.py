@@ -27,13 +27,12 @@ from rlops.config.overrides import (
     CommandLine,
     Override,
     parse_command_line,
-    parse_value,
-    split_commas,
 )
 from rlops.config.schema import Config
 from rlops.config.secrets import redact_text
 from rlops.config.tree import Tree, setting
 from rlops.config.validation import child_hint, fields
+from rlops.config.values import parse_value, split_commas
 from rlops.config.yaml_files import CONF_DIR, parse_yaml, read_text, scalar
 from rlops.errors import ConfigError, did_you_mean
 
@@ -203,7 +202,7 @@ def _as_typed(value: Any) -> str:
 
 
 def _swept_values(override: Override, line: CommandLine) -> list[str]:
-    values = split_commas(override.text)
+    values = split_commas(override.key, override.text)
     if len(values) > 1:
         values = [value.strip() for value in values]
     elif SWEEP_FUNCTION.fullmatch(override.text):

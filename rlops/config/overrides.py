@@ -1,104 +1,18 @@
-"""A command line as overrides, and overrides applied to config data."""
+"""A command line or a dict as overrides, and overrides applied to config data."""
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rlops.config.schema import Config
 from rlops.config.secrets import redact_text
-from rlops.config.tree import (
-    MAX_BYTES,
-    MAX_DEPTH,
-    KeyPath,
-    Tree,
-    dotted,
-    merged,
-    setting,
-    too_deep,
-    too_large,
-)
-from rlops.config.validation import child_hint, fields, hint_at, item_hint, kinds
-from rlops.config.yaml_files import scalar
+from rlops.config.tree import MAX_BYTES, MAX_DEPTH, KeyPath, Tree, dotted, merged, too_deep, too_large
+from rlops.config.validation import child_hint, fields, hint_at
+from rlops.config.values import format_value, parse_value
 from rlops.errors import ConfigError, did_you_mean
-
-_QUOTED = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
-# Quotes count only around a whole item, so an apostrophe is just text.
-_TOKEN = re.compile(rf"(?:^|(?<=[\[{{(,:]))\s*(?:{_QUOTED})(?=\s*(?:[\]}}),:]|$))|\\,|.", re.DOTALL)
-_ESCAPE = re.compile(r"\\(?=[,= ])")
-_CLOSERS = {"[": "]", "{": "}", "(": ")"}
-
-
-def split_commas(text: str) -> list[str]:
-    """Split at the commas that are outside quotes and brackets."""
-    parts: list[list[str]] = [[]]
-    expected: list[str] = []
-    for token in _TOKEN.findall(text):
-        if token in _CLOSERS:
-            expected.append(_CLOSERS[token])
-        elif expected and token == expected[-1]:
-            expected.pop()
-        if token == "," and not expected:
-            parts.append([])
-        else:
-            parts[-1].append(token)
-    return ["".join(part) for part in parts]
-
-
-def parse_value(key: str, text: str, hint: Any) -> Any:
-    if len(split_commas(text)) > 1:
-        raise ConfigError(
-            f"{setting(key, text)}: the comma is ambiguous. For a list write {key}=[a,b]; for text, "
-            f"\"{key}='a,b'\" with both kinds of quotes; for a number, 1000 or 0.5; for a sweep, add -m."
-        )
-    if not text.strip() and not kinds(hint) & {str, Any}:
-        raise ConfigError(f"{key}= has no value. Give one, or write {key}=null where that is allowed.")
-    return _parse(key, text, hint, depth=0)
-
-
-def _parse(key: str, text: str, hint: Any, depth: int) -> Any:
-    if depth > MAX_DEPTH:
-        raise too_deep(key)
-    bare = text.strip()
-    if re.fullmatch(_QUOTED, bare, re.DOTALL):
-        return _unquoted(bare)
-    if kinds(hint) == {str}:
-        return None if bare in ("null", "") else _ESCAPE.sub("", text)
-    if bare[:1] + bare[-1:] == "[]":
-        return [_parse(key, item, item_hint(hint, list), depth + 1) for item in _items(bare)]
-    if bare[:1] + bare[-1:] == "{}":
-        return _parse_dict(key, bare, hint, depth)
-    if bare[:1] in ("[", "{") and _CLOSERS[bare[0]] not in bare:
-        raise ConfigError(
-            f"{setting(key, text)} has no closing {_CLOSERS[bare[0]]}. "
-            "If it holds spaces, put the whole argument in quotes."
-        )
-    if kinds(hint) == {list} and bare not in ("null", ""):
-        return [_parse(key, text, item_hint(hint, list), depth + 1)]
-    value = bare if bare in ("~", "") and hint is Any else scalar(bare)
-    return _ESCAPE.sub("", text) if isinstance(value, str) else value
-
-
-def _unquoted(text: str) -> str:
-    """As in Hydra, backslashes are special only before a quote."""
-    quote = text[0]
-    return re.sub(rf"(\\+){quote}", lambda run: "\\" * (len(run[1]) // 2) + quote, text[1:])[:-1]
-
-
-def _items(bracketed: str) -> list[str]:
-    return [item.strip() for item in split_commas(bracketed[1:-1]) if item.strip()]
-
-
-def _parse_dict(key: str, text: str, hint: Any, depth: int) -> dict[Any, Any]:
-    entries = {}
-    for item in _items(text):
-        label, colon, value = item.partition(":")
-        name = _parse(key, label.strip(), int if label.strip().isdigit() else str, depth)
-        if not colon or name is None or name in entries:
-            raise ConfigError(f"{setting(key, text)}: write a mapping as {{a: 1, b: 2}}, with each key once.")
-        entries[name] = _parse(key, value.strip(), child_hint(hint, name), depth + 1)
-    return entries
-
 
 SWEEP_FLAGS = ("-m", "--multirun")
 SWEEP_FUNCTION = re.compile(r"(?:range|choice|glob|interval|sort|shuffle)\(.*\)")
@@ -178,6 +92,34 @@ def _parse_override(arg: str) -> Override:
     if len(override.path) > MAX_DEPTH:
         raise too_deep(shown)
     return override
+
+
+def overrides_from_dict(nested: Mapping[str, Any]) -> list[str]:
+    """The overrides that give exactly these values. Outside open mappings, keys may be dotted."""
+    return list(map(str, _overrides_in(nested, ())))
+
+
+def _overrides_in(section: Mapping[Any, Any], parent: KeyPath) -> Iterator[Override]:
+    for name, value in section.items():
+        if not isinstance(name, str) or "=" in name or name.startswith(("~", "-")):
+            raise ConfigError(f"{dotted((*parent, name))} is not a key. Write keys as algo or algo.lr.")
+        path = (*parent, *name.lstrip("+").split("."))
+        if len(path) > MAX_DEPTH:
+            raise too_deep(dotted(path))
+        adds = not all(_is_section(path[:depth]) for depth in range(len(path)))
+        if isinstance(value, Mapping) and (_has_plain_names(value) or (_is_section(path) and not adds)):
+            yield from _overrides_in(value, path)
+        else:
+            yield Override("+" if adds else "", dotted(path), format_value(dotted(path), value))
+
+
+def _is_section(path: KeyPath) -> bool:
+    """Whether the schema fixes the keys under `path`; those of an open mapping are the user's."""
+    return bool(fields(functools.reduce(child_hint, path, Config)))
+
+
+def _has_plain_names(mapping: Mapping[Any, Any]) -> bool:
+    return bool(mapping) and all(isinstance(name, str) and name.isidentifier() for name in mapping)
 
 
 def apply_override(tree: Tree, override: Override, schema: type) -> None:

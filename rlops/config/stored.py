@@ -16,7 +16,18 @@ from rlops.config.loading import build_config, with_overrides
 from rlops.config.overrides import CommandLine, parse_command_line
 from rlops.config.schema import EXAMPLES, Config
 from rlops.config.secrets import MASK, redact
-from rlops.config.tree import KeyPath, Tree, as_text, difference, dotted, leaves, lookup, map_leaves, merged
+from rlops.config.tree import (
+    KeyPath,
+    Tree,
+    as_text,
+    difference,
+    dotted,
+    escape_interpolations,
+    leaves,
+    lookup,
+    map_leaves,
+    merged,
+)
 from rlops.config.validation import validate
 from rlops.config.yaml_files import group_defaults, read_yaml, scalar
 from rlops.errors import ConfigError
@@ -178,7 +189,7 @@ def save_config(config: Config, path: Path) -> None:
     def stored(key: KeyPath, value: Any) -> Any:
         if value != real[key] and real[key] in variables:
             return f"${{oc.env:{variables[real[key]]}}}"
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return escape_interpolations(value) if isinstance(value, str) else value
 
     data = {"format_version": FORMAT_VERSION, **map_leaves(stored, redact(tree))}
     write_atomically(path, yaml.dump(data, None, _Dumper, sort_keys=False, allow_unicode=True))

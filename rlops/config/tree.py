@@ -1,6 +1,7 @@
 """Config as plain nested dicts and lists, and the limits on its size."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,6 +28,11 @@ def setting(key: str, value: Any) -> str:
     """`key=value` for a message: short, and with no secret."""
     text = as_text(redact({key: value})[key])
     return f"{key}={text if len(text) <= 200 else text[:200] + '...'}"
+
+
+def escape_interpolations(text: str) -> str:
+    """`text` as OmegaConf must be given it, if its `${` are to stay text."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def lookup(tree: Any, key: str) -> Any:
