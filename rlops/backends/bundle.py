@@ -1,37 +1,157 @@
-"""A job as one zip file: rlops, the user's code, and the request."""
+"""A job as one zip file: rlops, the user's code, and the request.
 
+The working folder keeps its layout, so relative paths mean on every node what they meant here.
+"""
+
+import importlib.util
 import io
 import os
 import re
 import secrets
+import site
+import subprocess
+import sysconfig
 import zipfile
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from fnmatch import fnmatch
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from rlops.backends.request import REQUEST_FILE, Request
-from rlops.backends.user_code import Code
+from rlops.backends.request import REQUEST_FILE, JobRequest
 from rlops.config.overrides import absolute
 from rlops.config.schema import Config, RemoteCluster
 from rlops.config.stored import to_dict
+from rlops.config.targets import require_file, split_target
+from rlops.config.yaml_files import CONF_DIR
 from rlops.errors import ConfigError
 from rlops.runs import checkpoints
-from rlops.runs.folder import RunFolder
+from rlops.runs.folder import RUNS_ROOT, RunFolder
 from rlops.tracking.destination import without_credentials
 from rlops.tracking.fetch import run_id_of, uri_of
 from rlops.tracking.provenance import provenance_tags
 
 MIB = 2**20
+MAX_FILES = 20_000
+_PACKAGE = Path(__file__).resolve().parents[1]
 # Ray kills a stopped job after 3 s unless told otherwise, which is too soon for a checkpoint.
 _STOP_WAIT_S = 120
 _COMPRESSION_AT_BEST = 10
 
 
 @dataclass(frozen=True)
-class Limit:
+class UploadLimit:
+    """The largest zip that a backend takes, and the advice for a larger one."""
+
     bytes: int
     remedy: str
+
+
+class CodeUpload:
+    """The user's files that a job needs, and their paths on the nodes."""
+
+    def __init__(self, include: Sequence[str], exclude: Sequence[str]) -> None:
+        self.files: dict[str, Path] = {}
+        """By their path in the job's working folder."""
+        self.sources: list[Path] = []
+        """The folders and files that they come from, for messages."""
+        self._exclude = exclude
+        self._places: dict[Path, PurePosixPath] = {}
+        self._cwd = Path.cwd().resolve()
+        for pattern in include:
+            self._include(pattern)
+
+    def with_rlops(self) -> dict[str, Path]:
+        """rlops goes too, so that the job runs the launcher's version whatever the nodes have."""
+        own = {f"rlops/{file.relative_to(_PACKAGE).as_posix()}": file for file in _PACKAGE.rglob("*.py")}
+        conf = {
+            f"rlops/conf/{file.relative_to(CONF_DIR).as_posix()}": file for file in CONF_DIR.rglob("*.yaml")
+        }
+        return self.files | own | conf
+
+    def add_target(self, target: str, key: str) -> str:
+        """Take the code that `target` needs, and return the target as the nodes know it."""
+        source, name = split_target(target, key)
+        if not source.endswith(".py"):
+            self._add_module(source)
+            return target
+        file = require_file(target, key)
+        root = self._cwd if file.is_relative_to(self._cwd) else _top_folder(file)
+        place = self._add_folder(root) / file.relative_to(root).as_posix()
+        self.files[str(place)] = file
+        return f"./{place}:{name}"
+
+    def add_env_id(self, env_id: str | None) -> None:
+        """Gymnasium imports the module of an id such as `module:Name-v0`."""
+        if env_id and ":" in env_id:
+            self._add_module(env_id.partition(":")[0])
+
+    def add_run(self, run: RunFolder) -> str:
+        """Take a run with its last and best checkpoints, and return its path on the nodes."""
+        kept = {checkpoints.find(run, which).path for which in ("last", "best")}
+        files = [file for file in (run.config, run.metrics, run.result) if file.is_file()]
+        files += [file for folder in kept for file in folder.iterdir()]
+        place = self._upload_folder(run.path)
+        self.files |= {str(place / file.relative_to(run.path).as_posix()): file for file in files}
+        return f"./{place}"
+
+    def add_file(self, file: Path) -> str:
+        """Take one file, whatever git and cluster.exclude say of it, and return its path on the nodes."""
+        if file.is_relative_to(self._cwd):
+            place = file.relative_to(self._cwd).as_posix()
+            self.sources.append(file)
+        else:
+            place = str(self._upload_folder(file) / file.name)
+        self.files[place] = file
+        return f"./{place}"
+
+    def _upload_folder(self, source: Path) -> PurePosixPath:
+        """A folder of its own on the nodes, under the job's working folder."""
+        self.sources.append(source)
+        return self._places.setdefault(source, PurePosixPath(f"_uploads/{len(self._places)}"))
+
+    def _add_module(self, module: str) -> None:
+        """An installed module is left to the image or cluster.pip."""
+        top = module.partition(".")[0]
+        if top == "rlops":
+            return
+        if (self._cwd / f"{top}.py").is_file() or (self._cwd / top / "__init__.py").is_file():
+            self._add_folder(self._cwd)
+            return
+        for path in _locations(top) or [self._cwd / top]:
+            if path.exists() and not _is_installed(path):
+                self._add_top_level(path.resolve())
+
+    def _add_top_level(self, path: Path) -> None:
+        if path.parent == self._cwd:
+            self._add_folder(self._cwd)
+        elif path.is_dir():
+            self._add_folder(path, PurePosixPath(path.name))
+        else:
+            self.files[path.name] = path
+            self.sources.append(path)
+
+    def _add_folder(self, folder: Path, place: PurePosixPath | None = None) -> PurePosixPath:
+        if folder not in self._places:
+            elsewhere = PurePosixPath(f"_uploads/{len(self._places)}/{folder.name}")
+            self._places[folder] = place or (PurePosixPath() if folder == self._cwd else elsewhere)
+            self.sources.append(folder)
+            for name in _project_files(folder, self._exclude):
+                self.files[str(self._places[folder] / name)] = folder / name
+        return self._places[folder]
+
+    def _include(self, pattern: str) -> None:
+        relative = os.path.relpath(os.path.expanduser(pattern), self._cwd)
+        matches = (
+            [] if relative.startswith("..") else list(self._cwd.glob(relative if relative != "." else "*"))
+        )
+        if not matches:
+            raise ConfigError(f"cluster.include has {pattern}, which matches nothing under {self._cwd}.")
+        for match in matches:
+            files = [match / name for name in _walk(match, self._exclude)] if match.is_dir() else [match]
+            self.files |= {file.relative_to(self._cwd).as_posix(): file for file in files}
+        self.sources.append(Path(pattern))
 
 
 def job_name(config: Config, cluster: RemoteCluster) -> str:
@@ -40,7 +160,7 @@ def job_name(config: Config, cluster: RemoteCluster) -> str:
     return cluster.job_name or f"{'-'.join(['rlops', *words])[:36].rstrip('-')}-{secrets.token_hex(3)}"
 
 
-def add_targets(config: Config, code: Code) -> dict[str, Any]:
+def add_targets(config: Config, code: CodeUpload) -> dict[str, Any]:
     """Add the code that the config names, and return the config as data with the nodes' names for it."""
     tree = to_dict(config)
     holders = {"env": tree["env"], "env.model": tree["env"]["model"], "policy": tree["policy"]}
@@ -48,19 +168,20 @@ def add_targets(config: Config, code: Code) -> dict[str, Any]:
     for key, holder in holders.items():
         if holder.get("target"):
             holder["target"] = code.add_target(holder["target"], f"{key}.target")
-    if config.env.id and ":" in config.env.id:
-        code.add_module(config.env.id.partition(":")[0])
+    code.add_env_id(config.env.id)
     return tree
 
 
-def portable_config(config: Config, code: Code, mlflow: str | None) -> dict[str, Any]:
+def portable_config(config: Config, code: CodeUpload, mlflow: str | None) -> dict[str, Any]:
     """The config as data that means the same on every node. What it refers to is added to `code`."""
     tree = add_targets(config, code)
     for holder, name in [(tree, "resume"), *((entry, "load") for entry in tree["policies"].values())]:
         if holder[name] and os.path.isdir(holder[name]):
             run = RunFolder(Path(holder[name]))
             tracked_there = mlflow and uri_of(run) == without_credentials(mlflow)
-            holder[name] = (tracked_there and run_id_of(run)) or _add_run(code, run)
+            holder[name] = (tracked_there and run_id_of(run)) or code.add_run(run)
+        elif holder[name] and os.path.isfile(holder[name]):
+            holder[name] = code.add_file(absolute(holder[name]))
     # The nodes know neither the user nor the git commit.
     origin = {name: value for name, value in provenance_tags().items() if not name.startswith("version.")}
     tree["tracking"]["tags"] |= origin
@@ -71,14 +192,8 @@ def portable_config(config: Config, code: Code, mlflow: str | None) -> dict[str,
     return tree
 
 
-def _add_run(code: Code, run: RunFolder) -> str:
-    kept = {checkpoints.find(run, which).path for which in ("last", "best")}
-    top = [file for file in (run.config, run.metrics, run.result) if file.is_file()]
-    return code.add_run(run.path, [*top, *(file for folder in kept for file in folder.iterdir())])
-
-
 def runtime_env(cluster: RemoteCluster) -> dict[str, Any]:
-    """All but the working folder."""
+    """The job's Ray runtime env, without its `working_dir`."""
     variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_WAIT_S), **cluster.env_vars}
     packages = [line for entry in cluster.pip for line in _requirements(entry)]
     return {"env_vars": variables} | ({"pip": {"packages": packages}} if packages else {})
@@ -94,7 +209,7 @@ def _requirements(entry: str) -> list[str]:
     return [text for line in lines if (text := re.sub(r"(^|\s)#.*", "", line).strip())]
 
 
-def pack(code: Code, request: Request, limit: Limit) -> bytes:
+def pack(code: CodeUpload, request: JobRequest, limit: UploadLimit) -> bytes:
     """The same files give the same bytes."""
     files = code.with_rlops()
     if sum(file.stat().st_size for file in files.values()) > limit.bytes * _COMPRESSION_AT_BEST:
@@ -104,9 +219,8 @@ def pack(code: Code, request: Request, limit: Limit) -> bytes:
         archive.writestr(_entry(REQUEST_FILE, 0o600), request.encode())
         for name, file in sorted(files.items()):
             try:
-                archive.writestr(
-                    _entry(name, 0o755 if os.access(file, os.X_OK) else 0o644), file.read_bytes()
-                )
+                mode = 0o755 if os.access(file, os.X_OK) else 0o644
+                archive.writestr(_entry(name, mode), file.read_bytes())
             except (OSError, UnicodeError) as error:
                 raise ConfigError(
                     f"{file!r} cannot be uploaded ({error}). Leave it out with cluster.exclude."
@@ -118,7 +232,7 @@ def pack(code: Code, request: Request, limit: Limit) -> bytes:
     return buffer.getvalue()
 
 
-def describe_upload(code: Code, archive: bytes) -> str:
+def describe_upload(code: CodeUpload, archive: bytes) -> str:
     own = f" and {len(code.files)} files from {', '.join(map(str, code.sources))}" if code.files else ""
     return f"Upload: rlops{own} ({len(archive) / MIB:.1f} MiB)"
 
@@ -130,10 +244,73 @@ def _entry(name: str, mode: int) -> zipfile.ZipInfo:
     return entry
 
 
-def _too_large(code: Code, limit: Limit) -> ConfigError:
+def _too_large(code: CodeUpload, limit: UploadLimit) -> ConfigError:
     sizes = Counter({file: file.stat().st_size for file in code.files.values()})
     largest = ", ".join(f"{file} ({size / MIB:.1f} MiB)" for file, size in sizes.most_common(3))
     return ConfigError(
         f"The job's code is over the limit of {limit.bytes // MIB} MiB, zipped. The largest: {largest}. "
         f"Leave some out with cluster.exclude, or {limit.remedy}."
     )
+
+
+def _top_folder(file: Path) -> Path:
+    """The file's folder, or the outermost package that holds it."""
+    folder = file.parent
+    while (folder / "__init__.py").is_file() and (folder.parent / "__init__.py").is_file():
+        folder = folder.parent
+    return folder
+
+
+def _locations(top: str) -> list[Path]:
+    """The folders of a top-level package, or the file of a module, without importing it."""
+    if not (spec := importlib.util.find_spec(top)):
+        return []
+    files = [spec.origin] if spec.has_location and spec.origin else []
+    return [Path(each) for each in spec.submodule_search_locations or files]
+
+
+def _is_installed(path: Path) -> bool:
+    homes = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    return any(path.resolve().is_relative_to(Path(home).resolve()) for home in homes)
+
+
+def _project_files(folder: Path, exclude: Sequence[str]) -> list[str]:
+    """Without hidden files, virtual environments, runs, and what git ignores."""
+    ignored = _git_ignored(folder)
+    return list(_walk(folder, exclude, frozenset({*ignored, RUNS_ROOT.name})))
+
+
+def _git_ignored(folder: Path) -> list[str]:
+    command = ["git", "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
+    try:
+        listed = subprocess.run(command, cwd=folder, capture_output=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return [os.fsdecode(name).rstrip("/") for name in listed.split(b"\0") if name]
+
+
+def _walk(folder: Path, exclude: Sequence[str], skip: frozenset[str] = frozenset()) -> Iterator[str]:
+    def wanted(path: Path) -> bool:
+        name = path.relative_to(folder).as_posix()
+        excluded = any(fnmatch(text, each.rstrip("/")) for each in exclude for text in (name, path.name))
+        return not (excluded or name in skip or path.name.startswith(".") or path.name == "__pycache__")
+
+    count = 0
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        here = Path(parent)
+        folders[:] = [name for name in folders if wanted(here / name) and _holds_code(here / name)]
+        for path in filter(wanted, (here / name for name in files)):
+            if (count := count + 1) > MAX_FILES:
+                raise ConfigError(
+                    f"{folder} has more than {MAX_FILES:,} files to upload. "
+                    "Launch from your project's own folder, or leave some out with cluster.exclude."
+                )
+            if path.is_file():
+                yield path.relative_to(folder).as_posix()
+
+
+def _holds_code(folder: Path) -> bool:
+    loops = folder.is_symlink() and folder.parent.resolve().is_relative_to(folder.resolve())
+    environment = os.path.exists(folder / "pyvenv.cfg") or os.path.exists(folder / "conda-meta")
+    run = os.path.exists(folder / "plan.txt") and os.path.exists(folder / "config.yaml")
+    return not (loops or environment or run)

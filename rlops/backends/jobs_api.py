@@ -4,14 +4,11 @@ Ray's own client has no timeouts, so a dropped connection hangs it, and it fixes
 """
 
 import hashlib
-import os
-from pathlib import Path
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import requests
 
-from rlops.backends.record import remembered
 from rlops.config.secrets import redact_text
 from rlops.errors import ConfigError, Failure
 
@@ -21,14 +18,16 @@ _UPLOAD_S = 300
 
 
 class Unreachable(Failure):
-    """The cluster did not answer. It may do so later."""
+    """A cluster that did not answer, and may do so later."""
 
 
 class NotFound(Failure):
-    pass
+    """A 404 from Ray or Kubernetes."""
 
 
 class JobsApi:
+    """A client of one Ray dashboard. `shown` is its address without credentials."""
+
     def __init__(self, address: str, token: str | None) -> None:
         self.address = address
         self.shown = redact_text(address)
@@ -68,12 +67,11 @@ class JobsApi:
     def stop(self, name: str) -> None:
         self._call("POST", f"jobs/{quote(name, safe='')}/stop")
 
-    def greet(self) -> None:
+    def check_access(self) -> None:
         """Refuse an address that is not a Ray dashboard, or a token that it does not take."""
         try:
-            if self._call("GET", "authentication_mode", signed=False).json()["authentication_mode"] == (
-                "disabled"
-            ):
+            mode = self._call("GET", "authentication_mode", signed=False).json()["authentication_mode"]
+            if mode == "disabled":
                 # Such a cluster rejects any request that carries a token.
                 self._token = None
             self._call("GET", "version")
@@ -97,54 +95,8 @@ class JobsApi:
                 f"The Ray cluster at {self.shown} {problem}. Set RAY_AUTH_TOKEN to the cluster's."
             )
         if not answer.ok:
-            kind = (
-                NotFound
-                if answer.status_code == 404
-                else Unreachable
-                if answer.status_code >= 500
-                else Failure
-            )
+            status = answer.status_code
+            kind = NotFound if status == 404 else Unreachable if status >= 500 else Failure
             reason = answer.text.strip().rpartition("\n")[2][:300]
-            raise kind(f"The Ray cluster at {self.shown} answered {answer.status_code}: {reason}")
+            raise kind(f"The Ray cluster at {self.shown} answered {status}: {reason}")
         return answer
-
-
-def connect(address: str | None) -> JobsApi:
-    """The cluster at `cluster.address`, else at RAY_ADDRESS, else the one that `make cluster-up` started."""
-    record = remembered()
-    address = find_address(address)
-    # The remembered token goes to the remembered cluster alone.
-    own_token = record.token if record and record.address == address else None
-    api = JobsApi(address, own_token or _users_token())
-    api.greet()
-    return api
-
-
-def find_address(address: str | None) -> str:
-    ambient = os.environ.get("RAY_ADDRESS", "")
-    record = remembered()
-    if not address:
-        address = ambient if ambient.startswith("http") else record.address if record else None
-    if not address:
-        raise ConfigError("cluster=ray needs a cluster: run `make cluster-up`, or set cluster.address.")
-    address = (address if "://" in address else f"http://{address}").rstrip("/")
-    if not address.startswith(("http://", "https://")):
-        raise ConfigError(
-            f"cluster.address={redact_text(address)}: give the dashboard, as in http://HOST:8265."
-        )
-    if record and address == f"http://localhost:{urlsplit(record.address).port}":
-        return record.address
-    return address
-
-
-def _users_token() -> str | None:
-    """From where Ray itself looks, in its order."""
-    if token := os.environ.get("RAY_AUTH_TOKEN", "").strip():
-        return token
-    named = os.environ.get("RAY_AUTH_TOKEN_PATH")
-    try:
-        return Path(named or Path.home() / ".ray/auth_token").read_text().strip()
-    except OSError as error:
-        if named:
-            raise ConfigError(f"RAY_AUTH_TOKEN_PATH={named} cannot be read: {error.strerror}.") from None
-        return None

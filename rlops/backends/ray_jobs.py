@@ -1,41 +1,54 @@
-"""cluster=ray: jobs on a running Ray cluster."""
+"""cluster=ray: jobs on a running Ray cluster, through its Jobs API."""
 
+import logging
+import os
 import re
 import shlex
 import uuid
+from contextlib import suppress
 from datetime import datetime
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from rlops.backends import bundle, following
-from rlops.backends.jobs_api import JobsApi, NotFound, connect
-from rlops.backends.mlflow_route import Route, find_route
-from rlops.backends.record import Record, remembered
-from rlops.backends.request import ENTRYPOINT, Request
-from rlops.backends.site import MADE_TO_FIT, driver_reservation, node_of
-from rlops.backends.user_code import Code
+from rlops.backends import bundle
+from rlops.backends.dev_cluster.state import DevCluster
+from rlops.backends.jobs_api import JobsApi, NotFound
+from rlops.backends.ray_cluster import ON_DEMAND, driver_reservation, node_of, require_same_ray
+from rlops.backends.remote import (
+    EXIT_STOPPED,
+    JobFollower,
+    LogRelay,
+    MlflowRoute,
+    find_route,
+    reattach_commands,
+)
+from rlops.backends.request import ENTRYPOINT, JobRequest
 from rlops.config.schema import Config, RayCluster
+from rlops.config.secrets import redact_text
 from rlops.errors import EXIT_FAILED, ConfigError, Failure
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, described_capacity
 from rlops.plan.planner import make_plan
 from rlops.plan.processes import Demand
 
+log = logging.getLogger(__name__)
+
 # Ray's own cap on a request.
-_LIMIT = bundle.Limit(100 * bundle.MIB, "put data where the nodes can fetch it")
+_LIMIT = bundle.UploadLimit(100 * bundle.MIB, "put data where the nodes can fetch it")
 _OLDEST_PYTHON = (3, 11)
 
 
-class RayJob:
+class RayJobHandle:
+    """A job that was submitted to the Jobs API."""
+
     def __init__(self, api: JobsApi, name: str) -> None:
         self.name = name
-        address = [] if _record_of(api) else [f"cluster.address={api.shown}"]
+        address = [] if _dev_cluster_at(api.address) else [f"cluster.address={api.shown}"]
         self.arguments = shlex.join([name, *address])
         self._api = api
-        self._message = ""
+        self._pending_message = ""
 
-    def poll(self, relay: following.Relay) -> int | None:
+    def poll(self, relay: LogRelay) -> int | None:
         try:
             info = self._api.job(self.name)
         except NotFound:
@@ -43,58 +56,69 @@ class RayJob:
         status, message = info["status"], info.get("message") or ""
         ended = status in ("SUCCEEDED", "FAILED", "STOPPED")
         if status == "PENDING":
-            if message != self._message:
-                following.say(message)
-            self._message = message
+            if message != self._pending_message:
+                log.warning(message)
+            self._pending_message = message
             return None
         try:
             relay.update(self._api.log(self.name), final=ended)
         except Failure:
-            # The log lives on the driver's node, which may be the very thing that was lost.
+            # The log lives on the driver's node, whose loss may be what ended the job.
             if not ended:
                 raise
-        return _exit_code(info, relay) if ended else None
+        return self._exit_code(info, relay) if ended else None
 
     def stop(self) -> None:
         self._api.stop(self.name)
 
+    def _exit_code(self, info: dict[str, Any], relay: LogRelay) -> int:
+        if info["status"] != "FAILED":
+            return 0 if info["status"] == "SUCCEEDED" else EXIT_STOPPED
+        if relay.outcome and relay.outcome.exit_code:
+            return relay.outcome.exit_code
+        # The rest of Ray's message repeats the log.
+        reason = info["message"].partition(", last available logs")[0].rstrip(".")
+        killed = info.get("driver_exit_code") in (-9, 137)
+        hint = " A killed driver has most often run out of memory." if killed else ""
+        log.warning(f"the job {self.name} failed: {reason}.{hint}")
+        return EXIT_FAILED
 
-def launch(config: Config) -> int:
+
+def start(config: Config, key: str) -> tuple[RayJobHandle, str | None] | None:
+    """Submit a training job. Returns it and this machine's address for its MLflow; None for a dry run."""
     cluster = _section(config)
-    following.require_fresh_folder(config)
     described = described_capacity(config)
     if config.dry_run and described:
-        print(describe_plan(config, make_plan(config, described)))
-        return 0
-    api = _checked_cluster(cluster)
+        log.info(describe_plan(config, make_plan(config, described)))
+        return None
+    api = _connect_and_check_versions(cluster)
     live = _live_capacity(api, config)
     plan = make_plan(config, described or live)
-    code, route = Code(cluster.include, cluster.exclude), _route(api, config)
-    request = Request(
-        uuid.uuid4().hex,
-        config=bundle.portable_config(config, code, route.launcher),
-        environment=route.environment(credentials=True),
+    code, mlflow = bundle.CodeUpload(cluster.include, cluster.exclude), _route(api, config)
+    request = JobRequest(
+        key,
+        config=bundle.portable_config(config, code, mlflow.launcher),
+        environment=mlflow.environment(credentials=True),
         elastic=live.elastic,
     )
     archive = bundle.pack(code, request, _LIMIT)
-    print(bundle.describe_upload(code, archive), flush=True)
+    log.info(bundle.describe_upload(code, archive))
     if config.dry_run:
-        print(describe_plan(config, plan))
-        return 0
-    job = _submit(api, config, archive, driver_reservation(plan))
-    return following.see_through(job, config, request.key, route.launcher)
+        log.info(describe_plan(config, plan))
+        return None
+    return _submit(api, config, archive, driver_reservation(plan)), mlflow.launcher
 
 
 def submit_command(module: str, args: list[str], config: Config, targets: dict[str, str], cpus: int) -> int:
-    """Run `module`'s `main` on `cpus` cores of one node, with the code of `config` and of `targets`.
+    """Run `module`'s `main` on `cpus` cores of one node, with the code of `targets` and of `env.id`.
 
-    `targets` are added to `args` as key=target, under the names that the nodes know them by.
+    `targets` are added to `args` as key=target, with the paths that they have on the nodes.
     """
     cluster = _section(config)
-    code = Code(cluster.include, cluster.exclude)
-    bundle.add_targets(config, code)
+    code = bundle.CodeUpload(cluster.include, cluster.exclude)
     moved = [f"{key}={code.add_target(target, key)}" for key, target in targets.items()]
-    api = _checked_cluster(cluster)
+    code.add_env_id(config.env.id)
+    api = _connect_and_check_versions(cluster)
     live = _live_capacity(api, config)
     if not live.elastic and cpus > (largest := max((node.cpus for node in live.nodes), default=0)):
         raise ConfigError(
@@ -102,48 +126,41 @@ def submit_command(module: str, args: list[str], config: Config, targets: dict[s
             f"{largest:g}. Lower workers or threads."
         )
     environment = _route(api, config).environment(credentials=True)
-    archive = bundle.pack(code, Request(uuid.uuid4().hex, None, [module, *args, *moved], environment), _LIMIT)
-    print(bundle.describe_upload(code, archive), flush=True)
+    request = JobRequest(uuid.uuid4().hex, command=[module, *args, *moved], environment=environment)
+    archive = bundle.pack(code, request, _LIMIT)
+    log.info(bundle.describe_upload(code, archive))
     job = _submit(api, config, archive, Demand(cpus, 0))
     if cluster.detach:
-        print(following.commands(job))
+        log.info(reattach_commands(job))
         return 0
-    return following.follow(job, cluster.wait_s, owned=True)[0]
+    return JobFollower(job, cluster.wait_s).wait_or_stop()
 
 
 def capacity(config: Config) -> Capacity:
-    return described_capacity(config) or _live_capacity(_checked_cluster(_section(config)), config)
+    return described_capacity(config) or _live_capacity(_connect_and_check_versions(_section(config)), config)
 
 
-def route(config: Config) -> Route:
-    return _route(connect(_section(config).address), config)
+def route(config: Config) -> MlflowRoute:
+    return _route(_connect(_section(config)), config)
 
 
-def attach(config: Config, name: str) -> RayJob:
-    api = connect(_section(config).address)
+def attach(config: Config, name: str) -> RayJobHandle:
+    api = _connect(_section(config))
     try:
         api.job(name)
     except NotFound:
         raise ConfigError(
             f"{api.shown} has no job {name}. List them with `python -m rlops.cluster jobs`."
         ) from None
-    return RayJob(api, name)
+    return RayJobHandle(api, name)
 
 
 def list_jobs(config: Config) -> list[tuple[str, str, datetime]]:
-    jobs = connect(_section(config).address).jobs()
+    """The name, status and start of each job."""
     return [
         (job["submission_id"], job["status"], datetime.fromtimestamp(job["start_time"] / 1000))
-        for job in jobs
+        for job in _connect(_section(config)).jobs()
     ]
-
-
-def require_same_ray(version: str, where: str) -> None:
-    own = metadata.version("ray")
-    if version.split(".")[:2] != own.split(".")[:2]:
-        raise ConfigError(
-            f"{where} runs Ray {version}, and this rlops needs {own}. Use the image from `make image`."
-        )
 
 
 def _section(config: Config) -> RayCluster:
@@ -155,8 +172,50 @@ def _section(config: Config) -> RayCluster:
     return config.cluster
 
 
-def _checked_cluster(cluster: RayCluster) -> JobsApi:
-    api = connect(cluster.address)
+def _dev_cluster_at(address: str) -> DevCluster | None:
+    dev = DevCluster.load()
+    return dev if dev and dev.address == address else None
+
+
+def _connect(cluster: RayCluster) -> JobsApi:
+    address = _find_address(cluster.address)
+    # The dev cluster's token goes to no other cluster.
+    dev = _dev_cluster_at(address)
+    api = JobsApi(address, dev.token if dev else _users_token())
+    api.check_access()
+    return api
+
+
+def _find_address(address: str | None) -> str:
+    """`cluster.address`, else an http RAY_ADDRESS, else the dev cluster's."""
+    inherited, dev = os.environ.get("RAY_ADDRESS", ""), DevCluster.load()
+    if not address:
+        address = inherited if inherited.startswith("http") else dev.address if dev else None
+    if not address:
+        raise ConfigError("cluster=ray needs a cluster: run `make cluster-up`, or set cluster.address.")
+    address = (address if "://" in address else f"http://{address}").rstrip("/")
+    if not address.startswith(("http://", "https://")):
+        raise ConfigError(
+            f"cluster.address={redact_text(address)}: give the dashboard, as in http://HOST:8265."
+        )
+    return dev.address if dev and address == f"http://localhost:{dev.dashboard_port}" else address
+
+
+def _users_token() -> str | None:
+    """From the places where Ray itself looks, with its precedence."""
+    if token := os.environ.get("RAY_AUTH_TOKEN", "").strip():
+        return token
+    named = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    try:
+        return Path(named or Path.home() / ".ray/auth_token").read_text().strip()
+    except OSError as error:
+        if named:
+            raise ConfigError(f"RAY_AUTH_TOKEN_PATH={named} cannot be read: {error.strerror}.") from None
+        return None
+
+
+def _connect_and_check_versions(cluster: RayCluster) -> JobsApi:
+    api = _connect(cluster)
     versions = api.versions()
     require_same_ray(versions["rayVersion"], f"The cluster at {api.shown}")
     if tuple(map(int, versions["pythonVersion"].split(".")[:2])) < _OLDEST_PYTHON:
@@ -174,49 +233,35 @@ def _live_capacity(api: JobsApi, config: Config) -> Capacity:
     live = Capacity(tuple(nodes), managed if setting == "auto" else setting)
     # A driver that asks for a GPU makes the autoscaler bring a node for it.
     awaits_gpu = live.elastic and not live.gpus and config.gpu.name not in ("none", "auto")
-    return MADE_TO_FIT if awaits_gpu else live
+    return ON_DEMAND if awaits_gpu else live
 
 
-def _record_of(api: JobsApi) -> Record | None:
-    record = remembered()
-    return record if record and record.address == api.address else None
+def _route(api: JobsApi, config: Config) -> MlflowRoute:
+    return find_route(config, _section(config), _dev_cluster_at(api.address))
 
 
-def _route(api: JobsApi, config: Config) -> Route:
-    return find_route(config, _section(config), _record_of(api))
-
-
-def _submit(api: JobsApi, config: Config, archive: bytes, driver: Demand) -> RayJob:
+def _submit(api: JobsApi, config: Config, archive: bytes, driver: Demand) -> RayJobHandle:
     cluster = _section(config)
     name, runtime_env = bundle.job_name(config, cluster), bundle.runtime_env(cluster)
     if cluster.job_name and any(job["submission_id"] == name for job in api.jobs()):
         raise ConfigError(
             f"cluster.job_name={name}: the cluster already has such a job. Choose another name."
         )
-    if (record := _record_of(api)) and record.target == "local":
+    if (dev := _dev_cluster_at(api.address)) and dev.target == "local":
         # That Ray has a home folder of its own, and a user's env may look for things in the real one.
         runtime_env["env_vars"].setdefault("HOME", str(Path.home()))
-    api.submit(
-        {
-            "submission_id": name,
-            "entrypoint": ENTRYPOINT,
-            "entrypoint_num_cpus": driver.cpus,
-            "entrypoint_num_gpus": driver.gpus,
-            "runtime_env": runtime_env | {"working_dir": api.upload(archive)},
-        }
-    )
-    print(f"Submitted {name} to {api.shown}", flush=True)
-    return RayJob(api, name)
-
-
-def _exit_code(info: dict[str, Any], relay: following.Relay) -> int:
-    if info["status"] != "FAILED":
-        return 0 if info["status"] == "SUCCEEDED" else following.EXIT_STOPPED
-    if relay.outcome and relay.outcome.exit_code:
-        return relay.outcome.exit_code
-    # The rest of Ray's message repeats the log.
-    reason = info["message"].partition(", last available logs")[0].rstrip(".")
-    killed = info.get("driver_exit_code") in (-9, 137)
-    hint = " A killed driver has most often run out of memory." if killed else ""
-    following.say(f"the job {info['submission_id']} failed: {reason}.{hint}")
-    return EXIT_FAILED
+    submission = {
+        "submission_id": name,
+        "entrypoint": ENTRYPOINT,
+        "entrypoint_num_cpus": driver.cpus,
+        "entrypoint_num_gpus": driver.gpus,
+        "runtime_env": runtime_env | {"working_dir": api.upload(archive)},
+    }
+    try:
+        api.submit(submission)
+        log.info(f"Submitted {name} to {api.shown}")
+        return RayJobHandle(api, name)
+    except KeyboardInterrupt:
+        with suppress(Failure, ConfigError):  # The submission may not have arrived.
+            api.stop(name)
+        raise

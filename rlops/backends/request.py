@@ -14,12 +14,14 @@ FORMAT_VERSION = 1
 REQUEST_FILE = "rlops-job.json"
 ENTRYPOINT = "python -m rlops.cli.job"
 OUTCOME_PREFIX = "rlops-outcome: "
-# On the MLflow run, with the request's key. A retry finds its run by it.
+# The MLflow tag that holds the request's key, by which a retry finds its run.
 JOB_TAG = "rlops.job"
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
+    """What a job on a cluster is to do."""
+
     key: str
     """Unique to one launch, and the same in all of its retries."""
     config: dict[str, Any] | None = None
@@ -29,21 +31,24 @@ class Request:
     environment: dict[str, str] = field(default_factory=dict)
     """For the driver alone. Unlike a runtime env, it is not shown in Ray's dashboard."""
     elastic: bool = False
-    made_to_fit: bool = False
+    """The cluster adds nodes on demand."""
+    sized_for_plan: bool = False
     """The cluster was sized for the plan, so the job plans as the launcher did."""
 
     def encode(self) -> bytes:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2).encode()
 
     @classmethod
-    def read(cls, path: Path) -> "Request":
+    def read(cls, path: Path) -> "JobRequest":
         data = json.loads(path.read_bytes())
         require_format(path, data.pop("format_version"), FORMAT_VERSION)
         return cls(**data)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobOutcome:
+    """How a job on a cluster ended."""
+
     exit_code: int
     result: dict[str, Any] | None = None
     """The run's result.json."""
@@ -52,7 +57,7 @@ class Outcome:
         return OUTCOME_PREFIX + json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
 
     @classmethod
-    def parse(cls, text: str) -> "Outcome | None":
+    def parse(cls, text: str) -> "JobOutcome | None":
         """`text` is what follows the prefix."""
         try:
             data, _ = json.JSONDecoder().raw_decode(text)

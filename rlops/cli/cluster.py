@@ -1,13 +1,17 @@
-"""python -m rlops.cluster: start and stop a cluster, and look after the jobs on one."""
+"""`python -m rlops.cluster`, and what a signal does to a command that waits for a cluster's job."""
 
 import argparse
+import signal
 from collections.abc import Callable
 
-from rlops.backends import following, kuberay, ray_jobs
-from rlops.backends.dev_cluster.options import TARGETS, Options
-from rlops.cli.process import run_command
+from rlops.backends import dev_cluster
+from rlops.backends.dev_cluster.state import UpOptions
+from rlops.backends.dev_cluster.targets import TARGETS
+from rlops.backends.remote import EXIT_STOPPED, Interrupted, JobFollower
+from rlops.backends.submit import REMOTE_BACKENDS, submit
 from rlops.config.loading import load_config
-from rlops.errors import ConfigError
+from rlops.config.schema import Config
+from rlops.errors import EXIT_FAILED, ConfigError
 
 
 def main(args: list[str]) -> int:
@@ -15,28 +19,65 @@ def main(args: list[str]) -> int:
     command = arguments.pop("command")
     if command in ("jobs", "follow", "stop"):
         return _job_command(command, arguments.get("job", ""), arguments["settings"])
-    from rlops.backends import dev_cluster
-
+    if command == "down":
+        dev_cluster.down()
+        return 0
     if command == "up":
-        return dev_cluster.up(
-            Options(**{name: value for name, value in arguments.items() if value is not None})
-        )
-    return dev_cluster.status() if command == "status" else dev_cluster.down()
+        dev_cluster.up(UpOptions(**{name: value for name, value in arguments.items() if value is not None}))
+    healthy = dev_cluster.status()
+    if command == "up":
+        print("Train on it:  python -m rlops.launch cluster=ray")
+    return 0 if healthy else EXIT_FAILED
+
+
+def run_remote(config: Config) -> int:
+    """Train with cluster=ray or cluster=kuberay, and return the job's exit code."""
+    return run_until_signal(lambda: submit(config)[0])
+
+
+def run_until_signal(work: Callable[[], int]) -> int:
+    """The exit code of `work`, in which the first SIGINT or SIGTERM raises KeyboardInterrupt.
+
+    Work that is stopped in this way gives 128 plus the signal's number. A second signal acts as usual.
+    """
+    usual = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    received = signal.SIGINT.value
+
+    def restore() -> None:
+        for number, handler in usual.items():
+            signal.signal(number, handler)
+
+    def interrupt(number: int, _: object) -> None:
+        nonlocal received
+        received = number
+        restore()
+        raise KeyboardInterrupt
+
+    try:
+        for number in usual:
+            signal.signal(number, interrupt)
+        return work()
+    except KeyboardInterrupt as stop:
+        if isinstance(stop, Interrupted) and stop.exit_code != EXIT_STOPPED:
+            return stop.exit_code
+        return 128 + received
+    finally:
+        restore()
 
 
 def _job_command(command: str, name: str, settings: list[str]) -> int:
     config = load_config(["cluster=ray", *settings])
     if config.cluster.name == "local":
         raise ConfigError("cluster=local keeps no list of jobs. Use cluster=ray or cluster=kuberay.")
-    target = ray_jobs if config.cluster.name == "ray" else kuberay
+    backend = REMOTE_BACKENDS[config.cluster.name]
     if command == "jobs":
-        jobs = sorted(target.list_jobs(config), key=lambda job: job[2])
+        jobs = sorted(backend.list_jobs(config), key=lambda job: job[2])
         lines = [f"{started:%Y-%m-%d %H:%M}  {state:<18}  {job}" for job, state, started in jobs]
         print("\n".join(lines) or "No jobs.")
         return 0
-    job = target.attach(config, name)
+    job = backend.attach(config, name)
     if command == "follow":
-        return following.follow(job, config.cluster.wait_s, owned=False)[0]
+        return JobFollower(job, config.cluster.wait_s).wait()
     job.stop()
     print(f"Asked {name} to stop.")
     return 0
@@ -77,7 +118,3 @@ def _parser() -> argparse.ArgumentParser:
             command.add_argument("job")
         command.add_argument("settings", nargs="*", help="such as cluster.address=URL or cluster=kuberay")
     return parser
-
-
-if __name__ == "__main__":
-    run_command(main)

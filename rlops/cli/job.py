@@ -9,7 +9,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rlops.backends.request import JOB_TAG, REQUEST_FILE, Outcome, Request
+from rlops.backends.request import JOB_TAG, REQUEST_FILE, JobOutcome, JobRequest
 from rlops.cli.process import run_command
 from rlops.errors import EXIT_FAILED, ConfigError
 from rlops.runs.folder import RunFolder, read_result
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from rlops.config.schema import Config
 
 
-def run(request: Request, folder: RunFolder) -> int:
+def run(request: JobRequest, folder: RunFolder) -> int:
     os.environ.update(request.environment)
     if not os.environ.get("MLFLOW_TRACKING_URI"):
         raise ConfigError(
@@ -28,7 +28,7 @@ def run(request: Request, folder: RunFolder) -> int:
     # rlops itself was uploaded, so this is where a node that lacks its dependencies shows.
     try:
         module = import_module(request.command[0] if request.command else "rlops.cli.train")
-        from rlops.backends.site import ClusterBackend
+        from rlops.backends.ray_cluster import ClusterBackend
     except ModuleNotFoundError as error:
         raise ConfigError(
             f"The cluster's nodes have no module {error.name}. Use the image from `make image`, "
@@ -36,10 +36,10 @@ def run(request: Request, folder: RunFolder) -> int:
         ) from None
     if request.command:
         return module.main(request.command[1:])
-    return module.run_job(_config(request, folder), ClusterBackend(request.elastic, request.made_to_fit))
+    return module.run_job(_config(request, folder), ClusterBackend(request.elastic, request.sized_for_plan))
 
 
-def _config(request: Request, folder: RunFolder) -> "Config":
+def _config(request: JobRequest, folder: RunFolder) -> "Config":
     from rlops.config.stored import from_dict
     from rlops.tracking.fetch import find_run, mark_killed
 
@@ -69,7 +69,7 @@ def _clean_up(folder: RunFolder) -> None:
 
 
 def main() -> None:
-    request = Request.read(Path(REQUEST_FILE))
+    request = JobRequest.read(Path(REQUEST_FILE))
     folder = RunFolder(Path(tempfile.mkdtemp(prefix="rlops-job-")) / "run")
     code = EXIT_FAILED
     try:
@@ -80,7 +80,7 @@ def main() -> None:
     finally:
         result = read_result(folder) if folder.result.is_file() else None
         # One write, so that no worker's output lands in the middle of it.
-        sys.stdout.write(Outcome(code, result).line() + "\n")
+        sys.stdout.write(JobOutcome(code, result).line() + "\n")
         sys.stdout.flush()
         _clean_up(folder)
 

@@ -18,10 +18,23 @@ def main(args: list[str]) -> int:
         print(help_text())
         return 0
     if (jobs := expand_sweep(args)) is not None:
-        from rlops.search import run_sweep
-
-        return run_sweep(jobs)
+        return _sweep(jobs)
     return launch(config_for(args))
+
+
+def _sweep(jobs: list[list[str]]) -> int:
+    from rlops.cli.cluster import run_until_signal
+    from rlops.search import check_sweep, run_sweep, sweep_labels
+
+    labels, configs = sweep_labels(jobs), [config_for(args) for args in jobs]
+    check_sweep(configs)
+    if not configs[0].dry_run:
+        return run_until_signal(lambda: run_sweep(labels, configs))
+    for label, config in zip(labels, configs, strict=True):
+        # As a comment, so that a stream of manifests stays YAML.
+        print(f"# {label if label.isprintable() else repr(label)}", flush=True)
+        launch(config)
+    return 0
 
 
 def config_for(args: list[str]) -> Config:
@@ -36,14 +49,10 @@ def config_for(args: list[str]) -> Config:
 
 
 def launch(config: Config) -> int:
-    if config.cluster.name == "ray":
-        from rlops.backends import ray_jobs
+    if config.cluster.name != "local":
+        from rlops.cli.cluster import run_remote
 
-        return ray_jobs.launch(config)
-    if config.cluster.name == "kuberay":
-        from rlops.backends import kuberay
-
-        return kuberay.launch(config)
+        return run_remote(config)
     if config.dry_run:
         print(describe_plan(config, make_plan(config, described_capacity(config) or local_capacity())))
         return 0

@@ -1,14 +1,15 @@
-"""`-m`: several jobs under one parent MLflow run."""
+"""`-m`: a sweep of several jobs under one parent MLflow run, and their ranking."""
 
+import logging
 import secrets
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
-from rlops.backends import kuberay, ray_jobs
-from rlops.backends.following import require_fresh_folder
 from rlops.backends.local import local_capacity
-from rlops.cli.launch import config_for, launch
+from rlops.backends.remote import EXIT_STOPPED, Interrupted
+from rlops.backends.submit import REMOTE_BACKENDS, require_empty_run_dir
 from rlops.config.schema import Config
 from rlops.config.secrets import redact_text
 from rlops.config.tree import setting
@@ -16,12 +17,14 @@ from rlops.errors import EXIT_FAILED, ConfigError, Failure
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.planner import make_plan
 from rlops.runs.folder import RUNS_ROOT, RunFolder, write_json
-from rlops.search import ranking
-from rlops.search.room import ResourcePool
-from rlops.search.trials import Trial, run_trials
+from rlops.search.trials import ResourcePool, Trial, run_trials
 from rlops.tracking.destination import check_destination, resolve_uri
 from rlops.tracking.tracker import Tracker
 
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_FROM_RESULT = ("return_mean", "env_steps", "mlflow_run_id")
 _PARENT_WAIT_S = 120
 # One parent run and one count of free capacity need these to be the same in every job.
 _SHARED = (
@@ -34,48 +37,42 @@ _SHARED = (
 )
 
 
-def run_sweep(jobs: list[list[str]]) -> int:
-    labels = _labels(jobs)
-    configs = [config_for(args) for args in jobs]
-    _check(configs)
+def run_sweep(labels: list[str], configs: list[Config]) -> int:
+    """Run jobs that `check_sweep` has passed. The exit code is 0 only if every one of them finished."""
     first = configs[0]
-    if first.dry_run:
-        for label, config in zip(labels, configs, strict=True):
-            # A comment, so that manifests stay YAML.
-            print(f"# {label!r}" if not label.isprintable() else f"# {label}", flush=True)
-            launch(config)
-        return 0
-    capacity, uri = _site(first)
+    capacity, uri = _capacity_and_mlflow(first)
     plans = [_plan(label, config, capacity) for label, config in zip(labels, configs, strict=True)]
     check_destination(uri, first.tracking.experiment)
     folder = _folder(configs)
     tracker = Tracker(folder, replace(first.tracking, uri=uri))
     name = first.run.name if _same(configs, "run.name") else None
-    tracker.begin(name or folder.path.name, {"jobs": str(len(jobs))}, {"rlops.kind": "sweep"})
+    tracker.begin(name or folder.path.name, {"jobs": str(len(configs))}, {"rlops.kind": "sweep"})
     try:
         if not (parent := tracker.wait_for_run_id(_PARENT_WAIT_S)):
             raise Failure("MLflow did not take the sweep's parent run, so no job was started.")
         trials = [
-            Trial(label, _member(configs, index, label, folder, parent), plan, folder.path / f"{index}.log")
+            Trial(label, _nested(configs, index, label, folder, parent), plan, folder.path / f"{index}.log")
             for index, (label, plan) in enumerate(zip(labels, plans, strict=True))
         ]
-        print(f"Sweep of {len(trials)} jobs in {folder.path}", flush=True)
-        signal = run_trials(
-            trials, ResourcePool(capacity, first.cluster.max_jobs, first.cluster.name == "local")
-        )
+        log.info(f"Sweep of {len(trials)} jobs in {folder.path}")
+        pool = ResourcePool(capacity, first.cluster.max_jobs, first.cluster.name == "local")
+        uninterrupted = run_trials(trials, pool)
         _report(trials, folder, tracker, parent)
-        finished = all(trial.status == "finished" for trial in trials)
-        tracker.close("finished" if finished else "stopped" if signal else "failed")
+        if all(trial.status == "finished" for trial in trials):
+            tracker.close("finished")
+            return 0
+        if not uninterrupted:
+            raise Interrupted(EXIT_STOPPED)
+        return EXIT_FAILED
     except KeyboardInterrupt:
         tracker.close("stopped")
         raise
     finally:
         tracker.close("failed")
-    return 0 if finished else 128 + signal if signal else EXIT_FAILED
 
 
-def _labels(jobs: list[list[str]]) -> list[str]:
-    """Every job has the same arguments in the same order, but for their values."""
+def sweep_labels(jobs: list[list[str]]) -> list[str]:
+    """For each job, the overrides that differ between jobs. All have the same keys at the same positions."""
     varying = [index for index, column in enumerate(zip(*jobs, strict=True)) if len(set(column)) > 1]
     return [
         redact_text(" ".join(args[index].lstrip("+") for index in varying)) or f"job {number}"
@@ -83,24 +80,20 @@ def _labels(jobs: list[list[str]]) -> list[str]:
     ]
 
 
-def _same(configs: list[Config], key: str) -> bool:
-    section, _, name = key.rpartition(".")
-    return len({getattr(getattr(each, section) if section else each, name, None) for each in configs}) == 1
-
-
-def _check(configs: list[Config]) -> None:
+def check_sweep(configs: list[Config]) -> None:
+    """Refuse jobs that cannot be one sweep."""
     for key in _SHARED:
         if not _same(configs, key):
             raise ConfigError(f"{key.removesuffix('.name')} cannot be swept. Run one sweep for each value.")
     for config in configs:
-        require_fresh_folder(config)
+        require_empty_run_dir(config)
         if config.resume:
             raise ConfigError(
                 f"{setting('resume', config.resume)} cannot be part of a sweep. Resume runs one by one."
             )
         if getattr(config.cluster, "detach", False):
             raise ConfigError(
-                "cluster.detach=true cannot be part of a sweep, which starts its jobs as room comes."
+                "cluster.detach=true cannot be part of a sweep, which starts its jobs as resources come free."
             )
     names = [name for config in configs if (name := getattr(config.cluster, "job_name", None))]
     if len(set(names)) < len(names):
@@ -109,7 +102,12 @@ def _check(configs: list[Config]) -> None:
         )
 
 
-def _site(config: Config) -> tuple[Capacity, str]:
+def _same(configs: list[Config], key: str) -> bool:
+    section, _, name = key.rpartition(".")
+    return len({getattr(getattr(each, section) if section else each, name, None) for each in configs}) == 1
+
+
+def _capacity_and_mlflow(config: Config) -> tuple[Capacity, str]:
     """What the jobs share, and where this machine reaches their MLflow."""
     if config.cluster.name == "local":
         if config.cluster.nodes:
@@ -117,13 +115,13 @@ def _site(config: Config) -> tuple[Capacity, str]:
                 "cluster.nodes describes a cluster, and this sweep runs here. Add dry_run=true, or drop it."
             )
         return local_capacity(), resolve_uri(config.tracking.uri)
-    target = ray_jobs if config.cluster.name == "ray" else kuberay
-    if not (uri := target.route(config).launcher):
+    backend = REMOTE_BACKENDS[config.cluster.name]
+    if not (uri := backend.route(config).launcher):
         raise ConfigError(
             "A sweep makes its parent run from this machine. Set tracking.uri to the cluster's MLflow as "
             "this machine reaches it, and cluster.tracking_uri if the nodes reach it by another address."
         )
-    return target.capacity(config), uri
+    return backend.capacity(config), uri
 
 
 def _plan(label: str, config: Config, capacity: Capacity) -> Plan:
@@ -147,8 +145,8 @@ def _folder(configs: list[Config]) -> RunFolder:
     return RunFolder(path)
 
 
-def _member(configs: list[Config], index: int, label: str, folder: RunFolder, parent: str) -> Config:
-    """A name or folder that all jobs were given is the sweep's; one that differs is each job's own."""
+def _nested(configs: list[Config], index: int, label: str, folder: RunFolder, parent: str) -> Config:
+    """One job's config, under the parent run. A name or folder that all jobs were given is the sweep's."""
     config = configs[index]
     name = label if _same(configs, "run.name") else config.run.name
     own = sum(other.run.dir == config.run.dir for other in configs) == 1 and len(configs) > 1
@@ -161,10 +159,41 @@ def _member(configs: list[Config], index: int, label: str, folder: RunFolder, pa
 
 
 def _report(trials: list[Trial], folder: RunFolder, tracker: Tracker, parent: str) -> None:
-    summary = ranking.summary(trials, parent)
-    print(f"\n{ranking.table(summary['jobs'])}\n\nMLflow: {tracker.where()}", flush=True)
+    summary = _summary(trials, parent)
+    log.info(f"\n{_table(summary['jobs'])}\n\nMLflow: {tracker.where()}")
     write_json(folder.path / "sweep.json", summary)
     tracker.log_artifact(folder.path / "sweep.json")
     if (best := summary["jobs"][0])["rank"]:
         tracker.log_metrics({"best_return_mean": best["return_mean"]}, step=0)
         tracker.set_tags({"best_settings": best["settings"], "best_run_id": best["mlflow_run_id"] or ""})
+
+
+def _summary(trials: list[Trial], parent_run_id: str | None) -> dict[str, Any]:
+    """Only a finished job has a rank: another one's return is from part of a run."""
+    jobs = [
+        {"rank": None, "settings": trial.label, "status": trial.status, "run_dir": trial.config.run.dir}
+        | {key: trial.result.get(key) for key in _FROM_RESULT}
+        for trial in trials
+    ]
+    scored = [job for job in jobs if job["status"] == "finished" and job["return_mean"] is not None]
+    scored.sort(key=lambda job: job["return_mean"] or 0, reverse=True)
+    rest = [job for job in jobs if job not in scored]
+    ranked = [job | {"rank": rank} for rank, job in enumerate(scored, 1)]
+    return {"format_version": FORMAT_VERSION, "mlflow_run_id": parent_run_id, "jobs": ranked + rest}
+
+
+def _table(jobs: list[dict[str, Any]]) -> str:
+    rows = [("rank", "return", "env steps", "status", "MLflow run", "settings")]
+    rows += [
+        (
+            str(job["rank"] or "-"),
+            "-" if job["return_mean"] is None else f"{job['return_mean']:.2f}",
+            "-" if job["env_steps"] is None else f"{job['env_steps']:,}",
+            job["status"],
+            job["mlflow_run_id"] or "-",
+            job["settings"],
+        )
+        for job in jobs
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,7 +1,10 @@
-"""A sweep's jobs, run side by side."""
+"""A sweep's jobs, each in a process of its own, run side by side as far as CPUs and GPUs allow."""
 
 import json
+import logging
+import math
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -10,90 +13,149 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rlops.backends.following import EXIT_STOPPED, first_signal, say
+from rlops.backends.ray_cluster import driver_reservation
+from rlops.backends.remote import EXIT_STOPPED
 from rlops.config.schema import Config
 from rlops.config.stored import to_dict
-from rlops.plan.model import Plan
+from rlops.plan.model import Capacity, Plan
+from rlops.plan.processes import WHOLE, units
 from rlops.runs.folder import RunFolder
-from rlops.search.room import Claim, ResourcePool
+
+log = logging.getLogger(__name__)
 
 _POLL_S = 0.2
+_ON_DEMAND_JOBS = 8
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """The CPUs and GPUs that one job of a sweep holds, in Ray's units."""
+
+    cpus: int
+    gpus: int
+    devices: tuple[str, ...] = ()
+    """The local GPUs that the job may see. Each job has its own Ray, which would pick the first."""
+
+
+class ResourcePool:
+    """The capacity that a sweep's jobs share, and how much of it is reserved."""
+
+    def __init__(self, capacity: Capacity, max_jobs: int | None, local: bool) -> None:
+        self._capacity = capacity
+        self._local = local
+        self._max_jobs = max_jobs or (_ON_DEMAND_JOBS if capacity.elastic else math.inf)
+        self._held: list[Reservation] = []
+
+    def reserve(self, plan: Plan) -> Reservation | None:
+        """None if the job has to wait. A job that would be alone never does."""
+        wanted = self._reservation_for(plan)
+        held = [*self._held, wanted]
+        fits = self._capacity.elastic or (
+            sum(each.cpus for each in held) <= units(self._capacity.cpus)
+            and sum(each.gpus for each in held) <= units(self._capacity.gpus)
+        )
+        if self._held and not (fits and len(held) <= self._max_jobs):
+            return None
+        self._held = held
+        return wanted
+
+    def release(self, reservation: Reservation) -> None:
+        self._held.remove(reservation)
+
+    def _reservation_for(self, plan: Plan) -> Reservation:
+        cpus = sum(units(bundle.cpus) for bundle in plan.bundles)
+        gpus = sum(units(bundle.gpus) for bundle in plan.bundles) + units(plan.driver_gpus)
+        if not self._local:
+            return Reservation(cpus + units(driver_reservation(plan).cpus), gpus)
+        count = math.ceil(gpus / WHOLE)
+        return Reservation(max(cpus, units(plan.driver_cpus)), count * WHOLE, self._free_devices()[:count])
+
+    def _free_devices(self) -> tuple[str, ...]:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        devices = visible.split(",") if visible else map(str, range(self._capacity.gpus))
+        return tuple(each for each in devices if not any(each in held.devices for held in self._held))
 
 
 @dataclass
 class Trial:
+    """One job of a sweep. Its process reads the config on standard input, and stops when that closes."""
+
     label: str
     """The settings that tell it from the others."""
     config: Config
     plan: Plan
-    log: Path
+    log_file: Path
+    reservation: Reservation | None = None
+    process: subprocess.Popen[bytes] | None = None
     exit_code: int | None = None
     result: dict[str, Any] = field(default_factory=dict)
 
     @property
     def status(self) -> str:
         if self.exit_code is None:
-            return "not run"
-        stopped = self.exit_code in (EXIT_STOPPED, 130, -15)
+            return "running" if self.process else "not run"
+        stopped = self.exit_code in (EXIT_STOPPED, 128 + signal.SIGINT, -signal.SIGTERM)
         return "finished" if self.exit_code == 0 else "stopped" if stopped else "failed"
 
+    def start(self, reservation: Reservation) -> None:
+        self.reservation = reservation
+        devices = {"CUDA_VISIBLE_DEVICES": ",".join(reservation.devices)} if reservation.devices else {}
+        with self.log_file.open("wb") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "rlops.cli.trial"],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=os.environ | devices,
+                # Away from the terminal's Ctrl-C, so that each job is told to stop only once.
+                start_new_session=True,
+            )
+        assert self.process.stdin
+        with suppress(BrokenPipeError):  # Its exit code and log say why.
+            self.process.stdin.write(json.dumps(to_dict(self.config)).encode() + b"\n")
+            self.process.stdin.flush()
+        log.info(f"started   {self.label}  (log: {self.log_file})")
 
-def run_trials(trials: list[Trial], room: ResourcePool) -> int | None:
-    """Returns the signal that cut the sweep short, if one did."""
-    waiting = list(trials)
-    running: dict[subprocess.Popen, tuple[Trial, Claim]] = {}
-    with first_signal(catch=True) as signals:
-        while waiting or running:
-            if signals and (
-                waiting or any(process.stdin and not process.stdin.closed for process in running)
-            ):
-                say("stopping the sweep. Press Ctrl-C again not to wait for its checkpoints.")
-                waiting.clear()
-                for process in running:
-                    _let_go(process)
-            while waiting and (claim := room.take(waiting[0].plan)):
-                trial = waiting.pop(0)
-                running[_start(trial, claim)] = trial, claim
-            for process in [each for each in running if each.poll() is not None]:
-                trial, claim = running.pop(process)
-                room.give_back(claim)
-                _let_go(process)
-                _finish(trial, process.returncode)
-            time.sleep(_POLL_S)
-    return signals[0] if signals else None
+    def stop(self) -> None:
+        if self.process and self.process.stdin:
+            with suppress(BrokenPipeError):
+                self.process.stdin.close()
 
-
-def _start(trial: Trial, claim: Claim) -> subprocess.Popen:
-    cards = {"CUDA_VISIBLE_DEVICES": ",".join(claim.cards)} if claim.cards else {}
-    with trial.log.open("wb") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-u", "-m", "rlops.search.member"],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            env=os.environ | cards,
-            # Away from the terminal's Ctrl-C, so that each job is told to stop only once.
-            start_new_session=True,
-        )
-    assert process.stdin
-    with suppress(BrokenPipeError):  # Its exit code and log say why.
-        process.stdin.write(json.dumps(to_dict(trial.config)).encode() + b"\n")
-        process.stdin.flush()
-    print(f"started   {trial.label}  (log: {trial.log})", flush=True)
-    return process
+    def poll(self) -> bool:
+        """True once: at the first call after its process has ended."""
+        if self.exit_code is not None or not self.process or self.process.poll() is None:
+            return False
+        self.stop()
+        with suppress(OSError, ValueError):
+            self.result = json.loads(RunFolder(Path(str(self.config.run.dir))).result.read_bytes())
+        self.exit_code = self.process.returncode
+        log.info(f"{self.status:<9} {self.label}")
+        if self.status == "failed":
+            for line in self.log_file.read_text(errors="replace").splitlines()[-8:]:
+                log.info(f"          | {line}")
+        return True
 
 
-def _let_go(process: subprocess.Popen) -> None:
-    assert process.stdin
-    with suppress(BrokenPipeError):
-        process.stdin.close()
+def run_trials(trials: list[Trial], pool: ResourcePool) -> bool:
+    """False if a KeyboardInterrupt stopped the sweep. A second one does not wait for the jobs' end."""
+    try:
+        _run_to_end(trials, pool)
+    except KeyboardInterrupt:
+        started = [trial for trial in trials if trial.process]
+        for trial in started:
+            trial.stop()
+        log.warning("stopping the sweep. Press Ctrl-C again not to wait for its checkpoints.")
+        _run_to_end(started, pool)
+        return False
+    return True
 
 
-def _finish(trial: Trial, exit_code: int) -> None:
-    trial.exit_code = exit_code
-    with suppress(OSError, ValueError):
-        trial.result = json.loads(RunFolder(Path(str(trial.config.run.dir))).result.read_bytes())
-    print(f"{trial.status:<9} {trial.label}", flush=True)
-    if trial.status == "failed":
-        for line in trial.log.read_text(errors="replace").splitlines()[-8:]:
-            print(f"          | {line}", flush=True)
+def _run_to_end(trials: list[Trial], pool: ResourcePool) -> None:
+    waiting = [trial for trial in trials if not trial.process]
+    while any(trial.exit_code is None for trial in trials):
+        while waiting and (reservation := pool.reserve(waiting[0].plan)):
+            waiting.pop(0).start(reservation)
+        time.sleep(_POLL_S)
+        for trial in trials:
+            if trial.poll() and trial.reservation:
+                pool.release(trial.reservation)

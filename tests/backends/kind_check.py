@@ -38,7 +38,7 @@ def kind(tmp_path_factory):
         "cluster=kuberay cluster.ray_cluster=rlops",
         "cluster=ray parallel=workers parallel.workers=4",
     ],
-    ids=["its own cluster", "the standing cluster", "the Jobs API and the autoscaler"],
+    ids=["its own cluster", "an existing cluster", "the Jobs API and the autoscaler"],
 )
 def test_a_job_trains_on(kind, target, tmp_path):
     environment, mlflow = kind

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from rlops.backends import bundle
-from rlops.backends.request import REQUEST_FILE, Request
-from rlops.backends.user_code import Code
+from rlops.backends.bundle import CodeUpload
+from rlops.backends.request import REQUEST_FILE, JobRequest
 from rlops.config.loading import load_config
 from rlops.errors import ConfigError
 from rlops.runs import checkpoints
@@ -20,7 +20,7 @@ from tests.backends.project import ODD_TEXT, TINY
 from tests.backends.tools import run
 
 PROJECT = {"envs/corridor.py", "envs/lengths.py", "data/map.txt"}
-LIMIT = bundle.Limit(bundle.MIB, "use the image")
+LIMIT = bundle.UploadLimit(bundle.MIB, "use the image")
 
 
 def write(folder, *names):
@@ -31,7 +31,7 @@ def write(folder, *names):
 
 def portable(*settings, mlflow=None):
     config = load_config(["cluster=ray", *settings])
-    code = Code(config.cluster.include, config.cluster.exclude)
+    code = CodeUpload(config.cluster.include, config.cluster.exclude)
     return bundle.portable_config(config, code, mlflow), code
 
 
@@ -85,10 +85,10 @@ def test_a_run_folder_goes_by_id_if_the_cluster_has_it_and_else_with_two_checkpo
 
 def test_an_unpacked_bundle_holds_all_that_the_job_needs(user, tmp_path):
     tree, code = portable(*TINY)
-    archive = bundle.pack(code, Request("key", tree), LIMIT)
-    assert archive == bundle.pack(code, Request("key", tree), LIMIT)
+    archive = bundle.pack(code, JobRequest("key", tree), LIMIT)
+    assert archive == bundle.pack(code, JobRequest("key", tree), LIMIT)
     zipfile.ZipFile(io.BytesIO(archive)).extractall(tmp_path / "node")
-    assert Request.read(tmp_path / "node" / REQUEST_FILE).config["env"]["kwargs"] == {"note": ODD_TEXT}
+    assert JobRequest.read(tmp_path / "node" / REQUEST_FILE).config["env"]["kwargs"] == {"note": ODD_TEXT}
     script = "from rlops.config.yaml_files import CONF_DIR as c; print(c, (c / 'config.yaml').is_file())"
     assert run(sys.executable, "-c", script, cwd=tmp_path / "node") == f"{tmp_path}/node/rlops/conf True\n"
 
@@ -103,7 +103,7 @@ def test_an_unpacked_bundle_holds_all_that_the_job_needs(user, tmp_path):
 )
 def test_the_entrypoint_reports_its_exit_code(user, environment, command, code, message):
     (user / "echo.py").write_text("def main(args):\n    print(*args)\n    return 7\n")
-    (user / REQUEST_FILE).write_bytes(Request("key", None, command, environment).encode())
+    (user / REQUEST_FILE).write_bytes(JobRequest("key", None, command, environment).encode())
     output = run(sys.executable, "-m", "rlops.cli.job", expect=code)
     assert message in output
     assert json.loads(output.rpartition("rlops-outcome: ")[2])["exit_code"] == code
@@ -112,7 +112,7 @@ def test_the_entrypoint_reports_its_exit_code(user, environment, command, code, 
 def test_too_much_code_is_refused_with_its_largest_file(user):
     (user / "data/huge.bin").write_bytes(os.urandom(bundle.MIB))
     with pytest.raises(ConfigError, match=r"limit of 1 MiB.*data/huge.bin \(1.0 MiB\).*use the image"):
-        bundle.pack(portable(*TINY)[1], Request("key"), LIMIT)
+        bundle.pack(portable(*TINY)[1], JobRequest("key"), LIMIT)
 
 
 def test_pip_takes_packages_and_requirements_files(user):

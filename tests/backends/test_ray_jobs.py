@@ -1,15 +1,20 @@
 """What a real cluster cannot be made to answer, from a small server that plays its dashboard."""
 
 import json
+import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
 
-from rlops.backends import following, ray_jobs
-from rlops.backends.record import Record, remember, state_folder
+from rlops.backends import remote
+from rlops.backends.dev_cluster.state import DevCluster, state_folder
+from rlops.backends.request import JobOutcome
+from rlops.backends.submit import submit
+from rlops.cli.cluster import run_remote
 from rlops.config.loading import load_config
 from rlops.errors import ConfigError, Failure
 from tests.tracking.server import free_port
@@ -43,7 +48,7 @@ def dashboard(user, monkeypatch):
             self.wfile.write(json.dumps(page).encode())
 
         def do_POST(self):
-            sent[self.command] = self.rfile.read(int(self.headers["Content-Length"]))
+            sent[self.path] = self.rfile.read(int(self.headers["Content-Length"]))
             self.send_response(200)
             self.end_headers()
 
@@ -52,7 +57,7 @@ def dashboard(user, monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(following, "POLL_S", 0.01)
+    monkeypatch.setattr(remote, "POLL_S", 0.01)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         monkeypatch.setenv("RAY_ADDRESS", f"http://127.0.0.1:{server.server_port}")
@@ -60,8 +65,12 @@ def dashboard(user, monkeypatch):
         server.shutdown()
 
 
+def config_of(*settings):
+    return load_config(["cluster=ray", "cluster.job_name=job", *settings])
+
+
 def launch(*settings):
-    return ray_jobs.launch(load_config(["cluster=ray", "cluster.job_name=job", *settings]))
+    return run_remote(config_of(*settings))
 
 
 @pytest.mark.parametrize(("key", "version"), [("rayVersion", "2.40.0"), ("pythonVersion", "3.10.9")])
@@ -85,7 +94,7 @@ def test_no_cluster_is_refused(user):
 
 def test_a_token_goes_only_where_it_belongs(dashboard, monkeypatch):
     state_folder().mkdir(parents=True)
-    remember(Record("local", "marker", "another cluster's", 1, 2))
+    DevCluster("local", "marker", "another cluster's", 1, 2).save()
     assert launch() == 0
     monkeypatch.setenv("RAY_AUTH_TOKEN", "mine")
     dashboard.pages["authentication_mode"] = {"authentication_mode": "disabled"}
@@ -98,7 +107,7 @@ def test_an_autoscaler_is_asked_for_the_drivers_gpu(dashboard):
         launch("gpu=learner")
     dashboard.pages["v0/nodes"] = nodes({"ray.io/node-group": "headgroup"}, CPU=2)
     assert launch("gpu=learner") == 0
-    submitted = json.loads(dashboard.sent["POST"])
+    submitted = json.loads(dashboard.sent["/api/jobs/"])
     assert (submitted["entrypoint_num_cpus"], submitted["entrypoint_num_gpus"]) == (1, 1)
 
 
@@ -119,3 +128,43 @@ def test_a_used_folder_is_refused_before_the_job(dashboard):
     with pytest.raises(ConfigError, match="is not empty"):
         launch("run.dir=envs")
     assert not dashboard.sent
+
+
+def test_the_library_returns_the_result_from_any_thread(dashboard):
+    result = {"status": "finished", "return_mean": 10}
+    dashboard.pages["jobs/job/logs"] = {"logs": JobOutcome(0, result).line() + "\n"}
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(submit, config_of()).result() == (0, result)
+    assert submit(config_of("cluster.detach=true")) == submit(config_of("dry_run=true")) == (0, None)
+
+
+def test_a_keyboard_interrupt_stops_the_job_and_is_raised_again_with_its_result(dashboard, monkeypatch):
+    interrupt_while_running(dashboard, monkeypatch, signal.SIGINT, "STOPPED")
+    with pytest.raises(KeyboardInterrupt) as stop:
+        submit(config_of())
+    assert "/api/jobs/job/stop" in dashboard.sent
+    assert stop.value.result == {"status": "stopped"}
+
+
+@pytest.mark.parametrize(
+    ("number", "status", "code"),
+    [(signal.SIGINT, "STOPPED", 130), (signal.SIGTERM, "STOPPED", 143), (signal.SIGTERM, "SUCCEEDED", 0)],
+)
+def test_a_signal_to_the_command_stops_the_job(dashboard, monkeypatch, number, status, code):
+    interrupt_while_running(dashboard, monkeypatch, number, status)
+    handler = signal.getsignal(number)
+    assert launch() == code
+    assert "/api/jobs/job/stop" in dashboard.sent
+    assert signal.getsignal(number) == handler
+
+
+def interrupt_while_running(dashboard, monkeypatch, number, final_status):
+    """This process gets the signal between two polls, and the job has ended by the next one."""
+
+    def sleep(_):
+        dashboard.pages["jobs/job"]["status"] = final_status
+        dashboard.pages["jobs/job/logs"] = {"logs": JobOutcome(143, {"status": "stopped"}).line() + "\n"}
+        signal.raise_signal(number)
+
+    dashboard.pages["jobs/job"]["status"] = "RUNNING"
+    monkeypatch.setattr(remote, "time", SimpleNamespace(sleep=sleep))

@@ -10,7 +10,7 @@ from rlops.config.loading import load_config
 from rlops.errors import ConfigError
 from rlops.plan.model import Capacity, Node
 from rlops.plan.planner import make_plan
-from rlops.search.room import ResourcePool
+from rlops.search.trials import ResourcePool
 from rlops.tracking.destination import sqlite_uri
 from rlops.tracking.fetch import connected
 from tests.backends.project import ODD_TEXT, TINY, until_opened
@@ -19,8 +19,8 @@ from tests.backends.tools import LAUNCH, Background
 
 def admitted(settings, capacity, max_jobs=None):
     config = load_config(settings.split())
-    plan, room = make_plan(config, capacity), ResourcePool(capacity, max_jobs, config.cluster.name == "local")
-    return room, plan, list(iter(lambda: room.take(plan), None))
+    plan, pool = make_plan(config, capacity), ResourcePool(capacity, max_jobs, config.cluster.name == "local")
+    return pool, plan, list(iter(lambda: pool.reserve(plan), None))
 
 
 @pytest.mark.parametrize(
@@ -38,12 +38,12 @@ def test_as_many_jobs_run_as_fit(user, settings, capacity, max_jobs, expected):
     assert len(admitted(settings, capacity, max_jobs)[2]) == expected
 
 
-def test_local_jobs_get_a_card_each(user, monkeypatch):
+def test_local_jobs_get_a_gpu_each(user, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    room, plan, claims = admitted("gpu=learner", Capacity((Node(16, 2),)))
-    assert [claim.cards for claim in claims] == [("5",), ("7",)]
-    room.give_back(claims[0])
-    assert room.take(plan).cards == ("5",)
+    pool, plan, held = admitted("gpu=learner", Capacity((Node(16, 2),)))
+    assert [each.devices for each in held] == [("5",), ("7",)]
+    pool.release(held[0])
+    assert pool.reserve(plan).devices == ("5",)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 import rlops
 from rlops import evaluate
 from rlops.backends import ray_jobs
-from rlops.backends.mlflow_route import Route
+from rlops.backends.remote import MlflowRoute
 from rlops.evaluation.grouping import group_runs
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
@@ -160,7 +160,7 @@ def test_help_imports_nothing_heavy():
 
 def test_a_cluster_is_sent_the_run_id_the_code_and_no_key_of_this_machine(trained, monkeypatch):
     sent = []
-    monkeypatch.setattr(ray_jobs, "route", lambda config: Route(None, None))
+    monkeypatch.setattr(ray_jobs, "route", lambda config: MlflowRoute(None, None))
     monkeypatch.setattr(ray_jobs, "submit_command", lambda *call: sent.append(call) or 0)
     hook, run = f"{ROOT / 'examples' / 'hook.py'}:on_step", f"run={trained / 'run'}"
     assert evaluate.main([run, "cluster=ray", "cluster.detach=true", "workers=3", f"hook={hook}"]) == 0

@@ -1,24 +1,30 @@
-"""The tools, ports and background processes of this machine."""
+"""The tools, ports and background processes that a dev cluster uses on this machine."""
 
+import logging
 import os
 import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import requests
 
-from rlops.backends.record import Record, state_folder
+from rlops.backends.dev_cluster.state import DevCluster, state_folder
+from rlops.backends.jobs_api import JobsApi
 from rlops.errors import ConfigError, Failure
+
+log = logging.getLogger(__name__)
 
 _MARKER = "RLOPS_CLUSTER"
 _GRACE_S = 15
 
 
 def checkout() -> Path:
+    """The clone of rlops that this runs from."""
     root = Path(__file__).resolve().parents[3]
     if not (root / "docker").is_dir():
         raise ConfigError("This target needs rlops's docker/ and k8s/ folders: run it from a clone of rlops.")
@@ -54,12 +60,12 @@ def output(*command: str, feed: str | None = None) -> str:
 
 def ensure_image(engine: str, image: str) -> None:
     if not succeeds(engine, "image", "inspect", image):
-        print(f"Building {image}, which takes a few minutes.", flush=True)
+        log.info(f"Building {image}, which takes a few minutes.")
         run("make", "-C", str(checkout()), "image", f"ENGINE={engine}", f"IMAGE={image}")
 
 
-def require_free_ports(record: Record) -> None:
-    for name, port in {"DASHBOARD_PORT": record.dashboard_port, "MLFLOW_PORT": record.mlflow_port}.items():
+def require_free_ports(cluster: DevCluster) -> None:
+    for name, port in {"DASHBOARD_PORT": cluster.dashboard_port, "MLFLOW_PORT": cluster.mlflow_port}.items():
         try:
             socket.create_server(("127.0.0.1", port)).close()
         except OSError as error:
@@ -79,27 +85,52 @@ def log_path(name: str) -> Path:
 
 
 def spawn(
-    record: Record, name: str, command: Sequence[str], environment: Mapping[str, str] | None = None
+    cluster: DevCluster, name: str, command: Sequence[str], environment: Mapping[str, str] | None = None
 ) -> subprocess.Popen:
     """Start a process that outlives this one, marked so that `end_processes` finds it."""
-    with log_path(name).open("w") as log:
+    with log_path(name).open("w") as file:
         return subprocess.Popen(
             command,
-            env={**(environment or os.environ), _MARKER: record.marker},
+            env={**(environment or os.environ), _MARKER: cluster.marker},
             cwd=state_folder(),
             stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
+            stdout=file,
+            stderr=file,
             start_new_session=True,
         )
 
 
-def wait_until(
-    ready: Callable[[], bool], what: str, seconds: float, processes: Mapping[str, subprocess.Popen]
+def ray_nodes(cluster: DevCluster) -> list[dict]:
+    """The live nodes; none if Ray does not answer."""
+    try:
+        return JobsApi(cluster.address, cluster.token).nodes()
+    except (Failure, ConfigError, ValueError, KeyError):
+        return []
+
+
+def mlflow_answers(cluster: DevCluster) -> bool:
+    # Not /health, which passes even when the server turns clients away.
+    search = f"{cluster.mlflow}/api/2.0/mlflow/experiments/search?max_results=1"
+    try:
+        return requests.get(search, timeout=10).ok
+    except requests.RequestException:
+        return False
+
+
+def healthy(cluster: DevCluster, nodes: int = 1) -> bool:
+    return len(ray_nodes(cluster)) >= nodes and mlflow_answers(cluster)
+
+
+def wait_until_healthy(
+    cluster: DevCluster,
+    problem: str,
+    seconds: float,
+    processes: Mapping[str, subprocess.Popen],
+    nodes: int = 1,
 ) -> None:
-    """Wait for `ready`, but not for longer than `processes` live."""
+    """Gives up after `seconds`, with `problem` as the message, or as soon as one of `processes` ends."""
     deadline = time.monotonic() + seconds
-    while not ready():
+    while not healthy(cluster, nodes):
         for name, process in processes.items():
             if process.poll() is not None:
                 ending = "\n".join(log_path(name).read_text(errors="replace").splitlines()[-15:])
@@ -107,15 +138,15 @@ def wait_until(
                     f"{name} ended with code {process.returncode}. From {log_path(name)}:\n{ending}"
                 )
         if time.monotonic() > deadline:
-            raise Failure(f"{what} after {seconds:g} s. Give it longer with WAIT_S.")
+            raise Failure(f"{problem} after {seconds:g} s. Give it longer with WAIT_S.")
         time.sleep(0.5)
 
 
-def end_processes(record: Record) -> None:
+def end_processes(cluster: DevCluster) -> None:
     """End the processes that carry this cluster's marker, and their children. No others."""
-    processes = _marked(record)
+    processes = _marked(cluster)
     pids = {process.pid for process in processes}
-    # Ray and MLflow each shut their own children down in order, and wait long for one that went first.
+    # Ray and MLflow shut their own children down, and wait long for one that is already gone.
     leaders = []
     for process in processes:
         with suppress(psutil.Error):
@@ -123,7 +154,7 @@ def end_processes(record: Record) -> None:
                 process.terminate()
                 leaders.append(process)
     _wait_for_end(leaders)
-    rest = processes | _marked(record)
+    rest = processes | _marked(cluster)
     for process in rest:
         with suppress(psutil.Error):
             process.kill()
@@ -136,11 +167,11 @@ def _wait_for_end(processes: Collection[psutil.Process]) -> None:
         time.sleep(0.1)
 
 
-def _marked(record: Record) -> set[psutil.Process]:
+def _marked(cluster: DevCluster) -> set[psutil.Process]:
     found = set()
     for process in psutil.process_iter():
         with suppress(psutil.Error):
-            if process not in found and process.environ().get(_MARKER) == record.marker:
+            if process not in found and process.environ().get(_MARKER) == cluster.marker:
                 found |= {process, *process.children(recursive=True)}
     return found
 

@@ -6,14 +6,16 @@ from contextlib import suppress
 from typing import Any
 
 from rlops.backends.jobs_api import NotFound, Unreachable
-from rlops.backends.kuberay.pods import Manifest
+from rlops.backends.kuberay.manifests import Manifest
 from rlops.errors import ConfigError, Failure
 
 _TIMEOUT_S = (5, 30)
 _RAY = ("ray.io", "v1")
 
 
-class Kubernetes:
+class KubernetesApi:
+    """A client of one namespace, whose errors name their remedy."""
+
     def __init__(self, context: str | None, namespace: str) -> None:
         from kubernetes import client
 
@@ -56,9 +58,7 @@ class Kubernetes:
         return self._json(self._custom.get_namespaced_custom_object, *_RAY, self.namespace, "rayjobs", name)
 
     def jobs(self) -> list[Manifest]:
-        return self._json(self._custom.list_namespaced_custom_object, *_RAY, self.namespace, "rayjobs")[
-            "items"
-        ]
+        return self._items(self._custom.list_namespaced_custom_object, *_RAY, self.namespace, "rayjobs")
 
     def delete_job(self, name: str) -> None:
         self._call(self._custom.delete_namespaced_custom_object, *_RAY, self.namespace, "rayjobs", name)
@@ -69,14 +69,10 @@ class Kubernetes:
         )
 
     def pods(self, label: str, value: str) -> list[Manifest]:
-        return self._json(self._core.list_namespaced_pod, self.namespace, label_selector=f"{label}={value}")[
-            "items"
-        ]
+        return self._items(self._core.list_namespaced_pod, self.namespace, label_selector=f"{label}={value}")
 
     def warnings(self) -> list[Manifest]:
-        return self._json(self._core.list_namespaced_event, self.namespace, field_selector="type=Warning")[
-            "items"
-        ]
+        return self._items(self._core.list_namespaced_event, self.namespace, field_selector="type=Warning")
 
     def log(self, pod: str, container: str) -> str:
         text = self._call(self._core.read_namespaced_pod_log, pod, self.namespace, container=container)
@@ -87,13 +83,11 @@ class Kubernetes:
         return self._json(create, *_RAY, self.namespace, "rayjobs", job, field_validation="Strict", **options)
 
     def _create_part(self, part: Manifest, **options: str) -> None:
-        self._call(
-            self._core.create_namespaced_config_map,
-            self.namespace,
-            part,
-            field_validation="Strict",
-            **options,
-        )
+        create = self._core.create_namespaced_config_map
+        self._call(create, self.namespace, part, field_validation="Strict", **options)
+
+    def _items(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> list[Manifest]:
+        return self._json(method, *arguments, **options)["items"]
 
     def _json(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> Manifest:
         return json.loads(self._call(method, *arguments, **options))

@@ -11,9 +11,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.backends import kuberay
-from rlops.backends.kuberay.sizing import PodSize, size_pods
-from rlops.backends.site import MADE_TO_FIT
+from rlops.backends.kuberay.manifests import PodSize, size_pods
+from rlops.backends.ray_cluster import ON_DEMAND
+from rlops.cli.cluster import run_remote
 from rlops.config.loading import load_config
 from rlops.errors import ConfigError
 from rlops.plan.model import Bundle, Node
@@ -23,13 +23,13 @@ from tests.backends.project import ODD_TEXT, TINY
 
 
 def render(capsys, *settings):
-    assert kuberay.launch(load_config(["cluster=kuberay", "dry_run=true", *settings])) == 0
+    assert run_remote(load_config(["cluster=kuberay", "dry_run=true", *settings])) == 0
     job, *parts = yaml.safe_load_all(capsys.readouterr().out)
     return job, parts
 
 
 def plan_of(settings):
-    return make_plan(load_config(["cluster=kuberay", *settings.split()]), MADE_TO_FIT)
+    return make_plan(load_config(["cluster=kuberay", *settings.split()]), ON_DEMAND)
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_each_setting_reaches_the_rayjob(user, capsys):
         (["cluster.job_name=1st"], "starting with a letter"),
         (
             ["cluster.ray_cluster=rlops", "cluster.retries=1"],
-            "cluster.retries=1: it cannot apply to a standing",
+            "cluster.retries=1: it cannot apply to an existing",
         ),
         (["cluster.queue=team", "cluster.keep_s=null"], "must give its cluster back"),
         (["cluster.deadline_s=1e10"], "the most that Kubernetes takes"),

@@ -7,11 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from rlops.backends import following, kuberay
-from rlops.backends.kuberay.api import Kubernetes
-from rlops.backends.record import remembered
-from rlops.backends.request import Outcome
-from rlops.cli.cluster import main
+from rlops.backends import remote
+from rlops.backends.dev_cluster.state import DevCluster
+from rlops.backends.kuberay.api import KubernetesApi
+from rlops.backends.kuberay.status import KubeRayJobHandle
+from rlops.backends.request import JobOutcome
+from rlops.cli.cluster import main, run_remote
 from rlops.config.loading import load_config
 from rlops.errors import ConfigError, Failure
 from tests.backends.kube_api import as_pod, overlay, pod_templates
@@ -27,11 +28,11 @@ def launcher(user, kube, monkeypatch):
     """The launcher has only the role from k8s/base."""
     monkeypatch.setattr("kubernetes.config.kube_config.KUBE_CONFIG_DEFAULT_LOCATION", str(kube.kubeconfig))
     monkeypatch.setenv("KUBECONFIG", str(kube.kubeconfig))
-    monkeypatch.setattr(following, "POLL_S", 0.05)
+    monkeypatch.setattr(remote, "POLL_S", 0.05)
 
 
 def launch(*settings):
-    return kuberay.launch(load_config(["cluster=kuberay", *TINY, *settings]))
+    return run_remote(load_config(["cluster=kuberay", *TINY, *settings]))
 
 
 def launch_with(kube, name, operator, *settings):
@@ -115,11 +116,11 @@ def test_a_generated_job_is_valid_and_restricted(kube, capsys, settings, pods):
 @pytest.mark.parametrize(
     ("name", "status", "log", "code", "message"),
     [
-        ("succeeded", ("Complete", "SUCCEEDED", ""), Outcome(0).line(), 0, ""),
+        ("succeeded", ("Complete", "SUCCEEDED", ""), JobOutcome(0).line(), 0, ""),
         ("stopped", ("Complete", "STOPPED", ""), "", 143, ""),
         ("unfinished", ("Complete", "RUNNING", ""), "", 1, "failed (RUNNING)"),
         ("crashed", ("Failed", "FAILED", "AppFailed"), "", 1, "failed (AppFailed): the operator's words"),
-        ("refused", ("Failed", "FAILED", "AppFailed"), Outcome(2).line(), 2, ""),
+        ("refused", ("Failed", "FAILED", "AppFailed"), JobOutcome(2).line(), 2, ""),
         ("late", ("Failed", "RUNNING", "DeadlineExceeded"), "", 1, "Raise cluster.deadline_s"),
         ("unsent", ("Failed", "", "SubmissionFailed"), "", 1, "failed (SubmissionFailed)"),
         (
@@ -145,7 +146,7 @@ def test_each_final_status_gives_its_exit_code(kube, capsys, name, status, log, 
 
 def test_a_stuck_job_is_explained_and_ctrl_c_deletes_it(kube, monkeypatch):
     said = []
-    monkeypatch.setattr("rlops.backends.kuberay.watched.say", said.append)
+    monkeypatch.setattr("rlops.backends.kuberay.status.log.warning", said.append)
     expected = (
         "stuck-a is unschedulable: 0/3 nodes",
         "stuck-b (rlops:0.1.0) cannot pull its image",
@@ -194,8 +195,8 @@ def test_a_queued_job_waits_without_limit_and_can_be_detached_listed_and_stopped
     job, parts = kube.wait_for_job("queued")
     assert {part["metadata"]["ownerReferences"][0]["uid"] for part in parts} == {job["metadata"]["uid"]}
     kube.set_status("rayjob", "queued", jobDeploymentStatus="Suspended")
-    impatient = kuberay.WatchedJob(Kubernetes(None, "rlops"), "queued", "", start_s=0)
-    assert impatient.poll(following.Relay()) is None
+    impatient = KubeRayJobHandle(KubernetesApi(None, "rlops"), "queued", "", start_s=0)
+    assert impatient.poll(remote.LogRelay()) is None
     assert main(["jobs", "cluster=kuberay"]) == 0
     assert any(line.split()[2:] == ["Suspended", "queued"] for line in capsys.readouterr().out.splitlines())
     with pytest.raises(ConfigError, match="already exists"):
@@ -236,7 +237,7 @@ def test_down_removes_only_what_up_created(kube):
     ]
     assert images == ["mine:1", "mine:1", "mine:1-cuda"]
     assert main(["down"]) == 0
-    assert remembered() is None
+    assert DevCluster.load() is None
     assert kube.get("raycluster/rlops", "deployment/mlflow", "service/mlflow") is None
     assert kube.get("persistentvolumeclaim", "mlflow")
     assert kube.get("role", "rlops-launcher"), "it was there before"

@@ -6,8 +6,8 @@ from importlib import metadata
 import pytest
 import yaml
 
-from rlops.backends.dev_cluster.local import ray_environment
-from rlops.backends.record import Record, remembered
+from rlops.backends.dev_cluster.state import DevCluster
+from rlops.backends.dev_cluster.targets import LocalTarget
 from rlops.cli.cluster import main
 from rlops.config.schema import DEFAULT_IMAGE
 from rlops.errors import ConfigError, Failure
@@ -40,7 +40,7 @@ def test_what_is_missing_is_named(user, tmp_path, monkeypatch, arguments, messag
     fake_tools(tmp_path / "bin", monkeypatch, kubectl="")
     with pytest.raises(ConfigError, match=message):
         main(["up", *arguments.split()])
-    assert remembered() is None
+    assert DevCluster.load() is None
 
 
 def test_a_taken_port_is_refused_by_make(user):
@@ -51,7 +51,7 @@ def test_a_taken_port_is_refused_by_make(user):
             expect=2,
         )
     assert f"Port {port} is taken" in output and f"MLFLOW_PORT={port + 1}" in output
-    assert remembered() is None
+    assert DevCluster.load() is None
 
 
 @pytest.mark.parametrize(("existing", "deleted"), [("other", True), ("rlops", False)])
@@ -71,7 +71,9 @@ def test_down_deletes_a_kind_cluster_only_if_up_created_it(user, tmp_path, monke
 
 def test_a_local_ray_is_set_to_call_nobody(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"RAY_ADDRESS": "elsewhere", "RAY_USAGE_STATS_ENABLED": "1"})
-    settings = ray_environment(Record("local", "marker", "token", 1, 2, scratch=str(tmp_path)))
+    settings = LocalTarget(
+        DevCluster("local", "marker", "token", 1, 2, scratch=str(tmp_path))
+    ).ray_environment()
     assert settings["RAY_USAGE_STATS_ENABLED"] == settings["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
     assert "://" not in settings["RAY_USAGE_STATS_REPORT_URL"] and "RAY_ADDRESS" not in settings
     assert settings["HOME"] == str(tmp_path) and (tmp_path / "ray_bootstrap_config.yaml").is_file()

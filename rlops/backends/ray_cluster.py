@@ -1,14 +1,17 @@
-"""The Ray cluster that a submitted job finds itself in."""
+"""A Ray cluster as the planner sees it, from the launcher and from inside a submitted job."""
 
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib import metadata
 from pathlib import Path
 
+from rlops.errors import ConfigError
 from rlops.plan.model import Capacity, Node, Plan
 from rlops.plan.processes import Demand
 
-MADE_TO_FIT = Capacity((), elastic=True)
+# The capacity of a cluster that starts whatever nodes the plan needs.
+ON_DEMAND = Capacity((), elastic=True)
 
 
 def node_of(resources: Mapping[str, float]) -> Node:
@@ -21,14 +24,24 @@ def driver_reservation(plan: Plan) -> Demand:
     return Demand(0 if plan.needs_ray else plan.driver_cpus, plan.driver_gpus)
 
 
+def require_same_ray(version: str, where: str) -> None:
+    own = metadata.version("ray")
+    if version.split(".")[:2] != own.split(".")[:2]:
+        raise ConfigError(
+            f"{where} runs Ray {version}, and this rlops needs {own}. Use the image from `make image`."
+        )
+
+
 class ClusterBackend:
-    def __init__(self, elastic: bool, made_to_fit: bool) -> None:
+    """The backend of a job that was submitted to a cluster: the Ray that it runs in."""
+
+    def __init__(self, elastic: bool, sized_for_plan: bool) -> None:
         self._elastic = elastic
-        self._made_to_fit = made_to_fit
+        self._sized_for_plan = sized_for_plan
 
     def capacity(self) -> Capacity:
-        if self._made_to_fit:
-            return MADE_TO_FIT
+        if self._sized_for_plan:
+            return ON_DEMAND
         import ray
 
         _connect()
