@@ -11,7 +11,7 @@ from rlops.envs.seeding import SlotStreams
 
 
 class Slots:
-    """What both kinds of batched env have. rlops resets slots, and counts steps against the limit."""
+    """The base of both kinds of batched env: the slot count, the time limit and random numbers."""
 
     max_episode_steps: int | None = None
 
@@ -32,7 +32,10 @@ class Slots:
 
 
 class BatchedEnv(Slots, ABC):
-    """Arrays have a leading slot axis, and are numpy or torch. Actions arrive as the kind you return."""
+    """An env that steps all of its slots in one call. rlops does the resets and the time limit.
+
+    Arrays are [num_envs, ...], in numpy or torch. Actions arrive as the kind that you return.
+    """
 
     observation_space: spaces.Space
     """Of one slot, as is the action space."""
@@ -48,24 +51,24 @@ class BatchedEnv(Slots, ABC):
 
 
 class BatchedMultiAgentEnv(Slots, ABC):
-    """As `BatchedEnv`, with a dict by agent in place of each array. A slot is one world.
+    """A `BatchedEnv` for several agents, with a dict by agent in place of each [num_envs, ...] array.
 
-    A world is reset once all of its agents have ended. One array in place of a dict holds for all agents.
+    A slot is reset once all of its agents have ended. One array in place of a dict holds for all agents.
     """
 
     observation_spaces: Mapping[str, spaces.Space]
     action_spaces: Mapping[str, spaces.Space]
     acting: dict[str, Any]
-    """Set before each step: per agent, the worlds in which it acts. Its other actions are filler."""
+    """Set before each step: per agent, the slots in which it acts. Its other actions are filler."""
 
     @abstractmethod
     def reset_slots(self, slots: np.ndarray) -> Mapping[str, Any]:
-        """Begin an episode in the worlds with these indices. Return their observations alone."""
+        """Begin an episode in the slots with these indices. Return their observations alone."""
 
     @abstractmethod
     def step_slots(self, actions: dict[str, Any]) -> tuple[Any, ...]:
-        """Step all worlds. Return (observations, rewards, terminated), and truncated and info if any."""
+        """Step all slots. Return (observations, rewards, terminated), and truncated and info if any."""
 
     def turns(self) -> Mapping[str, Any] | None:
-        """For turns and late joiners: per agent, the worlds that want its action next. None: all do."""
+        """For turns and late joiners: per agent, the slots that want its action next. None: all do."""
         return None

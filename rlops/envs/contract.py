@@ -1,6 +1,6 @@
-"""The one env contract. Every kind of user env, and every way to spread slots, is an adapter to it.
+"""The env contract: arrays with a slot axis, per agent. Every kind of user env is adapted to it.
 
-N is the number of slots, A the number of agents. A single-agent env has one agent, `SINGLE_AGENT`.
+A slot is one running copy of the env. N is the number of slots, and A the number of agents.
 """
 
 from abc import ABC, abstractmethod
@@ -17,9 +17,14 @@ from rlops.envs.spaces import ActionCodec, ObservationCodec
 from rlops.errors import Failure
 
 SINGLE_AGENT = "agent"
+"""The name of a single-agent env's only agent."""
+MISFITS = (ValueError, RuntimeError, LookupError, TypeError)
+"""What encoding raises when a value does not fit its space."""
 
 
 class AgentSpec:
+    """One agent's name and spaces. Its policy reads rows of [size]: the observation, then any task."""
+
     def __init__(
         self, name: str, observation_space: spaces.Space, action_space: spaces.Space, task_inputs: int = 0
     ) -> None:
@@ -51,10 +56,13 @@ class AgentSpec:
 
 @dataclass
 class Frame:
-    """What all slots show now. The env overwrites it in place, so a reader copies what it keeps."""
+    """The latest observations, rewards and flags of all slots.
+
+    The env overwrites it in place, so a reader copies what it keeps.
+    """
 
     obs: list[Tensor]
-    """Per agent, [N, size]. It holds where the agent is active, or has just ended."""
+    """Per agent, [N, size]. Valid where the agent is active, or has just ended."""
     mask: list[Tensor]
     """Per agent, [N, sum of choices] bool: the legal actions. All true until the env gives a mask."""
     masked: Tensor
@@ -68,7 +76,7 @@ class Frame:
     truncated: Tensor
     """[A, N] bool: was cut off at the last step. Never true with `terminated`."""
     done: Tensor
-    """[N] bool: every agent has ended. The slot is parked, and shows no reward, until it is reset."""
+    """[N] bool: every agent has ended. The slot is idle, and gets no reward, until it is reset."""
 
     @classmethod
     def blank(cls, agents: Sequence[AgentSpec], slots: int, device: torch.device | str = "cpu") -> "Frame":
@@ -90,7 +98,10 @@ class Frame:
 
 
 class SlotEnv(ABC):
-    """Nothing resets by itself: after `step`, the frame shows each episode's true last observation."""
+    """N copies of an env that step together, and write their results into one `Frame`.
+
+    Nothing resets by itself: after `step`, the frame holds each episode's true last observation.
+    """
 
     agents: list[AgentSpec]
     slots: int
@@ -116,10 +127,14 @@ class SlotEnv(ABC):
 
     @abstractmethod
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        """Call a method of each of the user's env objects: one per slot, or the one batched env."""
+        """Call a method of each of the user's envs, through any wrappers, and return the results.
+
+        They are in slot order: one for each slot, or one for each batched env.
+        """
 
     @abstractmethod
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the user's envs."""
 
 
 @dataclass(frozen=True)
@@ -131,27 +146,25 @@ class RawStep:
 
 
 class LocalEnv(SlotEnv):
-    """Slots whose objects live in this process."""
+    """A `SlotEnv` whose user env objects live in this process."""
 
     @abstractmethod
     def user_env(self, slot: int) -> Any:
-        """The user's own object."""
+        """The user's env that runs this slot."""
 
     @abstractmethod
-    def raw_step(self, slot: int) -> RawStep: ...
+    def raw_step(self, slot: int) -> RawStep:
+        """The slot's last observation and info, before encoding."""
 
-    def _show_tasks(self, slots: np.ndarray, tasks: np.ndarray | None) -> None:
+    def _write_tasks(self, slots: np.ndarray, tasks: np.ndarray | None) -> None:
         for agent, obs in zip(self.agents, self.frame.obs, strict=True):
             if agent.task_inputs and tasks is not None:
                 columns = agent.task_columns(torch.as_tensor(tasks, device=obs.device))
                 obs[torch.as_tensor(slots, device=obs.device), agent.observation.size :] = columns
 
 
-MISFITS = (ValueError, RuntimeError, LookupError, TypeError)
-"""What encoding raises when a value does not fit its space."""
-
-
 def misfit(what: str, value: Any, expected: object, error: Exception) -> Failure:
+    """The error for a value from the env that does not fit its space."""
     shown = f"of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"{value!r:.200}"
     return Failure(
         f"The env returned {what} {shown}, which does not fit {expected} ({error}). "

@@ -29,7 +29,7 @@ def seed_globals(seed: int) -> None:
 
 
 class SlotStreams:
-    """One SplitMix64 stream per slot, drawn for many slots in one array operation."""
+    """Random number generators (SplitMix64), one for each slot, drawn from in one array operation."""
 
     def __init__(self, seeds: np.ndarray) -> None:
         self._state = _scramble(seeds.astype(np.uint64))

@@ -27,13 +27,13 @@ def as_tensor(values: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class Leaf:
-    """A space with no parts, and the columns of a row that it fills."""
+    """One Box or discrete space within an observation, and the columns of the flat row that it fills."""
 
     path: tuple[str | int, ...]
     space: spaces.Space
     columns: slice
     hot_columns: np.ndarray | None
-    """One-hot leaves: the column within the leaf that each entry's value 0 would light."""
+    """One-hot leaves: the column within the leaf that each entry's value 0 would set."""
 
     def pick(self, observation: Any) -> Any:
         for key in self.path:
@@ -42,7 +42,10 @@ class Leaf:
 
 
 class ObservationCodec:
-    """Flattens as `gymnasium.spaces.flatten` does, leaves out an action mask, and keeps images as uint8."""
+    """Encodes observations as flat rows of [size], with one-hot columns for discrete values.
+
+    It flattens as `gymnasium.spaces.flatten` does, but leaves out an action mask and keeps images as uint8.
+    """
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space
@@ -130,7 +133,10 @@ def _hot_columns(space: spaces.Space) -> np.ndarray | None:
 
 
 class ActionCodec:
-    """A policy counts choices from 0, and gives each bounded Box entry in [-1, 1]."""
+    """Decodes a policy's actions into the env's action space.
+
+    A policy counts choices from 0, and gives each bounded Box entry in [-1, 1].
+    """
 
     def __init__(self, space: spaces.Space) -> None:
         self.space = space

@@ -1,4 +1,4 @@
-"""Hands a task's parameters to a user's env."""
+"""Calls a user env's methods and sets its task, through whatever wrappers it has."""
 
 import copy
 import inspect
@@ -15,15 +15,15 @@ Pool = dict[str, dict[str, Any]]
 ENV_ID = "id"
 """The task parameter that names another Gymnasium env."""
 
-_METHODS = ("set_task", "switch_task")
+_TASK_METHODS = ("set_task", "switch_task")
 
 
 class TaskSetter:
-    """Through the env's `set_task` or `switch_task`, else as attributes that it already has."""
+    """Gives one env a task's parameters: through `set_task` or `switch_task`, else as its attributes."""
 
     def __init__(self, env: Any, pool: Pool) -> None:
         self._params = list(pool.values())
-        self._method = _find_method(env, _METHODS)
+        self._method = _find_method(env, _TASK_METHODS)
         self.per_slot = self._method is not None and "slots" in inspect.signature(self._method).parameters
         """A batched env's method takes the slots that the task is for."""
         self._attributes: dict[str, tuple[Callable[[Any], None], Any]] = {}
@@ -52,12 +52,17 @@ def _layers(env: Any) -> Iterator[Any]:
         env = inner.get("env", inner.get("aec_env"))
 
 
-def require_method(env: Any, name: str) -> Callable[..., Any]:
-    if method := _find_method(env, [name]):
-        return method
-    inner = list(_layers(env))[-1]
-    known = [each for each in dir(inner) if not each.startswith("_")]
-    raise Failure(f"call_envs: {type(inner).__name__} has no method {name}. {did_you_mean(name, known)}")
+def call_env(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The one result of `env`'s method or, where the method is its sub-envs', the result of each."""
+    method = _find_method(env, [name])
+    if method is None:
+        inner = list(_layers(env))[-1]
+        if type(inner) is SyncVectorEnv:
+            inner = inner.envs[0].unwrapped
+        known = [each for each in dir(inner) if not each.startswith("_")]
+        raise Failure(f"call_envs: {type(inner).__name__} has no method {name}. {did_you_mean(name, known)}")
+    result = method(*args, **kwargs)
+    return list(result) if isinstance(method, partial) and method.func is _call_sub_envs else [result]
 
 
 def _find_method(env: Any, names: Sequence[str]) -> Callable[..., Any] | None:
@@ -65,14 +70,20 @@ def _find_method(env: Any, names: Sequence[str]) -> Callable[..., Any] | None:
         for name in names:
             if callable(getattr(layer, name, None)):
                 return getattr(layer, name)
-            if isinstance(layer, SyncVectorEnv | AsyncVectorEnv) and all(
-                layer.call("has_wrapper_attr", name)
-            ):
-                return partial(layer.call, name)
+            if _sub_envs_have(layer, name):
+                return partial(_call_sub_envs, layer, name)
     return None
 
 
-def _set_on_copies(env: SyncVectorEnv | AsyncVectorEnv, name: str, value: Any) -> None:
+def _sub_envs_have(env: Any, name: str) -> bool:
+    return isinstance(env, SyncVectorEnv | AsyncVectorEnv) and all(env.call("has_wrapper_attr", name))
+
+
+def _call_sub_envs(env: SyncVectorEnv | AsyncVectorEnv, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return env.call(name, *args, **kwargs)
+
+
+def _set_on_sub_envs(env: SyncVectorEnv | AsyncVectorEnv, name: str, value: Any) -> None:
     env.set_attr(name, [value] * env.num_envs)
 
 
@@ -80,8 +91,8 @@ def _attribute(env: Any, task: str, name: str) -> tuple[Callable[[Any], None], A
     """How to assign it, and the value it has now."""
     layers = list(_layers(env))
     for layer in reversed(layers):
-        if isinstance(layer, SyncVectorEnv | AsyncVectorEnv) and all(layer.call("has_wrapper_attr", name)):
-            return partial(_set_on_copies, layer, name), layer.get_attr(name)[0]
+        if _sub_envs_have(layer, name):
+            return partial(_set_on_sub_envs, layer, name), layer.get_attr(name)[0]
         if hasattr(layer, name):
             return partial(setattr, layer, name), copy.deepcopy(getattr(layer, name))
     known = [each for each in vars(layers[-1]) if not each.startswith("_")]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.envs.classic_control import CartPoleEnv
+from gymnasium.spaces import Discrete, Tuple
 
 from rlops.config.loading import load_config
 from rlops.envs.build import EnvShard, build_env, build_model
@@ -55,6 +56,43 @@ def test_a_target_gets_what_its_signature_names():
     assert env.user_env(2).got == ({"size": 3, "more": 4}, 3, 2, 4, SEED + 8, "cpu", 3)
 
 
+class Holder(Walk):
+    def __init__(self, parts):
+        super().__init__()
+        self.parts = parts
+
+
+def test_objects_among_the_kwargs_are_built_for_each_env():
+    parts = (
+        "{space: {_target_: gymnasium.spaces.Tuple, spaces: [{_target_: gymnasium.spaces.Discrete, n: 3}]},"
+        " nets: [{_target_: torch.nn.Linear, _args_: [2, 2]}],"
+        f" box: {{_target_: {__name__}:box, _partial_: true}},"
+        " plain: {_target_: types.SimpleNamespace, text: '\\${x}', sizes: [1]},"
+        " half: {_target_: fractions.Fraction.from_float, f: 0.5}}"
+    )
+    env = env_of(here("Holder"), f"+env.kwargs.parts={parts}")
+    first, second = env.user_env(0).parts, env.user_env(1).parts
+    assert (first["space"], first["box"](2), first["half"]) == (Tuple([Discrete(3)]), box(2), 0.5)
+    assert repr(first["plain"]) == "namespace(text='${x}', sizes=[1])"
+    assert first["nets"][0] is not second["nets"][0]
+    assert torch.equal(first["nets"][0].weight, second["nets"][0].weight)
+
+
+def test_objects_among_the_models_kwargs_are_built():
+    layer = "{_target_: torch.nn.Linear, in_features: 2, out_features: 5}"
+    config = load_config(
+        ["env.model.target=torch.nn.utils.parametrizations:weight_norm", f"+env.model.kwargs.module={layer}"]
+    )
+    assert build_model(config, "cpu")(torch.ones(2)).shape == (5,)
+
+
+def test_an_object_that_raises_is_named():
+    with pytest.raises(
+        Failure, match=r"(?s)env.kwargs.a._target_=fractions.Fraction raised.*ZeroDivisionError"
+    ):
+        env_of("+env.kwargs.a={_target_: fractions.Fraction, _args_: [1, 0]}")
+
+
 def test_a_network_made_at_random_is_the_same_in_every_worker():
     first, second = (env_of(here("Curious"), first_slot=slot).user_env(1).network for slot in (0, 3))
     assert torch.equal(first.weight, second.weight)
@@ -73,6 +111,12 @@ def test_a_network_made_at_random_is_the_same_in_every_worker():
         ([zoo("Turns")], "Use env=multi_agent"),
         (["env=multi_agent", zoo("Walk")], "has one agent"),
         ([zoo("Spot"), "+env.kwargs.shap=1"], "Did you mean shape"),
+        ([zoo("Spot"), "+env.kwargs.api_key=hunter2"], r"env.kwargs.api_key=\*\*\*: Spot has no such"),
+        (
+            ["+env.kwargs.a=[{_target_:nowhere.Thing}]"],
+            "env.kwargs.a.0._target_=nowhere:Thing: there is no module",
+        ),
+        (["+env.kwargs.a={_target_:torch.nn.ReLU,size:1}"], "env.kwargs.a._target_=torch.nn.ReLU: .*'size'"),
         (["env.id=CartPol-v1"], "Did you mean: `CartPole`"),
         (["env.id=CartPole-v1", "+env.kwargs.size=1"], "unexpected keyword argument 'size'"),
         (["env=batched", zoo("vector_walk"), "env.max_episode_steps=3"], "resets its own slots"),
@@ -83,7 +127,7 @@ def test_a_network_made_at_random_is_the_same_in_every_worker():
         ),
     ],
 )
-def test_refusals(args, message):
+def test_bad_settings_name_their_remedy(args, message):
     with pytest.raises(ConfigError, match=message):
         env_of(*args)
 

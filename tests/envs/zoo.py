@@ -115,20 +115,20 @@ class OneTaskWalk(BatchedWalk):
 
 AGENTS = ("early", "steady", "late")
 PRESENT = {"early": range(3), "steady": range(6), "late": range(2, 6)}
-"""The steps at which each agent acts. The first terminates, and the world is then truncated."""
+"""The steps at which each agent acts. The first terminates, and the slot is then truncated."""
 
 
-def code(world, agent, step):
-    return world * 100.0 + AGENTS.index(agent) * 10 + step
+def code(slot, agent, step):
+    return slot * 100.0 + AGENTS.index(agent) * 10 + step
 
 
 class Relay(ParallelEnv):
-    """Observations and rewards spell out their world, agent and step."""
+    """Observations and rewards spell out their slot, agent and step."""
 
     possible_agents = AGENTS
 
     def __init__(self, env_config):
-        self.world = env_config.vector_index
+        self.slot = env_config.vector_index
 
     def observation_space(self, agent):
         return box(2 if agent == "late" else 1)
@@ -140,8 +140,7 @@ class Relay(ParallelEnv):
         self.agents = [agent for agent in AGENTS if self.t in PRESENT[agent]]
         shown = {*agents, *self.agents}
         return {
-            each: np.full(self.observation_space(each).shape, code(self.world, each, self.t))
-            for each in shown
+            each: np.full(self.observation_space(each).shape, code(self.slot, each, self.t)) for each in shown
         }
 
     def reset(self, seed=None, options=None):
@@ -150,7 +149,7 @@ class Relay(ParallelEnv):
 
     def step(self, actions):
         assert set(actions) == set(self.agents)
-        rewards = {agent: code(self.world, agent, self.t) for agent in actions}
+        rewards = {agent: code(self.slot, agent, self.t) for agent in actions}
         self.t += 1
         return self.show(actions), rewards, {"early": self.t == 3}, dict.fromkeys(actions, self.t == 6), {}
 
@@ -207,7 +206,7 @@ class BatchedRelay(rlops.BatchedMultiAgentEnv):
 
 
 class Turns(AECEnv):
-    """Three players move in turn for 7 moves. Move t pays 2**t to everyone, so a sum names its moves."""
+    """Three agents move in turn for 7 moves. Move t pays 2**t to everyone, so a sum names its moves."""
 
     possible_agents = ("a", "b", "c")
 

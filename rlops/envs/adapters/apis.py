@@ -1,4 +1,4 @@
-"""One user env object, of any API, as a world of agents."""
+"""The APIs of envs that run one slot each (Gymnasium, PettingZoo, RLlib), behind one interface."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -13,8 +13,8 @@ AgentSpaces = dict[Any, tuple[Space, Space]]
 _ALL = "__all__"
 
 
-class Outcome(NamedTuple):
-    """The mappings are by the env's own agent ids."""
+class StepResult(NamedTuple):
+    """What one env's reset or step gave. The mappings are by the env's own agent ids."""
 
     observations: Mapping[Any, Any]
     infos: Mapping[Any, Any]
@@ -23,10 +23,13 @@ class Outcome(NamedTuple):
     rewards: Mapping[Any, Any] = {}
     terminated: Mapping[Any, Any] = {}
     truncated: Mapping[Any, Any] = {}
-    over: bool = False
+    done: bool = False
+    """The episode has ended for every agent."""
 
 
 class EnvAdapter(ABC):
+    """One user env, of any API, with its observations, actions and rewards in dicts by agent."""
+
     multi_agent = True
 
     def __init__(self, env: Any) -> None:
@@ -35,9 +38,12 @@ class EnvAdapter(ABC):
     def spaces(self) -> AgentSpaces:
         """The observation and action space of every agent that may ever appear."""
         env = self.env
-        return {agent: (env.observation_space(agent), env.action_space(agent)) for agent in self._everyone()}
+        return {
+            agent: (env.observation_space(agent), env.action_space(agent))
+            for agent in self._possible_agents()
+        }
 
-    def _everyone(self) -> list[Any]:
+    def _possible_agents(self) -> list[Any]:
         for name in ("possible_agents", "agents", "observation_spaces"):
             if agents := getattr(self.env, name, None):
                 return list(agents)
@@ -46,10 +52,10 @@ class EnvAdapter(ABC):
         )
 
     @abstractmethod
-    def reset(self, seed: int | None) -> Outcome: ...
+    def reset(self, seed: int | None) -> StepResult: ...
 
     @abstractmethod
-    def step(self, actions: dict[Any, Any], last: bool) -> Outcome:
+    def step(self, actions: dict[Any, Any], last: bool) -> StepResult:
         """`last`: the time limit ends the episode here, so every agent needs an observation."""
 
     def _reset_pair(self, seed: int | None) -> tuple[Any, Any]:
@@ -72,47 +78,51 @@ def old_api(env: Any, rule: str) -> ConfigError:
 
 
 class GymAdapter(EnvAdapter):
+    """The adapter of a Gymnasium Env, which has one agent."""
+
     multi_agent = False
     _ACTING = (SINGLE_AGENT,)
 
     def spaces(self) -> AgentSpaces:
         return {SINGLE_AGENT: (self.env.observation_space, self.env.action_space)}
 
-    def reset(self, seed: int | None) -> Outcome:
+    def reset(self, seed: int | None) -> StepResult:
         observation, info = self._reset_pair(seed)
-        return Outcome({SINGLE_AGENT: observation}, {SINGLE_AGENT: info}, self._ACTING)
+        return StepResult({SINGLE_AGENT: observation}, {SINGLE_AGENT: info}, self._ACTING)
 
-    def step(self, actions: dict[Any, Any], last: bool) -> Outcome:
+    def step(self, actions: dict[Any, Any], last: bool) -> StepResult:
         observation, reward, terminated, truncated, info = self._step_five(actions[SINGLE_AGENT])
-        seen = {SINGLE_AGENT: observation}, {SINGLE_AGENT: info}, self._ACTING, {SINGLE_AGENT: reward}
+        common = {SINGLE_AGENT: observation}, {SINGLE_AGENT: info}, self._ACTING, {SINGLE_AGENT: reward}
         if terminated or truncated:
-            return Outcome(*seen, {SINGLE_AGENT: terminated}, {SINGLE_AGENT: truncated}, True)
-        return Outcome(*seen)
+            return StepResult(*common, {SINGLE_AGENT: terminated}, {SINGLE_AGENT: truncated}, True)
+        return StepResult(*common)
 
 
 class ParallelEnvAdapter(EnvAdapter):
-    """A PettingZoo ParallelEnv."""
+    """The adapter of a PettingZoo ParallelEnv."""
 
-    def reset(self, seed: int | None) -> Outcome:
+    def reset(self, seed: int | None) -> StepResult:
         observations, infos = self._reset_pair(seed)
-        return Outcome(observations, infos, self.env.agents)
+        return StepResult(observations, infos, self.env.agents)
 
-    def step(self, actions: dict[Any, Any], last: bool) -> Outcome:
+    def step(self, actions: dict[Any, Any], last: bool) -> StepResult:
         observations, rewards, terminated, truncated, infos = self._step_five(actions)
         # Many envs leave an agent that has ended in their list.
-        living = [agent for agent in self.env.agents if not (terminated.get(agent) or truncated.get(agent))]
-        return Outcome(observations, infos, living, rewards, terminated, truncated, not living)
+        remaining = [
+            agent for agent in self.env.agents if not (terminated.get(agent) or truncated.get(agent))
+        ]
+        return StepResult(observations, infos, remaining, rewards, terminated, truncated, not remaining)
 
 
 class AECEnvAdapter(EnvAdapter):
-    """A PettingZoo AECEnv. One step is one agent's move."""
+    """The adapter of a PettingZoo AECEnv. One step is one agent's move."""
 
-    def reset(self, seed: int | None) -> Outcome:
+    def reset(self, seed: int | None) -> StepResult:
         self.env.reset(seed=seed)
         agent = self.env.agent_selection
-        return Outcome({agent: self.env.observe(agent)}, dict(self.env.infos), (agent,))
+        return StepResult({agent: self.env.observe(agent)}, dict(self.env.infos), (agent,))
 
-    def step(self, actions: dict[Any, Any], last: bool) -> Outcome:
+    def step(self, actions: dict[Any, Any], last: bool) -> StepResult:
         env = self.env
         env.step(actions[env.agent_selection])
         rewards, terminated, truncated = dict(env.rewards), dict(env.terminations), dict(env.truncations)
@@ -123,37 +133,41 @@ class AECEnvAdapter(EnvAdapter):
             env.step(None)
         acting = (env.agent_selection,) if env.agents else ()
         observations.update({agent: env.observe(agent) for agent in acting})
-        return Outcome(observations, infos, acting, rewards, terminated, truncated, not acting)
+        return StepResult(observations, infos, acting, rewards, terminated, truncated, not acting)
 
 
 class MultiAgentEnvAdapter(EnvAdapter):
-    """An RLlib MultiAgentEnv: whoever gets an observation acts next."""
+    """The adapter of an RLlib MultiAgentEnv: whoever gets an observation acts next."""
 
     def spaces(self) -> AgentSpaces:
-        env, agents = self.env, self._everyone()
+        env, agents = self.env, self._possible_agents()
         return {agent: (env.get_observation_space(agent), env.get_action_space(agent)) for agent in agents}
 
-    def reset(self, seed: int | None) -> Outcome:
+    def reset(self, seed: int | None) -> StepResult:
         observations, infos = self._reset_pair(seed)
-        return Outcome(observations, infos, observations.keys())
+        return StepResult(observations, infos, observations.keys())
 
-    def step(self, actions: dict[Any, Any], last: bool) -> Outcome:
+    def step(self, actions: dict[Any, Any], last: bool) -> StepResult:
         observations, rewards, terminated, truncated, infos = self._step_five(actions)
-        over = bool(terminated.get(_ALL) or truncated.get(_ALL))
-        if over and not terminated.get(_ALL):
-            truncated = dict.fromkeys(self._everyone(), True)
-        return Outcome(observations, infos, observations.keys(), rewards, terminated, truncated, over)
+        done = bool(terminated.get(_ALL) or truncated.get(_ALL))
+        if done and not terminated.get(_ALL):
+            truncated = dict.fromkeys(self._possible_agents(), True)
+        return StepResult(observations, infos, observations.keys(), rewards, terminated, truncated, done)
+
+
+# By the name of a base class, so that neither PettingZoo nor Ray is imported.
+_ADAPTERS: dict[str, type[EnvAdapter]] = {
+    "MultiAgentEnv": MultiAgentEnvAdapter,
+    "ParallelEnv": ParallelEnvAdapter,
+    "AECEnv": AECEnvAdapter,
+}
 
 
 def adapter_class(env: Any) -> type[EnvAdapter] | None:
-    """By the names of its base classes, so that neither PettingZoo nor Ray is imported."""
+    """None for an object that has none of these APIs."""
     bases = {base.__name__ for base in type(env).__mro__}
-    for name, kind in (
-        ("MultiAgentEnv", MultiAgentEnvAdapter),
-        ("ParallelEnv", ParallelEnvAdapter),
-        ("AECEnv", AECEnvAdapter),
-    ):
+    for name, adapter in _ADAPTERS.items():
         if name in bases:
-            return kind
+            return adapter
     needed = ("reset", "step", "observation_space", "action_space")
     return GymAdapter if all(hasattr(env, name) for name in needed) else None

@@ -12,11 +12,13 @@ from rlops.envs.adapters.apis import AgentSpaces
 from rlops.envs.batched import BatchedEnv, BatchedMultiAgentEnv
 from rlops.envs.contract import MISFITS, SINGLE_AGENT, AgentSpec, Frame, LocalEnv, RawStep, misfit
 from rlops.envs.spaces import as_tensor
-from rlops.envs.tasks import Pool, TaskSetter, require_method
+from rlops.envs.tasks import Pool, TaskSetter, call_env
 from rlops.errors import ConfigError, Failure
 
 
 class ArrayEnv(LocalEnv):
+    """The base of the adapters of batched envs: it copies their [N, ...] arrays into the frame."""
+
     def __init__(
         self,
         env: Any,
@@ -39,7 +41,7 @@ class ArrayEnv(LocalEnv):
         self._allocate(torch.device("cpu"))
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        return [require_method(self.env, name)(*args, **kwargs)]
+        return call_env(self.env, name, args, kwargs)
 
     def user_env(self, slot: int) -> Any:
         return self.env
@@ -52,10 +54,11 @@ class ArrayEnv(LocalEnv):
 
     def _allocate(self, device: torch.device) -> None:
         self.frame = Frame.blank(self.agents, self.slots, device)
-        self._living = torch.zeros_like(self.frame.active)
+        self._alive = torch.zeros_like(self.frame.active)
+        """[A, N] bool: the agent's episode has not ended, whether or not it is its turn."""
         self._lengths = torch.zeros(self.slots, dtype=torch.int64, device=device)
 
-    def _adopt(self, observations: Any) -> None:
+    def _match_array_type(self, observations: Any) -> None:
         """Follow the env's first observations: numpy or torch, and on which device."""
         first = observations
         while isinstance(first, Mapping | tuple):
@@ -69,7 +72,7 @@ class ArrayEnv(LocalEnv):
             for task in np.unique(tasks).tolist():
                 self._setter.apply(task, slots[tasks == task])
 
-    def _own(self, values: Tensor) -> Any:
+    def _as_env_array(self, values: Tensor) -> Any:
         """As the kind of array that the env works with."""
         return values if self._wants_torch else values.numpy()
 
@@ -83,7 +86,7 @@ class ArrayEnv(LocalEnv):
     def _by_agent(self, values: Any) -> Mapping[Any, Any]:
         return values if self.multi_agent else {SINGLE_AGENT: values}
 
-    def _show(self, observations: Any, info: Any, rows: Tensor | None = None) -> None:
+    def _write_observations(self, observations: Any, info: Any, rows: Tensor | None = None) -> None:
         """Write observations that are batched over `rows`, or over all slots."""
         count = self.slots if rows is None else len(rows)
         by_agent, infos = self._by_agent(observations), self._by_agent(info)
@@ -96,9 +99,9 @@ class ArrayEnv(LocalEnv):
                 raise misfit("observations", observations, f"{count} x {codec.space}", error) from None
             _write_rows(target[:, : codec.size] if spec.task_inputs else target, rows, encoded)
             if mask is not None:
-                self._show_mask(index, mask, infos.get(agent) or {}, rows, count)
+                self._write_mask(index, mask, infos.get(agent) or {}, rows, count)
 
-    def _show_mask(self, index: int, mask: Any, info: Any, rows: Tensor | None, count: int) -> None:
+    def _write_mask(self, index: int, mask: Any, info: Any, rows: Tensor | None, count: int) -> None:
         target = self.frame.mask[index]
         try:
             parts = [
@@ -125,9 +128,9 @@ class ArrayEnv(LocalEnv):
         except MISFITS as error:
             raise misfit(what, values, f"one value for each of {self.slots} slots", error) from None
 
-    def _settle(self, rewards: Any, terminated: Any, truncated: Any) -> None:
-        """Write a step's results, leaving out those of parked slots and of agents that had ended."""
-        frame, living = self.frame, self._living
+    def _write_step(self, rewards: Any, terminated: Any, truncated: Any) -> None:
+        """Write a step's results, leaving out those of idle slots and of agents that had ended."""
+        frame, alive = self.frame, self._alive
         self._fill(frame.reward, rewards, "rewards")
         frame.reward.masked_fill_(frame.done, 0)
         self._fill(frame.terminated, terminated, "terminated")
@@ -137,18 +140,18 @@ class ArrayEnv(LocalEnv):
             self._fill(frame.truncated, truncated, "truncated")
         if self._limit:
             frame.truncated |= self._lengths.add_(1) >= self._limit
-        frame.terminated &= living
-        living ^= frame.terminated
-        frame.truncated &= living
-        living ^= frame.truncated
-        torch.logical_not(living.any(dim=0), out=frame.done)
-        frame.active.copy_(living)
+        frame.terminated &= alive
+        alive ^= frame.terminated
+        frame.truncated &= alive
+        alive ^= frame.truncated
+        torch.logical_not(alive.any(dim=0), out=frame.done)
+        frame.active.copy_(alive)
 
-    def _revive(self, slots: np.ndarray) -> Tensor:
+    def _mark_started(self, slots: np.ndarray) -> Tensor:
         """Mark the start of an episode in these slots. Returns them as a tensor on the frame's device."""
         rows = torch.as_tensor(slots, device=self._lengths.device)
         self._lengths.index_fill_(0, rows, 0)
-        self._living.index_fill_(1, rows, True)
+        self._alive.index_fill_(1, rows, True)
         self.frame.active.index_fill_(1, rows, True)
         self.frame.done.index_fill_(0, rows, False)
         return rows
@@ -162,7 +165,7 @@ def _write_rows(target: Tensor, rows: Tensor | None, values: Tensor) -> None:
 
 
 def row_of(values: Any, slot: int, slots: int) -> Any:
-    """One slot's share of a batched value, as numpy. What has no slot axis stays whole."""
+    """One slot's row of a batched value, as numpy. What has no slot axis stays whole."""
     if isinstance(values, Mapping):
         given = {key: each for key, each in values.items() if not (str(key)[0] == "_" and key[1:] in values)}
         present = [key for key in given if f"_{key}" not in values or values[f"_{key}"][slot]]
@@ -177,6 +180,8 @@ def row_of(values: Any, slot: int, slots: int) -> Any:
 
 
 class NativeEnv(ArrayEnv):
+    """The adapter of an `rlops.BatchedEnv` or `rlops.BatchedMultiAgentEnv`."""
+
     def __init__(
         self,
         env: BatchedEnv | BatchedMultiAgentEnv,
@@ -204,7 +209,7 @@ class NativeEnv(ArrayEnv):
         self.env.seed_slots(seeds)
         self._set_tasks(slots, tasks)
         observations, info = self._reset_slots(slots)
-        self._adopt(observations)
+        self._match_array_type(observations)
         self._begin(slots, observations, info, tasks)
 
     def reset(self, slots: np.ndarray, tasks: np.ndarray | None) -> None:
@@ -214,7 +219,7 @@ class NativeEnv(ArrayEnv):
 
     def step(self, actions: Sequence[Tensor]) -> None:
         if self.multi_agent:
-            self.env.acting = dict(zip(self._ids, self._own(self.frame.active.clone()), strict=True))
+            self.env.acting = dict(zip(self._ids, self._as_env_array(self.frame.active.clone()), strict=True))
         result = self.env.step_slots(self._decode(actions))
         if not (isinstance(result, tuple) and 3 <= len(result) <= 5):
             raise Failure(
@@ -223,24 +228,25 @@ class NativeEnv(ArrayEnv):
             )
         observations, rewards, terminated, truncated, info = (*result, None, None)[:5]
         self._raw = observations, info or {}
-        self._show(*self._raw)
-        self._settle(rewards, terminated, truncated)
-        self._take_turns()
+        self._write_observations(*self._raw)
+        self._write_step(rewards, terminated, truncated)
+        self._write_turns()
 
     def _reset_slots(self, slots: np.ndarray) -> tuple[Any, Any]:
+        """The observations and the info. `reset_slots` may leave out the info."""
         result = self.env.reset_slots(slots)
         is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        is_observation = not self.multi_agent and isinstance(self.agents[0].observation.space, spaces.Tuple)
-        if is_pair and is_observation:
+        observes_tuples = not self.multi_agent and isinstance(self.agents[0].observation.space, spaces.Tuple)
+        if is_pair and observes_tuples:
             is_pair = isinstance(result[0], tuple)
         return result if is_pair else (result, {})
 
     def _begin(self, slots: np.ndarray, observations: Any, info: Any, tasks: np.ndarray | None) -> None:
-        self._show(observations, info, self._revive(slots))
-        self._show_tasks(slots, tasks)
-        self._take_turns()
+        self._write_observations(observations, info, self._mark_started(slots))
+        self._write_tasks(slots, tasks)
+        self._write_turns()
 
-    def _take_turns(self) -> None:
+    def _write_turns(self) -> None:
         if self.multi_agent and (turns := self.env.turns()) is not None:
             self._fill(self.frame.active, turns, "turns")
-            torch.logical_and(self.frame.active, self._living, out=self.frame.active)
+            torch.logical_and(self.frame.active, self._alive, out=self.frame.active)

@@ -1,4 +1,4 @@
-"""The adapter of a Gymnasium VectorEnv, in any autoreset mode."""
+"""Gymnasium's vector envs, in each of their autoreset modes."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,11 +16,11 @@ from rlops.envs.tasks import Pool
 from rlops.errors import ConfigError, Failure
 
 _FINAL_KEYS = ("final_obs", "final_observation")
-_DECLARE = 'Say how it resets in metadata["autoreset_mode"], with a gymnasium.vector.AutoresetMode.'
+_DECLARE_MODE = 'Say how it resets in metadata["autoreset_mode"], with a gymnasium.vector.AutoresetMode.'
 
 
 class GymVectorEnv(ArrayEnv):
-    """With `multi_agent`, the keys of its Dict spaces are the agents."""
+    """The adapter of a Gymnasium VectorEnv. With `multi_agent`, its Dict spaces' keys are the agents."""
 
     def __init__(
         self, env: VectorEnv, multi_agent: bool, pool: Pool, task_inputs: int, max_episode_steps: int | None
@@ -52,7 +52,7 @@ class GymVectorEnv(ArrayEnv):
             self.tasks_per_slot &= self._mode is AutoresetMode.NEXT_STEP
         self._resetting = np.empty(0, np.int64)
         """Next-step mode: the slots that the coming step resets."""
-        self._stale = np.zeros(self.slots, bool)
+        self._awaiting_reset = np.zeros(self.slots, bool)
         """Autoreset disabled: the slots that have ended and not been reset."""
 
     def restart(self, seeds: np.ndarray, tasks: np.ndarray | None) -> None:
@@ -60,41 +60,41 @@ class GymVectorEnv(ArrayEnv):
         self._set_tasks(slots, tasks)
         takes_list = isinstance(self.env, SyncVectorEnv | AsyncVectorEnv)
         observations, info = self.env.reset(seed=seeds.tolist() if takes_list else int(seeds[0]))
-        self._adopt(observations)
+        self._match_array_type(observations)
         self._resetting = slots[:0]
-        self._stale[:] = False
-        self._revive(slots)
-        self._show(observations, info)
-        self._show_tasks(slots, tasks)
+        self._awaiting_reset[:] = False
+        self._mark_started(slots)
+        self._write_observations(observations, info)
+        self._write_tasks(slots, tasks)
 
     def reset(self, slots: np.ndarray, tasks: np.ndarray | None) -> None:
         if self.tasks_per_slot:
             self._set_tasks(slots, tasks)
-        rows = self._revive(slots)
+        rows = self._mark_started(slots)
         if self._mode is AutoresetMode.DISABLED:
             self._reset_by_mask(slots, rows)
         elif self._mode is AutoresetMode.SAME_STEP:
-            self._show_only(rows, *self._raw)
+            self._write_selected(rows, *self._raw)
         else:
             self._resetting = slots
             self.frame.active.index_fill_(1, rows, False)
-        self._show_tasks(slots, tasks)
+        self._write_tasks(slots, tasks)
 
     def step(self, actions: Sequence[Tensor]) -> None:
-        if self._stale.any():
-            # Parked slots step along with the rest, and may not do so past their end.
-            self.env.reset(options={"reset_mask": self._stale.copy()})
+        if self._awaiting_reset.any():
+            # Idle slots are stepped with the rest, and an env may not be stepped past its end.
+            self.env.reset(options={"reset_mask": self._awaiting_reset.copy()})
         observations, rewards, terminated, truncated, info = self.env.step(self._decode(actions))
         if self._mode is None and any(key in info for key in _FINAL_KEYS):
             self._mode = AutoresetMode.SAME_STEP
         self._raw = observations, info
         was_done = self.frame.done.clone()
-        self._show(observations, info)
-        self._settle(rewards, terminated, truncated)
+        self._write_observations(observations, info)
+        self._write_step(rewards, terminated, truncated)
         if self._mode is AutoresetMode.DISABLED:
-            self._stale = self.frame.done.cpu().numpy().copy()
+            self._awaiting_reset = self.frame.done.cpu().numpy().copy()
         elif self._mode is AutoresetMode.SAME_STEP:
-            self._show_final((self.frame.done & ~was_done).nonzero()[:, 0], info)
+            self._write_final((self.frame.done & ~was_done).nonzero()[:, 0], info)
         elif len(self._resetting):
             self._finish_resets()
 
@@ -108,21 +108,23 @@ class GymVectorEnv(ArrayEnv):
     def _reset_by_mask(self, slots: np.ndarray, rows: Tensor) -> None:
         wanted = np.zeros(self.slots, bool)
         wanted[slots] = True
-        self._stale[slots] = False
-        self._show_only(rows, *self.env.reset(options={"reset_mask": wanted}))
+        self._awaiting_reset[slots] = False
+        self._write_selected(rows, *self.env.reset(options={"reset_mask": wanted}))
 
     def _finish_resets(self) -> None:
         rows = torch.as_tensor(self._resetting, device=self.frame.done.device)
         self._resetting = self._resetting[:0]
         self.frame.reward.index_fill_(1, rows, 0)
         if self.frame.done[rows].any():
-            raise Failure(f"{self._name} ended an episode on the step that should have reset it. {_DECLARE}")
+            raise Failure(
+                f"{self._name} ended an episode on the step that should have reset it. {_DECLARE_MODE}"
+            )
 
-    def _show_only(self, rows: Tensor, observations: Any, info: Any) -> None:
+    def _write_selected(self, rows: Tensor, observations: Any, info: Any) -> None:
         """Write these rows of observations that are batched over all slots."""
-        self._show(_take(observations, rows, self.slots), _take(info, rows, self.slots), rows)
+        self._write_observations(_take(observations, rows, self.slots), _take(info, rows, self.slots), rows)
 
-    def _show_final(self, rows: Tensor, info: dict[str, Any]) -> None:
+    def _write_final(self, rows: Tensor, info: dict[str, Any]) -> None:
         if not len(rows):
             return
         final = self._final_in(info)
@@ -137,7 +139,9 @@ class GymVectorEnv(ArrayEnv):
             )
         else:
             final = _take(final, rows, self.slots)
-        self._show(final, _take(final_info, rows, self.slots) if isinstance(final_info, dict) else {}, rows)
+        self._write_observations(
+            final, _take(final_info, rows, self.slots) if isinstance(final_info, dict) else {}, rows
+        )
 
     def _final_in(self, info: dict[str, Any]) -> Any:
         for key in _FINAL_KEYS:

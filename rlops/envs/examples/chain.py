@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 
 class ChainWalk(gymnasium.Env[Any, Any]):
-    """Action 1 moves on, to the prize at the far end. Action 0 takes a crumb and ends the walk."""
+    """A chain of states. Action 1 moves on, to the prize at the far end; action 0 ends it for 0.1."""
 
     def __init__(self, length: int = 5) -> None:
         self.observation_space = spaces.Discrete(length + 1)

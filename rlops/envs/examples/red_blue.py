@@ -12,7 +12,10 @@ _AGENTS = ("red", "blue")
 
 
 class RedBlueTag(BatchedMultiAgentEnv):
-    """Each sees where it is and where the other is from there. What red gains, blue loses."""
+    """Tag for two agents. What red gains, blue loses.
+
+    Observations are [N, 4]: the agent's position, then the other's relative to it. Actions are [N] moves.
+    """
 
     observation_spaces: ClassVar = dict.fromkeys(_AGENTS, spaces.Box(-2, 2, (4,)))  # type: ignore[misc]
     action_spaces: ClassVar = dict.fromkeys(_AGENTS, spaces.Discrete(len(_MOVES)))  # type: ignore[misc]
@@ -30,7 +33,7 @@ class RedBlueTag(BatchedMultiAgentEnv):
     def reset_slots(self, slots: np.ndarray) -> dict[str, np.ndarray]:
         self.red[slots] = self.random(slots, 2) * 2 - 1
         self.blue[slots] = self.random(slots, 2) * 2 - 1
-        return {agent: view[slots] for agent, view in self._views().items()}
+        return {agent: obs[slots] for agent, obs in self._observations().items()}
 
     def step_slots(self, actions: dict[str, np.ndarray]) -> tuple[Any, ...]:
         self.red = np.clip(self.red + _MOVES[actions["red"]] * 0.1, -1, 1)
@@ -38,8 +41,8 @@ class RedBlueTag(BatchedMultiAgentEnv):
         distance = np.linalg.norm(self.red - self.blue, axis=1)
         caught = distance < 0.15
         gain = caught - 0.02 * distance
-        return self._views(), {"red": gain, "blue": -gain}, caught
+        return self._observations(), {"red": gain, "blue": -gain}, caught
 
-    def _views(self) -> dict[str, np.ndarray]:
+    def _observations(self) -> dict[str, np.ndarray]:
         gap = self.blue - self.red
         return {"red": np.hstack([self.red, gap]), "blue": np.hstack([self.blue, -gap])}

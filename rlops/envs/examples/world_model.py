@@ -20,6 +20,8 @@ _FIT_STEPS = 1500
 
 
 class CartPoleWorldModel(BatchedEnv):
+    """CartPole with a network in place of its physics. States are [N, 4] tensors, and actions [N]."""
+
     observation_space = spaces.Box(-np.inf, np.inf, (4,))
     action_space = spaces.Discrete(2)
     max_episode_steps = 500
@@ -41,7 +43,7 @@ class CartPoleWorldModel(BatchedEnv):
 
 
 class Dynamics(nn.Module):
-    """([N, 4] states, [N] actions) to the [N, 4] next states."""
+    """A network from [N, 4] states and [N] actions to the [N, 4] next states."""
 
     range: Tensor
     change: Tensor
