@@ -5,21 +5,33 @@ python -m rlops.tracking send RUN_FOLDER [uri=STORE]
 """
 
 import os
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import requests
 from filelock import Timeout
 
-from rlops.cli.process import run_command
-from rlops.errors import ConfigError, did_you_mean
+from rlops.errors import ConfigError, Failure, did_you_mean
 from rlops.runs.folder import RunFolder
 from rlops.tracking.destination import (
+    artifact_root,
+    check_destination,
+    is_missing,
+    is_server,
     resolve_uri,
+    runs_page,
+    scrub,
     with_known_credentials,
     without_credentials,
 )
 from rlops.tracking.fetch import connected, run_id_of, uri_of
+from rlops.tracking.server import HOST, server_command
 from rlops.tracking.spool import Spool
-from rlops.tracking.ui import show
 
 
 def main(args: list[str]) -> int:
@@ -28,17 +40,69 @@ def main(args: list[str]) -> int:
         return 0
     if args[0] == "ui":
         options = _options(args[1:], ["port", "uri"])
-        show(resolve_uri(options.get("uri")), _port(options.get("port", "5000")))
+        _serve_ui(resolve_uri(options.get("uri")), _port(options.get("port", "5000")))
     elif args[0] == "send":
         if len(args) < 2 or args[1].startswith("uri="):
             raise ConfigError("send needs a run folder: python -m rlops.tracking send RUN_FOLDER [uri=STORE]")
-        send(RunFolder(Path(os.path.expanduser(args[1])).absolute()), _options(args[2:], ["uri"]).get("uri"))
+        _send(RunFolder(Path(os.path.expanduser(args[1])).absolute()), _options(args[2:], ["uri"]).get("uri"))
     else:
         raise ConfigError(f"{args[0]} is not a tracking command. {did_you_mean(args[0], ['ui', 'send'])}")
     return 0
 
 
-def send(folder: RunFolder, uri: str | None) -> None:
+def _serve_ui(uri: str, port: int) -> None:
+    """Serve until Ctrl-C. The server's own output is shown only if it fails."""
+    check_destination(uri)
+    shown = without_credentials(uri)
+    if is_server(uri):
+        print(f"These runs are on a server, which has its own UI: {shown}")
+        return
+    _require_free(port)
+    print(f"Starting MLflow on {shown}{', which has no runs yet' if is_missing(uri) else ''}.", flush=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    command = server_command(shown, artifact_root(uri), port)
+    environment = {**os.environ, "MLFLOW_TRACKING_URI": uri}
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=environment) as server,
+        suppress(KeyboardInterrupt),
+    ):
+        try:
+            _announce(server, port)
+            server.wait()
+            log.seek(0)
+            raise Failure(f"The MLflow server ended:\n{scrub(log.read(), uri)[-2000:]}")
+        finally:
+            server.terminate()
+
+
+def _require_free(port: int) -> None:
+    try:
+        socket.create_server((HOST, port)).close()
+    except OSError as error:
+        raise ConfigError(
+            f"port={port} cannot be used ({os.strerror(error.errno or 0)}). If the UI is already running, "
+            f"open http://{HOST}:{port}; else choose another, such as port={port % 65535 + 1}."
+        ) from None
+
+
+def _announce(server: subprocess.Popen[bytes], port: int) -> None:
+    """Print the address of the newest experiment's runs, once the server answers."""
+    address = f"http://{HOST}:{port}"
+    session = requests.Session()
+    session.trust_env = False  # A proxy cannot reach this machine's loopback.
+    search = f"{address}/api/2.0/mlflow/experiments/search"
+    query = {"max_results": "1", "order_by": "creation_time DESC"}
+    while server.poll() is None:
+        with suppress(requests.RequestException):
+            found = session.get(search, params=query, timeout=60).json()
+            page = "".join(runs_page(each["experiment_id"]) for each in found.get("experiments", []))
+            print(f"Open {address}{page}\nCtrl-C stops it.", flush=True)
+            return
+        time.sleep(0.25)
+
+
+def _send(folder: RunFolder, uri: str | None) -> None:
     own = uri_of(folder)
     if own is None:
         raise ConfigError(f"{folder.path} has nothing that was meant for MLflow. Name a run folder.")
@@ -48,7 +112,7 @@ def send(folder: RunFolder, uri: str | None) -> None:
         return
     chosen = resolve_uri(uri or with_known_credentials(own))
     with connected(chosen) as store:
-        from rlops.tracking.killed import send_rest
+        from rlops.tracking.delivery import send_rest
 
         try:
             send_rest(folder, store)
@@ -77,7 +141,3 @@ def _port(text: str) -> int:
     if not (text.isdecimal() and len(text) <= 5 and 1 <= int(text) <= 65535):
         raise ConfigError(f"port={text}: give a number from 1 to 65535.")
     return int(text)
-
-
-if __name__ == "__main__":
-    run_command(main)

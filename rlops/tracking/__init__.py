@@ -1,1 +1,7 @@
-"""Everything that imports MLflow."""
+"""Everything that imports MLflow.
+
+A job's `tracker` appends events to a `spool` in the run folder. A `sender` process reads them, and its
+`delivery` writes them to MLflow through `client`. `fetch` brings a run back.
+
+A process applies `destination.mlflow_environment()` before it imports `client`, `delivery` or `models`.
+"""

@@ -1,39 +1,27 @@
-"""MLflow's client, set up for rlops. Importing this module imports MLflow, which takes seconds."""
+"""MLflow's client, as rlops uses it. Importing this module imports MLflow, which takes seconds."""
 
-import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from filelock import FileLock
-
-from rlops.tracking.destination import (
-    QUIET_ENVIRONMENT,
-    artifact_root,
-    is_missing,
-    is_server,
-    sqlite_path,
-    sqlite_uri,
-)
-
-# MLflow reads some of these as it is imported. Its own retries would block for minutes.
-os.environ.update(QUIET_ENVIRONMENT)
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
-os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
-os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
-os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
-os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
-
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
+from rlops.runs.checkpoints import MANIFEST
+from rlops.runs.folder import RunFolder
+from rlops.tracking.destination import artifact_root, is_missing, is_server, sqlite_path, sqlite_uri
+
 Point = tuple[str, float, int, int]
 """Key, value, time in milliseconds, step."""
 
 _PLAIN = re.compile(r"[\w.\-/: ]+", re.ASCII)
+_GROWING_SUFFIXES = (".jsonl", ".log")
 
 
 def create_if_missing(uri: str) -> None:
@@ -53,13 +41,9 @@ def create_if_missing(uri: str) -> None:
             partial.replace(path)
 
 
-def run_cli(arguments: list[str]) -> None:
-    from mlflow.cli import cli
+class MlflowStore:
+    """A connection to one MLflow store. An SQLite store is created if it is missing."""
 
-    cli(arguments, prog_name="mlflow")
-
-
-class Store:
     def __init__(self, uri: str) -> None:
         create_if_missing(uri)
         self.uri = uri
@@ -127,3 +111,86 @@ class Store:
 
 def _is_plain(*texts: str) -> bool:
     return all(_PLAIN.fullmatch(text) for text in texts)
+
+
+def upload(artifacts: ArtifactRepository, folder: RunFolder, relative: str) -> bool:
+    """Copy a file or subfolder of `folder` to the same path among its artifacts. False if it is gone."""
+    source = folder.path / relative
+    try:
+        files = [source] if source.is_file() else _files_in(source, folder)
+        for file in files:
+            _upload_file(artifacts, file, "/".join(file.relative_to(folder.path).parts[:-1]) or None)
+    except Exception:
+        if source.exists():
+            raise
+    return source.exists()
+
+
+def _files_in(source: Path, folder: RunFolder) -> list[Path]:
+    """A checkpoint's manifest comes last, because it marks the checkpoint as complete."""
+    files = [
+        path
+        for path in source.rglob("*")
+        if path.is_file()
+        and path != folder.lock
+        and not path.is_relative_to(folder.spool)
+        and not any(part.startswith(".") for part in path.relative_to(source).parts)
+    ]
+    return sorted(files, key=lambda path: (path.name == MANIFEST, path))
+
+
+def _upload_file(artifacts: ArtifactRepository, file: Path, parent: str | None) -> None:
+    if file.suffix not in _GROWING_SUFFIXES:
+        artifacts.log_artifact(str(file), parent)
+        return
+    # A file that grows on the way would overrun the length that the request announced.
+    with tempfile.TemporaryDirectory() as scratch:
+        artifacts.log_artifact(shutil.copy(file, scratch), parent)
+
+
+def download(artifacts: ArtifactRepository, folder: RunFolder, checkpoints: bool) -> None:
+    """Update `folder` from its artifacts. The config comes last, because it marks a folder as a run."""
+    staging = folder.path / ".download"
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        for entry in sorted(artifacts.list_artifacts(), key=lambda each: each.path == folder.config.name):
+            if entry.is_dir and not checkpoints:
+                continue
+            if entry.path == folder.checkpoints.name:
+                _download_checkpoints(artifacts, folder, staging)
+            else:
+                _fetch(artifacts, entry.path, staging, folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def _download_checkpoints(artifacts: ArtifactRepository, folder: RunFolder, staging: Path) -> None:
+    folder.checkpoints.mkdir(exist_ok=True)
+    remote = [entry.path for entry in artifacts.list_artifacts(folder.checkpoints.name)]
+    for relative in remote:
+        if not _has_manifest(artifacts, relative):
+            continue
+        try:
+            manifest = Path(artifacts.download_artifacts(f"{relative}/{MANIFEST}", str(staging)))
+            local = folder.path / relative / MANIFEST
+            if not local.is_file() or local.read_bytes() != manifest.read_bytes():
+                _fetch(artifacts, relative, staging, folder)
+        except Exception:
+            if _has_manifest(artifacts, relative):  # Else its run has just pruned it.
+                raise
+    for path in folder.checkpoints.glob("step-*"):
+        if path.relative_to(folder.path).as_posix() not in remote:
+            shutil.rmtree(path)
+
+
+def _has_manifest(artifacts: ArtifactRepository, relative: str) -> bool:
+    return any(entry.path == f"{relative}/{MANIFEST}" for entry in artifacts.list_artifacts(relative))
+
+
+def _fetch(artifacts: ArtifactRepository, relative: str, staging: Path, folder: RunFolder) -> None:
+    fetched = Path(artifacts.download_artifacts(relative, str(staging)))
+    target = folder.path / fetched.resolve().relative_to(staging.resolve())
+    if target.is_dir():
+        shutil.rmtree(target)
+    fetched.replace(target)

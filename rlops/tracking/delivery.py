@@ -1,30 +1,46 @@
-"""Takes a spool's events to MLflow. Every step is safe to repeat after an error or a kill."""
+"""Takes a spool's events to MLflow, and gives the run of a killed job its true status.
+
+Every step is safe to repeat after an error or a kill.
+"""
 
 import json
+import socket
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from rlops.runs.folder import RunFolder
-from rlops.tracking import mirror, names
-from rlops.tracking.client import Point, Run, Store
-from rlops.tracking.spool import Event, Spool
-from rlops.tracking.system import Sample
+from rlops.tracking.client import MlflowStore, Point, Run, upload
+from rlops.tracking.spool import (
+    CHANGED_PREFIX,
+    HOST_TAG,
+    OWNER_TAG,
+    REPLACES_TAG,
+    RESUMED_TAG,
+    SESSION_TAG,
+    STATUS_TAG,
+    Event,
+    JobProcess,
+    Sample,
+    Spool,
+    clean_key,
+)
 
 BATCH_POINTS = 1000
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "killed": "KILLED"}
 
 
-def set_status(store: Store, run_id: str, status: str, time_ms: int | None = None) -> None:
-    store.set_tags(run_id, {names.STATUS_TAG: status})
+def set_status(store: MlflowStore, run_id: str, status: str, time_ms: int | None = None) -> None:
+    store.set_tags(run_id, {STATUS_TAG: status})
     store.client.set_terminated(run_id, _STATUSES[status], time_ms)
 
 
 class Delivery:
-    """One connection's worth of delivering, under the sender lock. After an error, make a new one."""
+    """The transfer of one spool to one store, under the sender lock. After an error, make a new one."""
 
-    def __init__(self, folder: RunFolder, store: Store) -> None:
+    def __init__(self, folder: RunFolder, store: MlflowStore) -> None:
         self._folder = folder
         self._store = store
         self._spool = Spool(folder)
@@ -44,7 +60,7 @@ class Delivery:
         self._send_events()
         begin = self._progress.begin
         if status and self._progress.running and begin and begin["session"] == session:
-            self._note({"kind": "end", "status": status, "time": int(time.time() * 1000)})
+            self._defer({"kind": "end", "status": status, "time": int(time.time() * 1000)})
         if status == "killed":
             self._send_status()  # There may be no time left after the uploads.
         try:
@@ -93,7 +109,7 @@ class Delivery:
             elif event["kind"] == "tags":
                 tags |= event["tags"]
             else:
-                self._note(event)
+                self._defer(event)
         self._store.log_points(self._run.info.run_id, points)
         if self._taken_over_at is None:
             self._store.set_tags(self._run.info.run_id, tags)
@@ -109,7 +125,7 @@ class Delivery:
             if key not in floors or step > floors[key]
         ]
 
-    def _note(self, event: Event) -> None:
+    def _defer(self, event: Event) -> None:
         """Artifacts and the status wait in the progress file, so that a failed upload holds up no metric."""
         progress = self._progress
         if event["kind"] == "end":
@@ -125,7 +141,7 @@ class Delivery:
             progress.uploads, progress.removals = [], []
         has_new_checkpoint = False
         for path in list(progress.uploads):
-            whole = mirror.upload(self._store.artifacts(self._run), self._folder, path)
+            whole = upload(self._store.artifacts(self._run), self._folder, path)
             has_new_checkpoint |= whole and (self._folder.path / path).parent == self._folder.checkpoints
             progress.uploads.remove(path)
             self._save()
@@ -154,9 +170,9 @@ class Delivery:
     def _reattach(self, begin: Event) -> None:
         self._run = self._find_or_create(begin, None)
         tags = self._run.data.tags
-        if tags.get(names.SESSION_TAG) != begin["session"]:
-            self._taken_over_at = int(tags.get(names.RESUMED_TAG, 0))
-        elif self._progress.running or names.OWNER_TAG not in tags:
+        if tags.get(SESSION_TAG) != begin["session"]:
+            self._taken_over_at = int(tags.get(RESUMED_TAG, 0))
+        elif self._progress.running or OWNER_TAG not in tags:
             self._describe(begin)
             self._progress.end_sent = False
 
@@ -169,27 +185,27 @@ class Delivery:
         if run_id:
             self._upload_again()
         experiment_id = store.ensure_experiment(begin["experiment"])
-        identity = {names.SESSION_TAG: begin["session"]}
+        identity = {SESSION_TAG: begin["session"]}
         # An earlier try may have created the run and never heard the answer.
         if run := next(store.search([experiment_id], identity), None):
             return run
-        tags = identity | ({names.REPLACES_TAG: run_id} if run_id else {})
+        tags = identity | ({REPLACES_TAG: run_id} if run_id else {})
         return store.client.create_run(experiment_id, begin["time"], tags, begin["name"])
 
     def _upload_again(self) -> None:
         """The store has lost the run, or is another one, so the new run needs the folder's files."""
         folder = self._folder
         for path in (folder.config, folder.plan, folder.metrics, folder.checkpoints):
-            self._note({"kind": "upload", "path": path.name})
+            self._defer({"kind": "upload", "path": path.name})
 
     def _describe(self, begin: Event) -> None:
         info, data = self._run.info, self._run.data
         tags = {
-            names.SESSION_TAG: begin["session"],
-            names.OWNER_TAG: json.dumps(begin["owner"]),
-            names.STATUS_TAG: "running",
+            SESSION_TAG: begin["session"],
+            OWNER_TAG: json.dumps(begin["owner"]),
+            STATUS_TAG: "running",
         }
-        if data.tags.get(names.SESSION_TAG) != begin["session"] or names.OWNER_TAG not in data.tags:
+        if data.tags.get(SESSION_TAG) != begin["session"] or OWNER_TAG not in data.tags:
             new = {key: value for key, value in begin["params"].items() if key not in data.params}
             self._store.log_params(info.run_id, new)
             self._store.set_tags(info.run_id, begin["tags"] | _changes(self._run, begin["params"]))
@@ -209,7 +225,49 @@ def _changes(run: Run, params: dict[str, str]) -> dict[str, str]:
     """MLflow's params are written once, so a resumed run's new values become tags."""
     changes = {}
     for key, value in params.items():
-        tag = names.clean_key(names.CHANGED_PREFIX + key)
+        tag = clean_key(CHANGED_PREFIX + key)
         if run.data.params.get(key, value) != value or tag in run.data.tags:
             changes[tag] = value
     return changes
+
+
+def send_rest(folder: RunFolder, store: MlflowStore) -> None:
+    """Deliver the spool of a job that is over. Raises `filelock.Timeout` while it has a sender."""
+    spool = Spool(folder)
+    with spool.sender_lock().acquire(timeout=0):
+        begin = spool.open_session()
+        # A job that is between two senders holds no lock, yet is alive.
+        if begin and not JobProcess(**begin["owner"]).is_alive():
+            Delivery(folder, store).flush(begin["session"], "killed")
+        else:
+            Delivery(folder, store).flush()
+
+
+def mark_if_killed(store: MlflowStore, run: Run) -> None:
+    """Only if the job is certainly dead: one that is behind an outage is just as silent."""
+    if run.info.status != "RUNNING" or OWNER_TAG not in run.data.tags:
+        return
+    owner = JobProcess(**json.loads(run.data.tags[OWNER_TAG]))
+    folder = RunFolder(Path(owner.folder))
+    if owner.is_alive():
+        return
+    if owner.worked_in(folder.path) and _holds(folder, run):
+        # The spool knows more: the last points, and whether the job in fact finished.
+        send_rest(folder, store)
+    elif owner.is_alive() is False:
+        latest = store.run(run.info.run_id)
+        if latest and latest.info.status == "RUNNING" and latest.data.tags == run.data.tags:
+            set_status(store, run.info.run_id, "killed")
+
+
+def mark_killed_runs(store: MlflowStore) -> None:
+    """Look at every running run that was started on this host."""
+    here = {HOST_TAG: socket.gethostname()}
+    for run in list(store.search(store.experiment_ids(), here, "RUNNING")):
+        # One that cannot be marked now, such as another user's, must not keep the rest from it.
+        with suppress(Exception):
+            mark_if_killed(store, run)
+
+
+def _holds(folder: RunFolder, run: Run) -> bool:
+    return Spool(folder).run().get("session") == run.data.tags.get(SESSION_TAG)

@@ -1,6 +1,11 @@
 """Where runs are tracked, and whether that address can work."""
 
+import json
 import os
+import sqlite3
+import threading
+from collections.abc import Callable
+from contextlib import closing
 from importlib.metadata import entry_points
 from pathlib import Path
 from urllib.parse import unquote
@@ -8,8 +13,9 @@ from urllib.parse import unquote
 from rlops.config.secrets import MASK, redact_text
 from rlops.errors import ConfigError
 from rlops.runs.folder import RUNS_ROOT
-from rlops.tracking import probes
 
+CHECK_TIMEOUT_S = 8.0
+# These turn off MLflow's telemetry and its model catalogue download.
 QUIET_ENVIRONMENT = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "DO_NOT_TRACK": "true",
@@ -117,15 +123,16 @@ def check_destination(uri: str, experiment: str | None = None) -> None:
 
 
 def _problem(uri: str, experiment: str | None) -> str | None:
+    """What is wrong with the store and its remedy, or None."""
     scheme = uri.partition("://")[0] if "://" in uri else ""
     if is_local(uri):
         if not _names_a_file(uri):
             return "an SQLite store needs a file: sqlite:///relative.db or sqlite:////absolute.db."
-        return probes.sqlite_problem(sqlite_path(uri), experiment)
+        return _sqlite_problem(sqlite_path(uri), experiment)
     if is_server(uri):
-        return probes.server_problem(uri, experiment)
+        return _server_problem(uri, experiment)
     if scheme.partition("+")[0] in _DATABASES:
-        return probes.database_problem(uri)
+        return _with_timeout(lambda: _database_problem(uri))
     if "databricks" in (uri, scheme) or scheme in entry_points(group="mlflow.tracking_store").names:
         return None
     if scheme in ("", "file"):
@@ -135,3 +142,108 @@ def _problem(uri: str, experiment: str | None) -> str | None:
 
 def _names_a_file(uri: str) -> bool:
     return uri.startswith(_SQLITE) and str(sqlite_path(uri)) not in (".", ":memory:")
+
+
+def _sqlite_problem(path: Path, experiment: str | None) -> str | None:
+    if path.is_dir():
+        return f"{path} is a folder. Name a file, such as {path / 'mlflow.db'}."
+    folder = next(parent for parent in path.absolute().parents if os.path.exists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        return f"{folder} is not a folder that you can write to. Choose another place."
+    if not path.exists() or not path.stat().st_size:
+        return None
+    if not os.access(path, os.R_OK | os.W_OK):
+        return f"you cannot write to {path}. Change its permissions, or name another file."
+    try:
+        with closing(sqlite3.connect(path, timeout=0.2)) as database:
+            query = "SELECT lifecycle_stage FROM experiments WHERE name = ?"
+            stages = database.execute(query, [experiment]).fetchall()
+    except sqlite3.Error as error:
+        if error.sqlite_errorname.startswith(("SQLITE_BUSY", "SQLITE_LOCKED")):
+            return None
+        return f"{path} is not an MLflow store ({error}). Name another file."
+    return _deleted(experiment) if ("deleted",) in stages else None
+
+
+def _server_problem(uri: str, experiment: str | None) -> str | None:
+    # MLflow's own request carries the user's credentials, certificates and workspace.
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request
+
+    def ask() -> str | None:
+        # /health would pass where clients are turned away, so ask what a client asks.
+        response = http_request(
+            get_default_host_creds(uri),
+            "/api/2.0/mlflow/experiments/get-by-name",
+            "GET",
+            params={"experiment_name": experiment or "Default"},
+            max_retries=0,
+            raise_on_status=False,
+            timeout=2 * CHECK_TIMEOUT_S,
+        )
+        return _response_problem(response.status_code, response.text, experiment)
+
+    return _with_timeout(ask)
+
+
+def _response_problem(status: int, body: str, experiment: str | None) -> str | None:
+    if status == 403 and "host header" in body.lower():
+        return "the server does not accept this host name (403). Add it to the server's --allowed-hosts."
+    if status in (401, 403):
+        return (
+            f"the server refused access ({status}). Set MLFLOW_TRACKING_TOKEN, "
+            "or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD."
+        )
+    try:
+        answer = dict(json.loads(body))
+    except (ValueError, TypeError):
+        answer = {}
+    if "experiment" in answer:
+        deleted = experiment and answer["experiment"].get("lifecycle_stage") == "deleted"
+        return _deleted(experiment) if deleted else None
+    if answer.get("error_code") == "RESOURCE_DOES_NOT_EXIST":
+        return None
+    return (
+        f"what answers there (HTTP {status}) is not a working MLflow server. "
+        "Check the port, and leave out any page's path."
+    )
+
+
+def _database_problem(uri: str) -> str | None:
+    import sqlalchemy
+
+    try:
+        engine = sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool)
+    except ImportError as error:
+        return f"the database driver {error.name} is missing. Install it, or name another in the scheme."
+    engine.connect().close()
+    return None
+
+
+def _with_timeout(ask: Callable[[], str | None]) -> str | None:
+    """On a thread, because a name look-up and some database drivers have no timeout."""
+    answers: list[str | None] = []
+
+    def attempt() -> None:
+        try:
+            answers.append(ask())
+        except Exception as error:
+            answers.append(f"it cannot be reached ({_root_cause(error)}). Check the address, or start it.")
+
+    thread = threading.Thread(target=attempt, daemon=True)
+    thread.start()
+    thread.join(CHECK_TIMEOUT_S)
+    return answers[0] if answers else f"no answer came in {CHECK_TIMEOUT_S:g} s. Check the address."
+
+
+def _root_cause(error: BaseException) -> str:
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return str(error).strip().partition("\n")[0]
+
+
+def _deleted(experiment: str | None) -> str:
+    return (
+        f"tracking.experiment={experiment} was deleted there, and MLflow keeps its name taken. "
+        "Choose another name, or bring it back with `mlflow experiments restore`."
+    )

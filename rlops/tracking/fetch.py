@@ -14,7 +14,6 @@ from filelock import FileLock
 from rlops.config.targets import RUN_ID
 from rlops.errors import ConfigError, Failure
 from rlops.runs.folder import RunFolder, cache_folder
-from rlops.tracking import names
 from rlops.tracking.destination import (
     check_destination,
     is_missing,
@@ -23,11 +22,10 @@ from rlops.tracking.destination import (
     with_known_credentials,
     without_credentials,
 )
-from rlops.tracking.owner import Owner
-from rlops.tracking.spool import Spool
+from rlops.tracking.spool import FOLDER_TAG, SESSION_TAG, JobProcess, Spool, clean_pairs
 
 if TYPE_CHECKING:
-    from rlops.tracking.client import Run, Store
+    from rlops.tracking.client import MlflowStore, Run
 
 
 def open_run(run: str, uri: str | None, checkpoints: bool = True) -> RunFolder:
@@ -86,7 +84,7 @@ def find_run(uri: str | None, experiment: str, tags: Mapping[str, str]) -> str |
         return None
     with connected(uri) as store:
         experiment_id = store.experiment_id(experiment)
-        runs = store.search([experiment_id], names.clean_pairs(tags)) if experiment_id else []
+        runs = store.search([experiment_id], clean_pairs(tags)) if experiment_id else []
         return next((run.info.run_id for run in runs), None)
 
 
@@ -100,13 +98,13 @@ def mark_killed(run_id: str, uri: str | None) -> None:
 
 
 @contextmanager
-def connected(uri: str) -> Iterator["Store"]:
+def connected(uri: str) -> Iterator["MlflowStore"]:
     """The store, with its errors turned into messages that hold no credentials."""
     check_destination(uri)
-    from rlops.tracking.client import Store
+    from rlops.tracking.client import MlflowStore
 
     try:
-        yield Store(uri)
+        yield MlflowStore(uri)
     except (ConfigError, Failure):
         raise
     except Exception as error:
@@ -114,7 +112,7 @@ def connected(uri: str) -> Iterator["Store"]:
 
 
 @contextmanager
-def _store_with(run_id: str, uri: str | None) -> Iterator[tuple["Store", "Run"]]:
+def _store_with(run_id: str, uri: str | None) -> Iterator[tuple["MlflowStore", "Run"]]:
     uri = resolve_uri(uri)
     absent = ConfigError(
         f"The MLflow store {without_credentials(uri)} has no run {run_id}, or it was deleted. "
@@ -123,7 +121,7 @@ def _store_with(run_id: str, uri: str | None) -> Iterator[tuple["Store", "Run"]]
     if is_missing(uri) or not RUN_ID.fullmatch(run_id):
         raise absent
     with connected(uri) as store:
-        from rlops.tracking.killed import mark_if_killed
+        from rlops.tracking.delivery import mark_if_killed
 
         if (record := store.run(run_id)) is None:
             raise absent
@@ -133,21 +131,21 @@ def _store_with(run_id: str, uri: str | None) -> Iterator[tuple["Store", "Run"]]
 
 
 def _local_folder(record: "Run") -> RunFolder | None:
-    if names.FOLDER_TAG not in record.data.tags:
+    if FOLDER_TAG not in record.data.tags:
         return None
-    folder = RunFolder(Path(record.data.tags[names.FOLDER_TAG]))
-    is_latest = Spool(folder).run().get("session") == record.data.tags.get(names.SESSION_TAG)
+    folder = RunFolder(Path(record.data.tags[FOLDER_TAG]))
+    is_latest = Spool(folder).run().get("session") == record.data.tags.get(SESSION_TAG)
     return folder if is_latest and folder.config.is_file() else None
 
 
-def _download(store: "Store", record: "Run", into: Path, checkpoints: bool) -> RunFolder:
-    from rlops.tracking import mirror
+def _download(store: "MlflowStore", record: "Run", into: Path, checkpoints: bool) -> RunFolder:
+    from rlops.tracking.client import download
 
     folder = RunFolder(into)
     spool = Spool(folder)
     spool.save_uri(without_credentials(store.uri))
     spool.save_run(record.info.run_id, record.info.experiment_id, session="")
-    mirror.download(store.artifacts(record), folder, checkpoints)
+    download(store.artifacts(record), folder, checkpoints)
     return folder
 
 
@@ -155,13 +153,13 @@ def _mark_folder_if_killed(folder: RunFolder, uri: str | None) -> None:
     begin, own = Spool(folder).open_session(), uri_of(folder)
     if not begin or not own or is_missing(own):
         return
-    owner = Owner(**begin["owner"])
+    owner = JobProcess(**begin["owner"])
     alive = owner.is_alive()
     if alive is False or (alive is None and owner.worked_in(folder.path)):
         given = resolve_uri(uri or with_known_credentials(own))
         address = given if without_credentials(given) == own else own
         # A folder is usable whether or not its store answers.
         with suppress(ConfigError, Failure), connected(address) as store:
-            from rlops.tracking.killed import send_rest
+            from rlops.tracking.delivery import send_rest
 
             send_rest(folder, store)

@@ -5,17 +5,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from rlops.errors import Failure
-from rlops.tracking import client
-from rlops.tracking.fetch import connected
-
-# isort: split
-# After the client, which sets what MLflow reads as it is imported.
 import mlflow.onnx
+import numpy as np
+from mlflow.exceptions import MlflowException
 from mlflow.models import ModelSignature
 from mlflow.types import Schema, TensorSpec
+
+from rlops.errors import Failure
+from rlops.tracking.fetch import connected
 
 
 def save_onnx_model(model: Any, path: Path, description: Mapping[str, Any]) -> None:
@@ -40,12 +37,11 @@ def register(uri: str, run_id: str | None, artifact: str, name: str) -> str:
             raise Failure(f"The model has not reached MLflow, so it was not registered as {name}.")
         try:
             store.client.create_registered_model(name)
-        except client.MlflowException as error:
+        except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        return str(
-            store.client.create_model_version(name, f"{run.info.artifact_uri}/{artifact}", run_id).version
-        )
+        source = f"{run.info.artifact_uri}/{artifact}"
+        return str(store.client.create_model_version(name, source, run_id).version)
 
 
 def _schema(ports: Sequence[Mapping[str, Any]]) -> Schema:

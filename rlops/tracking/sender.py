@@ -1,12 +1,15 @@
 """The process that delivers a job's spool: `python -m rlops.tracking.sender FOLDER SESSION JOB_PID [early]`.
 
 The store comes in MLFLOW_TRACKING_URI, which keeps its credentials off the command line. The job's
-last word, its status, comes on standard input. The exit code is 0 if everything was delivered.
+final status comes on standard input. The exit code is 0 if everything was delivered.
 """
 
+import logging
 import os
 import select
+import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -15,15 +18,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import psutil
+
 from rlops.runs.folder import RunFolder
 from rlops.tracking.destination import is_missing, scrub
-from rlops.tracking.spool import Spool
-from rlops.tracking.system import Sample, SystemMonitor
-from rlops.utils import quick_imports
+from rlops.tracking.spool import Sample, Spool
+from rlops.utils import quick_imports, watch_parent
 
 if TYPE_CHECKING:
-    from rlops.tracking.client import Store
+    from rlops.tracking.client import MlflowStore
     from rlops.tracking.delivery import Delivery
+
+log = logging.getLogger(__name__)
 
 NICENESS = 10
 SEND_EVERY_S = 3.0
@@ -32,10 +38,73 @@ FIRST_SAMPLE_S = 2.0
 SAMPLE_EVERY_S = 10.0
 LAST_TRIES = 3
 ORPHAN_GRACE_S = 10.0
+_GPU_FIELDS = {
+    "utilization.gpu": "utilization_percentage",
+    "memory.used": "memory_usage_megabytes",
+    "power.draw": "power_usage_watts",
+}
 
 
-class JobWatch(threading.Thread):
-    """Samples the job and notices its end, whatever call to MLflow the main thread is stuck in."""
+class SystemMonitor:
+    """A meter of the machine and of a job's processes, with the keys of MLflow's System metrics tab."""
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._nvidia_smi = shutil.which("nvidia-smi")
+        self._cpu_seconds: dict[int, float] = {}
+        self._sampled_at = time.monotonic()
+        self._job()
+        psutil.cpu_percent()
+
+    def sample(self) -> Sample:
+        """CPU figures are means since the sample before."""
+        values = {
+            "cpu_utilization_percentage": psutil.cpu_percent(),
+            "system_memory_usage_percentage": psutil.virtual_memory().percent,
+            **self._job(),
+            **self._gpus(),
+        }
+        return int(time.time() * 1000), {f"system/{key}": value for key, value in values.items()}
+
+    def _job(self) -> dict[str, float]:
+        before, self._cpu_seconds, memory = self._cpu_seconds, {}, 0
+        for process in self._processes():
+            with suppress(psutil.Error), process.oneshot():
+                self._cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
+                memory += process.memory_info().rss
+        used = sum(max(0.0, seconds - before.get(pid, 0.0)) for pid, seconds in self._cpu_seconds.items())
+        since, self._sampled_at = self._sampled_at, time.monotonic()
+        return {
+            "job_cpu_cores": used / max(self._sampled_at - since, 1e-3),
+            "job_memory_megabytes": memory / 2**20,
+            "job_processes": len(self._cpu_seconds),
+        }
+
+    def _processes(self) -> list[psutil.Process]:
+        try:
+            job = psutil.Process(self._pid)
+            return [job, *job.children(recursive=True)]
+        except psutil.Error:
+            return []
+
+    def _gpus(self) -> dict[str, float]:
+        if not self._nvidia_smi:
+            return {}
+        command = [self._nvidia_smi, f"--query-gpu={','.join(_GPU_FIELDS)}", "--format=csv,noheader,nounits"]
+        try:
+            table = subprocess.run(command, capture_output=True, text=True, timeout=3, check=True).stdout
+        except (OSError, subprocess.SubprocessError):
+            return {}
+        values = {}
+        for index, row in enumerate(table.splitlines()):
+            for name, cell in zip(_GPU_FIELDS.values(), row.split(","), strict=False):
+                with suppress(ValueError):  # "[N/A]"
+                    values[f"gpu_{index}_{name}"] = float(cell)
+        return values
+
+
+class JobMonitor(threading.Thread):
+    """A thread that samples the job and notices its end, even while a call to MLflow hangs."""
 
     def __init__(self, pid: int) -> None:
         super().__init__(daemon=True)
@@ -47,27 +116,30 @@ class JobWatch(threading.Thread):
     def run(self) -> None:
         monitor = SystemMonitor(self._pid)
         due = time.monotonic() + FIRST_SAMPLE_S
-        # The job's forked children keep the pipe open, so its end alone would not show a death.
-        while not select.select([sys.stdin], [], [], 0.5)[0] and os.getppid() == self._pid:
+        for has_status in watch_parent(self._pid, 0.5, [sys.stdin.fileno()]):
+            if has_status:
+                break
             if time.monotonic() >= due:
                 self.samples.append(monitor.sample())
                 due = time.monotonic() + SAMPLE_EVERY_S
         if select.select([sys.stdin], [], [], 0)[0]:
             self.status = sys.stdin.readline().strip() or "killed"
         self.over.set()
-        while os.getppid() == self._pid:
-            time.sleep(0.5)
+        for _ in watch_parent(self._pid, 0.5):
+            continue
         time.sleep(ORPHAN_GRACE_S)
         os._exit(1)
 
 
 class Sender:
-    def __init__(self, folder: RunFolder, uri: str, session: str, job: JobWatch) -> None:
+    """The loop that delivers a spool every few seconds, and retries until the job is over."""
+
+    def __init__(self, folder: RunFolder, uri: str, session: str, job: JobMonitor) -> None:
         self._folder = folder
         self._uri = uri
         self._session = session
         self._job = job
-        self._store: Store | None = None
+        self._store: MlflowStore | None = None
         self._delivery: Delivery | None = None
         self._looked_for_killed = False
         self._failures = 0
@@ -127,7 +199,7 @@ class Sender:
             self._job.samples.popleft()
 
     def _mark_killed_runs(self) -> None:
-        from rlops.tracking.killed import mark_killed_runs
+        from rlops.tracking.delivery import mark_killed_runs
 
         if self._store and not self._looked_for_killed:
             self._looked_for_killed = True
@@ -135,16 +207,15 @@ class Sender:
                 mark_killed_runs(self._store)
 
     def _log(self, message: str) -> None:
-        with suppress(OSError):
-            print(time.strftime("%F %T"), scrub(message, self._uri)[:600], flush=True)
+        log.warning(scrub(message, self._uri)[:600])
 
 
-def _connect(uri: str) -> "Store":
+def _connect(uri: str) -> "MlflowStore":
     """MLflow is imported this late so that the job is already watched during the seconds that takes."""
     with quick_imports():
-        from rlops.tracking.client import Store
+        from rlops.tracking.client import MlflowStore
 
-        return Store(uri)
+        return MlflowStore(uri)
 
 
 def main(folder: RunFolder, session: str, job_pid: int, early: bool) -> int:
@@ -152,7 +223,10 @@ def main(folder: RunFolder, session: str, job_pid: int, early: bool) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     os.nice(NICENESS)
-    job = JobWatch(job_pid)
+    log.addHandler(handler := logging.StreamHandler())
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
+    log.propagate = False
+    job = JobMonitor(job_pid)
     job.start()
     with Spool(folder).sender_lock().acquire(poll_interval=0.25):
         sender = Sender(folder, os.environ["MLFLOW_TRACKING_URI"], session, job)

@@ -1,11 +1,11 @@
-"""An MLflow server on loopback that is light enough to sit beside a training job."""
+"""An MLflow server on loopback that is light enough to sit beside a training job, as a process of its own."""
 
 import os
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-from rlops.tracking.destination import with_known_credentials
+from rlops.tracking.destination import mlflow_environment, with_known_credentials
 
 HOST = "127.0.0.1"
 
@@ -15,16 +15,19 @@ def server_command(store_uri: str, artifacts: Path, port: int) -> list[str]:
     return [sys.executable, "-m", "rlops.tracking.server", store_uri, str(artifacts.absolute()), str(port)]
 
 
-def serve(store_uri: str, artifacts: Path, port: int) -> None:
+def _serve(store_uri: str, artifacts: Path, port: int) -> None:
     """Create the store if need be, mark its killed runs, and serve it until a signal comes."""
     # The job runner is several more processes, and rlops uses neither it nor the gateway.
     os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_ENABLE_AI_GATEWAY="false")
-    # Not an argument, where every user of the machine could read its password.
+    # Not on the command line, where every user of the machine could read its password.
     os.environ["MLFLOW_BACKEND_STORE_URI"] = store_uri
-    from rlops.tracking.client import Store, run_cli  # Also turns telemetry off.
-    from rlops.tracking.killed import mark_killed_runs
+    os.environ.update(mlflow_environment())
+    from mlflow.cli import cli
 
-    store = Store(store_uri)
+    from rlops.tracking.client import MlflowStore
+    from rlops.tracking.delivery import mark_killed_runs
+
+    store = MlflowStore(store_uri)
     with suppress(Exception):  # The runs can be shown all the same.
         mark_killed_runs(store)
     options = {
@@ -34,8 +37,8 @@ def serve(store_uri: str, artifacts: Path, port: int) -> None:
         "artifacts-destination": artifacts.absolute().as_uri(),
         "uvicorn-opts": "--log-level warning --timeout-graceful-shutdown 3",
     }
-    run_cli(["server", *(f"--{name}={value}" for name, value in options.items())])
+    cli(["server", *(f"--{name}={value}" for name, value in options.items())], prog_name="mlflow")
 
 
 if __name__ == "__main__":
-    serve(with_known_credentials(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))
+    _serve(with_known_credentials(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))

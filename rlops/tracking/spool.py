@@ -1,4 +1,4 @@
-"""The files through which a job hands events to its sender.
+"""The files through which a job hands events to its sender, and what those events hold.
 
     events-NNNNNNNN.jsonl   appended by the job; each is deleted once it is delivered
     destination.json        the store, without credentials
@@ -8,25 +8,103 @@
 A session is one process's time with the run, from its `begin` event to its `end`.
 """
 
+import hashlib
 import json
-from collections.abc import Iterator
+import os
+import re
+import socket
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import psutil
 from filelock import FileLock
 
+from rlops.config.secrets import redact, redact_text
 from rlops.runs.folder import RunFolder, require_format, write_json
 
 FORMAT_VERSION = 1
 SEGMENT_BYTES = 256 * 1024
+# MLflow's limits. One key or value that it rejects would lose its whole batch.
+KEY_LENGTH = 250
+VALUE_LENGTH = 6000
+
+STATUS_TAG = "rlops.status"
+SESSION_TAG = "rlops.session"
+OWNER_TAG = "rlops.owner"
+HOST_TAG = "rlops.host"
+FOLDER_TAG = "rlops.folder"
+RESUMED_TAG = "rlops.resumed_from_step"
+REPLACES_TAG = "rlops.replaces"
+CHANGED_PREFIX = "rlops.changed."
 
 Event = dict[str, Any]
+Sample = tuple[int, dict[str, float]]
+"""System metrics: the time in milliseconds, and values by key."""
+
+
+def clean_key(key: str) -> str:
+    """`key` if MLflow takes it; else its nearest legal form, plus a digest that keeps two keys apart."""
+    parts = re.sub(r"[^/\w.\- :]", "_", key).split("/")
+    legal = "/".join(re.sub(r"^\.\.|^\.$", "_", part) for part in parts if part)
+    if legal == key and 0 < len(key) <= KEY_LENGTH:
+        return key
+    digest = hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:6]
+    return f"{legal[: KEY_LENGTH - 7]}-{digest}"
+
+
+def clean_text(text: str, length: int = VALUE_LENGTH) -> str:
+    storable = redact_text(text).replace("\0", " ").encode(errors="replace").decode()
+    return storable if len(storable) <= length else storable[: length - 3] + "..."
+
+
+def clean_pairs(pairs: Mapping[str, str]) -> dict[str, str]:
+    return {clean_key(key): clean_text(str(value)) for key, value in redact(dict(pairs)).items()}
+
+
+@dataclass(frozen=True)
+class JobProcess:
+    """The process that runs a job, described so that another can tell whether it is gone."""
+
+    host: str
+    pid_space: str
+    """Names the boot and the container: a process id means something only inside one."""
+    pid: int
+    folder: str
+
+    @classmethod
+    def this_process(cls, folder: Path) -> "JobProcess":
+        return cls(socket.gethostname(), _pid_space(), os.getpid(), str(folder.resolve()))
+
+    def is_alive(self) -> bool | None:
+        """None where this process cannot tell."""
+        if self.pid_space != _pid_space():
+            return None
+        try:
+            return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+        except psutil.AccessDenied:
+            return True
+
+    def worked_in(self, folder: Path) -> bool:
+        return self.host == socket.gethostname() and self.folder == str(folder.resolve())
+
+
+def _pid_space() -> str:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:
+        return socket.gethostname()
 
 
 @dataclass
-class Progress:
+class DeliveryProgress:
+    """How much of a spool has reached MLflow, and what has been read from it but is still to be sent."""
+
     segment: int = 0
     offset: int = 0
     begin: Event | None = None
@@ -48,6 +126,8 @@ class Progress:
 
 
 class Spool:
+    """The `tracking/` folder of a run."""
+
     def __init__(self, folder: RunFolder) -> None:
         self.path = folder.spool
         self.log = self.path / "sender.log"
@@ -69,10 +149,10 @@ class Spool:
     def save_run(self, run_id: str, experiment_id: str, session: str) -> None:
         self._save("run.json", {"run_id": run_id, "experiment_id": experiment_id, "session": session})
 
-    def progress(self) -> Progress:
-        return Progress(**self._load("progress.json"))
+    def progress(self) -> DeliveryProgress:
+        return DeliveryProgress(**self._load("progress.json"))
 
-    def save_progress(self, progress: Progress) -> None:
+    def save_progress(self, progress: DeliveryProgress) -> None:
         self._save("progress.json", asdict(progress))
         for number in self.segments():
             if number < progress.segment:
@@ -84,7 +164,7 @@ class Spool:
     def segments(self) -> list[int]:
         return sorted(int(path.stem[7:]) for path in self.path.glob(f"events-{'[0-9]' * 8}.jsonl"))
 
-    def events(self, after: Progress) -> Iterator[tuple[Event, int, int]]:
+    def events(self, after: DeliveryProgress) -> Iterator[tuple[Event, int, int]]:
         """Each undelivered event, with the segment and offset that follow it."""
         for number in self.segments():
             if number < after.segment:
@@ -133,7 +213,7 @@ class Spool:
 
 
 class SpoolWriter:
-    """Appends events. What a full disk turns away waits in memory for the next try."""
+    """The job's end of a spool. Events that a full disk refuses wait in memory for the next append."""
 
     def __init__(self, spool: Spool) -> None:
         self._spool = spool

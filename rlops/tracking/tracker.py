@@ -1,7 +1,9 @@
 """What a job calls to be tracked. Nothing here waits for MLflow until `close`."""
 
+import logging
 import os
 import shlex
+import subprocess
 import sys
 import threading
 import time
@@ -12,19 +14,39 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
+import psutil
+
 from rlops.config.schema import TrackingConfig
 from rlops.runs.folder import RunFolder
-from rlops.tracking import names
 from rlops.tracking.destination import (
     is_missing,
     is_server,
+    mlflow_environment,
     resolve_uri,
     runs_page,
     without_credentials,
 )
-from rlops.tracking.owner import Owner
-from rlops.tracking.process import SenderProcess
-from rlops.tracking.spool import Spool, SpoolWriter
+from rlops.tracking.spool import (
+    FOLDER_TAG,
+    HOST_TAG,
+    KEY_LENGTH,
+    RESUMED_TAG,
+    JobProcess,
+    Spool,
+    SpoolWriter,
+    clean_key,
+    clean_pairs,
+    clean_text,
+)
+
+log = logging.getLogger(__name__)
+
+RESTART_EVERY_S = 5.0
+STALL_S = 20.0
+LONGEST_WAIT_S = 600.0
+# Well above what a sender that is only waiting uses in STALL_S.
+_WORKING_CPU_S = 0.1
+_FINAL_ATTEMPTS = 2
 
 
 def uri_for(folder: RunFolder, uri: str | None) -> str:
@@ -36,6 +58,8 @@ def uri_for(folder: RunFolder, uri: str | None) -> str:
 
 
 class Tracker:
+    """A job's MLflow run. Each call appends to the spool, which a sender process delivers."""
+
     def __init__(self, folder: RunFolder, config: TrackingConfig) -> None:
         self._folder = RunFolder(folder.path.absolute())
         self._config = config
@@ -71,10 +95,10 @@ class Tracker:
         resume_step: int | None = None,
     ) -> None:
         """Start a run, or continue `run_id`, or else the run that the folder already has."""
-        owner = Owner.this_process(self._folder.path)
-        tags = {**tags, **self._config.tags, names.HOST_TAG: owner.host, names.FOLDER_TAG: owner.folder}
+        owner = JobProcess.this_process(self._folder.path)
+        tags = {**tags, **self._config.tags, HOST_TAG: owner.host, FOLDER_TAG: owner.folder}
         if run_id or resume_step is not None:
-            tags[names.RESUMED_TAG] = str(resume_step or 0)
+            tags[RESUMED_TAG] = str(resume_step or 0)
         if self._config.parent_run_id:
             tags["mlflow.parentRunId"] = self._config.parent_run_id
         self._spool.save_uri(without_credentials(self.uri))
@@ -85,9 +109,9 @@ class Tracker:
             owner=asdict(owner),
             run_id=run_id,
             experiment=self._config.experiment,
-            name=names.clean_text(name, names.KEY_LENGTH),
-            params=names.clean_pairs(params),
-            tags=names.clean_pairs(tags),
+            name=clean_text(name, KEY_LENGTH),
+            params=clean_pairs(params),
+            tags=clean_pairs(tags),
         )
 
     def log_metrics(self, metrics: Mapping[str, float], step: int) -> None:
@@ -95,10 +119,10 @@ class Tracker:
         step = int(step)
         new = [key for key in metrics if self._last_steps.get(key) != step]
         self._last_steps.update(dict.fromkeys(new, step))
-        self._append("metrics", step=step, metrics={names.clean_key(key): float(metrics[key]) for key in new})
+        self._append("metrics", step=step, metrics={clean_key(key): float(metrics[key]) for key in new})
 
     def set_tags(self, tags: Mapping[str, str]) -> None:
-        self._append("tags", tags=names.clean_pairs(tags))
+        self._append("tags", tags=clean_pairs(tags))
 
     def log_artifact(self, path: Path) -> None:
         """Mirror a file or folder of the run folder, as it is when the sender gets to it."""
@@ -135,12 +159,13 @@ class Tracker:
             self._delivered = self._sender.finish(status)
             if self._writer.is_behind:
                 self._delivered = False
-                print("rlops: the disk is full, so MLflow lacks the last points.", file=sys.stderr)
+                log.warning("the disk is full, so MLflow lacks the last points.")
             elif not self._delivered:
-                print(self._how_to_send(), file=sys.stderr)
+                log.warning(self._how_to_send())
         return self._delivered
 
     def where(self) -> str:
+        """The address of the run's page, or the command that serves it."""
         run, uri = self._spool.run(), without_credentials(self.uri)
         page = runs_page(run["experiment_id"], run["run_id"]) if run else ""
         if is_server(uri):
@@ -161,11 +186,101 @@ class Tracker:
         return Path(path).resolve().relative_to(self._folder.path.resolve()).as_posix()
 
     def _how_to_send(self) -> str:
-        last_words = "it did not answer in time"
+        reason = "it did not answer in time"
         with suppress(OSError, IndexError):
-            last_words = self._spool.log.read_text(errors="replace").splitlines()[-1]
+            reason = self._spool.log.read_text(errors="replace").splitlines()[-1]
         return (
-            f"rlops: part of this run has not reached {without_credentials(self.uri)} ({last_words}).\n"
+            f"part of this run has not reached {without_credentials(self.uri)} ({reason}).\n"
             "It is kept in the run folder. Send it with:\n"
             f"  python -m rlops.tracking send {shlex.quote(str(self._folder.path))}"
         )
+
+
+class SenderProcess:
+    """The job's handle on its sender, which it restarts when it dies."""
+
+    def __init__(self, folder: RunFolder, uri: str, session: str) -> None:
+        self._folder = folder
+        self._uri = uri
+        self._session = session
+        self._process: subprocess.Popen[bytes] | None = None
+        self._started_at = float("-inf")
+
+    def start_early(self) -> None:
+        self._start_unless_running("early")
+
+    def keep_alive(self) -> None:
+        if time.monotonic() - self._started_at >= RESTART_EVERY_S:
+            self._start_unless_running()
+
+    def finish(self, status: str) -> bool:
+        """Wait while the sender works, then make sure that it is gone. True if it delivered everything."""
+        for _ in range(_FINAL_ATTEMPTS):
+            self._start_unless_running()
+            if self._process is None:
+                return False
+            self.hurry()
+            try:
+                code = _tell_and_wait(self._process, status)
+            finally:
+                self.kill()
+            # A sender that a signal killed says nothing about the store, so another one tries.
+            if code is None or code >= 0:
+                break
+        return code == 0
+
+    def hurry(self) -> None:
+        """Raise the sender to the job's own priority, if this user may."""
+        if self._process and self._process.poll() is None:
+            with suppress(OSError):
+                os.setpriority(os.PRIO_PROCESS, self._process.pid, os.getpriority(os.PRIO_PROCESS, 0))
+
+    def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+
+    def _start_unless_running(self, *flags: str) -> None:
+        if self._process and self._process.poll() is None:
+            return
+        self._started_at = time.monotonic()
+        arguments = [str(self._folder.path), self._session, str(os.getpid()), *flags]
+        # With no memory or disk for a sender, training goes on and the spool keeps the points.
+        with suppress(OSError), Spool(self._folder).log.open("ab") as output:
+            self._process = subprocess.Popen(
+                # -P: a user's mlflow.py in the working folder must not stand in for MLflow.
+                [sys.executable, "-P", "-m", "rlops.tracking.sender", *arguments],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=self._environment(),
+                process_group=0,
+            )
+
+    def _environment(self) -> dict[str, str]:
+        search_path = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
+        return {
+            **os.environ,
+            **mlflow_environment(),
+            "MLFLOW_TRACKING_URI": self._uri,
+            "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+            "OMP_NUM_THREADS": "1",
+            "OPENBLAS_NUM_THREADS": "1",
+            "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+        }
+
+
+def _tell_and_wait(process: subprocess.Popen[bytes], status: str) -> int | None:
+    """The sender's exit code, or None if it stalls or takes too long."""
+    assert process.stdin
+    with suppress(BrokenPipeError), process.stdin:
+        process.stdin.write(f"{status}\n".encode())
+    began = worked_at = time.monotonic()
+    cpu_s = 0.0
+    while time.monotonic() < min(worked_at + STALL_S, began + LONGEST_WAIT_S):
+        with suppress(subprocess.TimeoutExpired):
+            return process.wait(0.5)
+        with suppress(psutil.Error):
+            if (used := sum(psutil.Process(process.pid).cpu_times()[:2])) >= cpu_s + _WORKING_CPU_S:
+                cpu_s, worked_at = used, time.monotonic()
+    return None

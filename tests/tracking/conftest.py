@@ -24,6 +24,6 @@ def folder(tmp_path):
 @pytest.fixture
 def no_sender(monkeypatch):
     """Trackers only spool, which leaves the test to deliver, at moments that it chooses."""
-    from rlops.tracking.process import SenderProcess
+    from rlops.tracking.tracker import SenderProcess
 
     monkeypatch.setattr(SenderProcess, "_start_unless_running", lambda self, *flags: None)

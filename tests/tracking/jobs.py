@@ -40,10 +40,10 @@ def save_checkpoint(folder, step):
 
 
 def deliver(folder, uri):
-    from rlops.tracking.client import Store
-    from rlops.tracking.killed import send_rest
+    from rlops.tracking.client import MlflowStore
+    from rlops.tracking.delivery import send_rest
 
-    send_rest(folder, Store(uri))
+    send_rest(folder, MlflowStore(uri))
 
 
 def sender_of(pid):
@@ -74,7 +74,7 @@ def job(folder, uri, mode="tracked"):
 
 def _main(path, uri, mode):
     if mode == "no sender":
-        from rlops.tracking.process import SenderProcess
+        from rlops.tracking.tracker import SenderProcess
 
         SenderProcess.keep_alive = lambda self: None
     tracker = begun(RunFolder(Path(path)), uri)

@@ -23,14 +23,14 @@ def fresh_store(folder: Path) -> str:
 
 
 def client_for(uri: str):
-    """An `MlflowClient` that sends no telemetry and does not retry for minutes."""
-    from rlops.tracking.client import Store
+    """An `MlflowClient`."""
+    from rlops.tracking.client import MlflowStore
 
-    return Store(uri).client
+    return MlflowStore(uri).client
 
 
 def history(uri: str, run_id: str, key: str) -> list[tuple[int, float]]:
-    """Every point of a metric as (step, value), in order of step."""
+    """Every point of a metric as (step, value), by step."""
     return sorted((each.step, each.value) for each in client_for(uri).get_metric_history(run_id, key))
 
 

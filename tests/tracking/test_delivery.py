@@ -7,11 +7,11 @@ import shutil
 import pytest
 
 from rlops.runs.folder import RunFolder
-from rlops.tracking import mirror, spool
-from rlops.tracking.client import Store
+from rlops.tracking import delivery, spool
+from rlops.tracking.client import MlflowStore
 from rlops.tracking.delivery import Delivery
 from rlops.tracking.fetch import download_run, run_id_of
-from rlops.tracking.names import clean_key
+from rlops.tracking.spool import clean_key
 from tests.tracking.jobs import begun, deliver, log_steps, save_checkpoint
 from tests.tracking.stores import client_for, fresh_store, history
 
@@ -139,7 +139,7 @@ def test_checkpoints_are_mirrored_manifest_last_and_removed_after_their_successo
         shutil.rmtree(path)
         tracker.remove_artifact(path)
     tracker.log_artifact(save_checkpoint(folder, 3))
-    repository, sent = type(Store(uri).artifacts(run_of(folder, uri))), []
+    repository, sent = type(MlflowStore(uri).artifacts(run_of(folder, uri))), []
     real = repository.log_artifact
 
     def watched(self, file, parent):
@@ -184,7 +184,7 @@ def test_a_status_that_a_full_disk_kept_out_of_the_spool_still_arrives(folder, u
 
     log_steps(begun(folder, uri), [1])
     monkeypatch.setattr(spool, "write_json", full)
-    Delivery(folder, Store(uri)).flush(spool.Spool(folder).open_session()["session"], "failed")
+    Delivery(folder, MlflowStore(uri)).flush(spool.Spool(folder).open_session()["session"], "failed")
     (run,) = client_for(uri).search_runs(["1"])
     assert (run.info.status, run.data.metrics) == ("FAILED", {"return": 1})
 
@@ -195,12 +195,12 @@ def test_old_checkpoints_go_even_when_uploads_never_catch_up(folder, uri, monkey
     deliver(folder, uri)
     tracker.log_artifact(save_checkpoint(folder, 2))
     tracker.remove_artifact(old)
-    real = mirror.upload
+    real = delivery.upload
 
     def overtaken(*args):
         tracker.log_artifact(save_checkpoint(folder, 3))
         return real(*args)
 
-    monkeypatch.setattr(mirror, "upload", overtaken)
+    monkeypatch.setattr(delivery, "upload", overtaken)
     deliver(folder, uri)
     assert artifacts(folder, uri, "checkpoints") == ["checkpoints/step-000000000002"]

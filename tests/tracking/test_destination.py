@@ -1,3 +1,4 @@
+import base64
 import functools
 import http.server
 import socket
@@ -9,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from rlops.errors import ConfigError
-from rlops.tracking import probes
+from rlops.tracking import destination
 from rlops.tracking.destination import (
     check_destination,
     is_local,
@@ -128,8 +129,24 @@ def test_a_token_from_the_environment_is_offered(monkeypatch, tmp_path):
         check_destination(uri)
 
 
+def test_mlflows_credentials_file_is_offered_and_a_wrong_password_in_it_is_refused(monkeypatch, tmp_path):
+    def guarded(headers):
+        known = headers["Authorization"] == f"Basic {base64.b64encode(b'me:right').decode()}"
+        return (200, b'{"experiment": {}}') if known else (401, b"")
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".mlflow").mkdir()
+    login = "[mlflow]\nmlflow_tracking_username = me\nmlflow_tracking_password = "
+    with answering(guarded) as uri:
+        (tmp_path / ".mlflow/credentials").write_text(login + "right")
+        check_destination(uri)
+        (tmp_path / ".mlflow/credentials").write_text(login + "wrong")
+        with pytest.raises(ConfigError, match=r"refused access \(401\)"):
+            check_destination(uri)
+
+
 def test_a_silent_server_is_refused(monkeypatch):
-    monkeypatch.setattr(probes, "PATIENCE_S", 0.3)
+    monkeypatch.setattr(destination, "CHECK_TIMEOUT_S", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(ConfigError, match="no answer"):
         check_destination(f"http://127.0.0.1:{silent.getsockname()[1]}")
 
@@ -143,3 +160,14 @@ def test_the_interfaces_and_the_check_import_no_mlflow_and_create_nothing(tmp_pa
     )
     subprocess.run([sys.executable, "-c", code], check=True)
     assert not (tmp_path / "runs").exists()
+
+
+def test_an_import_leaves_the_environment_alone(monkeypatch):
+    monkeypatch.delenv("MLFLOW_HTTP_REQUEST_TIMEOUT")
+    code = (
+        "import os, mlflow\n"
+        "before = dict(os.environ)\n"
+        "from rlops.tracking import client, delivery, fetch, sender, server, tracker\n"
+        "assert os.environ == before"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,7 +1,7 @@
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from rlops.tracking.names import clean_key, clean_pairs
+from rlops.tracking.spool import clean_key, clean_pairs
 
 ODD = st.one_of(st.text(), st.text("./a (\n", max_size=8), st.text("a/.", min_size=245, max_size=270))
 
@@ -11,7 +11,6 @@ ODD = st.one_of(st.text(), st.text("./a (\n", max_size=8), st.text("a/.", min_si
 @example("a\n")
 @example("x" * 242 + "/" + "y" * 20)
 def test_mlflow_accepts_every_cleaned_key_and_cleaning_again_changes_nothing(key):
-    import rlops.tracking.client  # noqa: F401, I001 (turns telemetry off first)
     from mlflow.utils.validation import _validate_metric
 
     _validate_metric(clean_key(key), 0.0, 0, 0)

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from rlops.errors import ConfigError
-from rlops.tracking.spool import Progress, Spool, SpoolWriter
+from rlops.tracking.spool import DeliveryProgress, Spool, SpoolWriter
 
 
 @pytest.fixture
@@ -13,7 +13,7 @@ def spool(folder):
 
 
 def numbers(spool):
-    return [event["n"] for event, _, _ in spool.events(Progress())]
+    return [event["n"] for event, _, _ in spool.events(DeliveryProgress())]
 
 
 def test_a_torn_line_costs_only_itself(spool):

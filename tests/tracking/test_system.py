@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from rlops.tracking.system import SystemMonitor
+from rlops.tracking.sender import SystemMonitor
 
 CHILD = "import sys; held = b'x' * 200 * 2**20; print(flush=True); sys.stdin.read()"
 

@@ -7,7 +7,6 @@ import threading
 
 import pytest
 
-from rlops.tracking import process
 from rlops.tracking.destination import QUIET_ENVIRONMENT, resolve_uri
 from rlops.tracking.fetch import run_id_of
 from tests.tracking.jobs import begun, deliver, is_gone, job, log_steps, run_folder, sender_of
@@ -23,7 +22,7 @@ def test_a_run_arrives_whole_through_a_killed_sender(folder, uri, tmp_path, monk
     for name in QUIET_ENVIRONMENT:
         monkeypatch.delenv(name, raising=False)
     (tmp_path / "mlflow.py").write_text("raise SystemExit")
-    tracker = begun(folder, uri, {"lr": "0.1"}, {"team": "vision"}, parent="a" * 32)
+    tracker = begun(folder, uri, {"lr": "0.1"}, {"group": "vision"}, parent="a" * 32)
     log_steps(tracker, range(5))
     run_id, client = tracker.wait_for_run_id(180), client_for(uri)
     sender = sender_of(os.getpid())
@@ -41,7 +40,7 @@ def test_a_run_arrives_whole_through_a_killed_sender(folder, uri, tmp_path, monk
     run = client.get_run(run_id)
     assert (run.info.status, run.info.run_name) == ("FINISHED", "it's a; $run")
     assert run.data.params == {"lr": "0.1"}
-    assert {"team": "vision", "late": "yes", "mlflow.parentRunId": "a" * 32}.items() <= run.data.tags.items()
+    assert {"group": "vision", "late": "yes", "mlflow.parentRunId": "a" * 32}.items() <= run.data.tags.items()
     assert client.get_experiment(run.info.experiment_id).name == "tests"
     assert history(uri, run_id, "return") == [(step, 1) for step in range(3000)]
     assert [each.path for each in client.list_artifacts(run_id)] == ["config.yaml"]
@@ -79,7 +78,7 @@ def test_simultaneous_launches_share_one_fresh_store(tmp_path):
 
 
 def test_a_server_that_hangs_keeps_neither_the_job_nor_a_sender(folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(process, "STALL_S", 2)
+    monkeypatch.setattr("rlops.tracking.tracker.STALL_S", 2)
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "3600")
     with socket.create_server(("127.0.0.1", 0)) as silent:
         uri = f"http://127.0.0.1:{silent.getsockname()[1]}"
