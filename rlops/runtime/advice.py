@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
+from typing import NamedTuple
 
 from rlops.config.algos import OnPolicyConfig
 from rlops.config.schema import Config
@@ -178,8 +179,7 @@ class Candidate:
         return " ".join([f"parallel={parallel.name}", *settings])
 
 
-@dataclass(frozen=True)
-class Estimate:
+class Estimate(NamedTuple):
     """The seconds that one iteration takes under a candidate layout."""
 
     candidate: Candidate

@@ -1,4 +1,4 @@
-"""`env.model.host=shared`: the one copy of the env's network, and the stand-in that envs call."""
+"""`env.model.host=shared`: the one copy of the env's network, and the proxy that envs call."""
 
 import pickle
 import zlib
@@ -17,9 +17,10 @@ from rlops.envs.seeding import seed_globals
 from rlops.errors import Failure
 from rlops.plan.model import Plan
 from rlops.runs.output import SecretMasker, guard_output
-from rlops.runtime.batcher import DynamicBatcher, Parcel, put_together, take_apart
+from rlops.runtime.batcher import DynamicBatcher
 from rlops.runtime.pool import ProcessFault, decode_reply, encode_call, encode_error
 from rlops.runtime.reservation import wait_for
+from rlops.runtime.serialization import PackedValue, join_tensors, split_tensors
 from rlops.utils import keep_freed_memory
 
 _RETRIES = 5
@@ -30,37 +31,38 @@ _SPARE_THREADS = 8
 
 @ray.remote(max_restarts=-1, max_task_retries=_RETRIES, enable_task_events=False)
 class ModelActor:
-    """After a death, Ray builds it again and repeats the calls that were under way."""
+    """The actor that holds the model. If it dies, Ray restarts it and repeats the calls under way."""
 
     def __init__(self, config: Config, device: str, threads: int, clients: int) -> None:
         guard_output(SecretMasker(config))
-        self._weights: int | None = None
-        self._opening = encode_call(self._open, config, device, threads, clients, culprit="its factory")
+        self._checksum: int | None = None
+        self._build_reply = encode_call(self._build, config, device, threads, clients, culprit="its factory")
 
-    def _open(self, config: Config, device: str, threads: int, clients: int) -> int:
+    def _build(self, config: Config, device: str, threads: int, clients: int) -> int:
         keep_freed_memory()
         seed_globals(config.seed)
         model = build_model(config, device)
         assert model is not None
         self._batcher = DynamicBatcher(model, device, threads, clients)
-        self._weights = _checksum(model)
-        return self._weights
+        self._checksum = _weights_checksum(model)
+        return self._checksum
 
-    def opening(self) -> bytes:
-        return self._opening
+    def build_reply(self) -> bytes:
+        """The encoded checksum of the weights, or the error that building the model raised."""
+        return self._build_reply
 
     def call(self, message: bytes) -> bytes:
-        parcel, wait_s, weights = pickle.loads(message)
-        if self._weights is None:
-            return self._opening
-        if weights != self._weights:
+        inputs, wait_s, checksum = pickle.loads(message)
+        if self._checksum is None:
+            return self._build_reply
+        if checksum != self._checksum:
             return encode_error(
                 Failure(
                     "The shared model died, and env.model.target has now made one with other weights. "
                     "Make it load or draw the same ones every time, then resume the run."
                 )
             )
-        return self._batcher.call(parcel, wait_s)
+        return self._batcher.call(inputs, wait_s)
 
     def metrics(self) -> dict[str, float]:
         if not torch.cuda.is_initialized():
@@ -70,20 +72,21 @@ class ModelActor:
 
 @dataclass(frozen=True)
 class SharedModel:
-    """Called as the model is. Outputs are on the device of the first tensor that it was given."""
+    """A proxy that is called as the model is. Outputs are on the device of the first tensor argument."""
 
     _actor: Any
-    _weights: int
+    _checksum: int
+    """Of the first weights, to notice a restart that has changed them."""
     wait_s: float = 0
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        shell, tensors = take_apart((arguments, keywords))
-        message = pickle.dumps((Parcel.of(shell, tensors), self.wait_s, self._weights))
+        structure, tensors = split_tensors((arguments, keywords))
+        message = pickle.dumps((PackedValue.of(structure, tensors), self.wait_s, self._checksum))
         try:
-            reply: Parcel = decode_reply(wait_for(self._actor.call.remote(message)))
+            reply: PackedValue = decode_reply(wait_for(self._actor.call.remote(message)))
         except RayError as error:
             raise ProcessFault(f"the shared model keeps dying ({type(error).__name__}).") from None
-        return put_together(reply.shell, reply.tensors(tensors[0].device if tensors else "cpu"))
+        return join_tensors(reply.structure, reply.tensors(tensors[0].device if tensors else "cpu"))
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
@@ -109,14 +112,14 @@ def open_shared_model(
         **options, max_concurrency=clients + _SPARE_THREADS, runtime_env={"env_vars": environment}
     ).remote(config, "cuda" if plan.env_gpu else "cpu", plan.model_threads, clients)
     try:
-        yield SharedModel(actor, _first_weights(actor, heartbeat))
+        yield SharedModel(actor, _wait_until_built(actor, heartbeat))
     finally:
         ray.kill(actor)
 
 
-def _first_weights(actor: Any, heartbeat: Callable[[], None]) -> int:
+def _wait_until_built(actor: Any, heartbeat: Callable[[], None]) -> int:
     try:
-        return decode_reply(wait_for(actor.opening.options(max_task_retries=0).remote(), heartbeat))
+        return decode_reply(wait_for(actor.build_reply.options(max_task_retries=0).remote(), heartbeat))
     except ProcessFault as fault:
         raise Failure(f"The shared model could not start: {fault}") from None
     except RayError as error:
@@ -126,7 +129,7 @@ def _first_weights(actor: Any, heartbeat: Callable[[], None]) -> int:
         ) from None
 
 
-def _checksum(model: Model) -> int:
+def _weights_checksum(model: Model) -> int:
     total = 0
     for tensor in model.parameters() if isinstance(model, torch.nn.Module) else ():
         total = zlib.crc32(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data, total)

@@ -1,4 +1,4 @@
-"""`parallel=remote_envs`: slots in Ray actors, on any node."""
+"""`parallel=remote_envs`: shards in Ray actors, on any node."""
 
 import pickle
 from collections.abc import Sequence
@@ -12,47 +12,50 @@ from torch import Tensor
 from rlops.config.schema import Config
 from rlops.envs.build import EnvShard, Model
 from rlops.envs.contract import Frame
-from rlops.runtime.pool import ProcessFault, decode_reply, encode_call
+from rlops.runtime.pool import ProcessFault, decode_reply, encode_call, pickle_by_value
 from rlops.runtime.reservation import wait_for
-from rlops.runtime.sharded_env import CLOSE_S, Calls, Part, ShardedEnv, by_slot
+from rlops.runtime.sharded_env import CLOSE_S, Calls, FrameRows, ShardedEnv, ShardServer
 
 
 @ray.remote(enable_task_events=False)
 class EnvActor:
-    """Plain bytes go both ways, since Ray's own serialisation costs more than a cheap env's step."""
+    """A `ShardServer` as an actor. Bytes go both ways: Ray's serialisation costs more than a cheap step."""
 
-    def __init__(self, config: Config, share: EnvShard, shared_model: Model | None) -> None:
+    def __init__(self, config: Config, shard: EnvShard, shared_model: Model | None) -> None:
         torch.set_num_threads(1)
-        self._part = Part(config, share, shared_model)
+        self._server = ShardServer(config, shard, shared_model)
 
     def call(self, message: bytes) -> bytes:
-        return encode_call(self._run, *pickle.loads(message))
+        return encode_call(self._run, message)
 
-    def _run(self, name: str, *arguments: Any) -> tuple[Any, ...]:
-        part = self._part
-        return getattr(part, name)(*arguments), part.arrays, part.masked
+    def _run(self, message: bytes) -> tuple[Any, FrameRows | None]:
+        name, *arguments = pickle.loads(message)
+        return getattr(self._server, name)(*arguments), self._server.rows
 
 
 class RemoteEnv(ShardedEnv):
+    """A sharded env with one Ray actor per shard. The actors die with this process."""
+
     def __init__(
-        self, config: Config, share: EnvShard, options: list[dict[str, Any]], shared_model: Model | None
+        self, config: Config, whole: EnvShard, options: list[dict[str, Any]], shared_model: Model | None
     ) -> None:
-        """One actor for each entry of `options`. They die with this process."""
-        super().__init__(share, len(options))
+        """`options` holds each actor's Ray options."""
+        super().__init__(config, whole, len(options))
         self._actors = [
-            EnvActor.options(**each).remote(config, own, shared_model)  # type: ignore[attr-defined]
-            for each, own in zip(options, self._shares, strict=True)
+            EnvActor.options(**each).remote(config, shard, shared_model)  # type: ignore[attr-defined]
+            for each, shard in zip(options, self._shards, strict=True)
         ]
-        self._shown: list[list[Any]] = []
-        with self._starting():
-            self._open_parts()
+        self._rows: list[FrameRows] = []
+        with self._closing_on_error():
+            self._open_shards()
         self.frame = Frame.blank(self.agents, self.slots)
-        self._masked = self.frame.masked.numpy()
-        self._shown = [[each[rows] for each in by_slot(self.frame)] for rows in self._rows]
+        self._rows = [FrameRows(self.frame, rows) for rows in self._slices]
 
     def step(self, actions: Sequence[Tensor]) -> None:
         arrays = [each.numpy() for each in actions]
-        self._call({part: ("step", [each[rows] for each in arrays]) for part, rows in enumerate(self._rows)})
+        self._call(
+            {shard: ("step", [each[rows] for each in arrays]) for shard, rows in enumerate(self._slices)}
+        )
 
     def close(self) -> None:
         actors, self._actors = self._actors, []
@@ -64,14 +67,12 @@ class RemoteEnv(ShardedEnv):
                 ray.kill(actor)
 
     def _call(self, calls: Calls) -> list[Any]:
-        pending = [self._actors[part].call.remote(pickle.dumps(call)) for part, call in calls.items()]
+        pending = [self._actors[shard].call.remote(pickle_by_value(call)) for shard, call in calls.items()]
         try:
             replies = [decode_reply(each) for each in wait_for(pending)]
         except RayError as error:
             raise ProcessFault(f"one of its env actors died ({type(error).__name__}).") from None
-        if self._shown:
-            for part, (_, arrays, masked) in zip(calls, replies, strict=True):
-                self._masked |= masked
-                for target, values in zip(self._shown[part], arrays, strict=True):
-                    target[...] = values
-        return [result for result, _, _ in replies]
+        if self._rows:
+            for shard, (_, rows) in zip(calls, replies, strict=True):
+                self._rows[shard].copy_from(rows)
+        return [result for result, _ in replies]

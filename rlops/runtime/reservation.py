@@ -1,5 +1,6 @@
 """Reserves all of a plan's actors at once, so that a job never holds half of what it needs."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,22 +16,25 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from rlops.errors import ConfigError
 from rlops.plan.model import Bundle, Plan, Role
 
-_SPELL_S = 0.2
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.2
+_QUIET_S = 3
+_NOTICE_EVERY_S = 30
 
 
 def wait_for(calls: Any, heartbeat: Callable[[], None] = lambda: None) -> Any:
-    """As `ray.get`."""
+    """As `ray.get`, but signal handlers and `heartbeat` run while it waits."""
     while True:
         with suppress(GetTimeoutError):
-            return ray.get(calls, timeout=_SPELL_S)
+            return ray.get(calls, timeout=_POLL_S)
         heartbeat()
-
-
-_QUIET_S = 3
 
 
 @dataclass(frozen=True)
 class Reservation:
+    """A placement group that is ready, with the bundles of the plan in the same order."""
+
     group: Any
     bundles: tuple[Bundle, ...]
 
@@ -50,7 +54,7 @@ def reserve(plan: Plan, wait_s: float, heartbeat: Callable[[], None]) -> Iterato
         [{"CPU": each.cpus} | ({"GPU": each.gpus} if each.gpus else {}) for each in plan.bundles]
     )
     try:
-        _wait_for(group, shortfall, wait_s, heartbeat)
+        _wait_until_placed(group, shortfall, wait_s, heartbeat)
         yield Reservation(group, plan.bundles)
     finally:
         remove_placement_group(group)
@@ -67,14 +71,14 @@ def reserve_driver_gpus(gpus: float) -> Iterator[None]:
         remove_placement_group(group)
 
 
-def _wait_for(group: Any, shortfall: str, wait_s: float, heartbeat: Callable[[], None]) -> None:
+def _wait_until_placed(group: Any, shortfall: str, wait_s: float, heartbeat: Callable[[], None]) -> None:
     started, next_notice = time.monotonic(), float(_QUIET_S)
     while not group.wait(1):
         heartbeat()
         waited = time.monotonic() - started
         if min(waited, wait_s) > next_notice:
-            print(f"Waiting up to {wait_s:g} s for {shortfall}.", flush=True)
-            next_notice += 30
+            log.info(f"Waiting up to {wait_s:g} s for {shortfall}.")
+            next_notice += _NOTICE_EVERY_S
         if waited > max(wait_s, _QUIET_S):
             raise ConfigError(
                 f"After cluster.wait_s={wait_s:g} seconds, the cluster still has no room for "
@@ -83,6 +87,7 @@ def _wait_for(group: Any, shortfall: str, wait_s: float, heartbeat: Callable[[],
 
 
 def _shortfall(plan: Plan, free: dict[str, float]) -> str:
+    """What the plan needs and what was free, for messages."""
     kinds = Counter((each.role, each.cpus, each.gpus) for each in plan.bundles)
     need = ", ".join(
         f"{count} x {role} ({cpus:g} CPU, {gpus:g} GPU)" for (role, cpus, gpus), count in kinds.items()

@@ -14,12 +14,12 @@ from rlops.runtime.model_server import SharedModel, open_shared_model
 from rlops.runtime.pool import can_fork
 from rlops.runtime.remote_envs import RemoteEnv
 from rlops.runtime.reservation import Reservation, reserve, reserve_driver_gpus
-from rlops.runtime.sharded_env import SubprocessEnv
+from rlops.runtime.subprocess_env import SubprocessEnv
 
 
 @dataclass(frozen=True)
 class Services:
-    """What the driver sets up for all workers. It travels to each of them."""
+    """The placement group and the shared model, which the driver sets up and sends to every worker."""
 
     reservation: Reservation | None = None
     shared_model: SharedModel | None = None
@@ -50,7 +50,7 @@ def open_services(config: Config, plan: Plan, heartbeat: Callable[[], None]) -> 
         yield Services()
         return
     with ExitStack() as stack:
-        # On a cluster, the job's entrypoint holds the driver's share.
+        # On a cluster, the job's entrypoint holds the driver's GPU fraction.
         if plan.driver_gpus and config.cluster.name == "local":
             stack.enter_context(reserve_driver_gpus(plan.driver_gpus))
         reservation = stack.enter_context(reserve(plan, config.cluster.wait_s, heartbeat))
@@ -63,20 +63,20 @@ def open_services(config: Config, plan: Plan, heartbeat: Callable[[], None]) -> 
 
 
 def env_device(config: Config, plan: Plan) -> str:
-    """The GPU share of a shared model is the model's alone."""
+    """With a shared model, `gpu.env` is the model's alone."""
     return "cuda" if plan.env_gpu and not shares_model(config) else "cpu"
 
 
-def may_fork(config: Config) -> bool:
-    """Not with the threads that evaluation's copy of the env may have started here."""
+def _may_fork(config: Config) -> bool:
+    """Not with evaluation during training: its copy of the env may have started threads in this process."""
     return can_fork() and config.evaluation.every_steps is None
 
 
-def open_env(config: Config, plan: Plan, share: EnvShard, services: Services, model: Model | None) -> SlotEnv:
+def open_env(config: Config, plan: Plan, shard: EnvShard, services: Services, model: Model | None) -> SlotEnv:
     if plan.strategy == "subprocess":
-        return SubprocessEnv(config, share, plan.env_processes, may_fork(config))
+        return SubprocessEnv(config, shard, plan.env_processes, _may_fork(config))
     if plan.strategy == "remote_envs":
-        first = share.first_slot // plan.envs_per_worker * plan.env_processes
+        first = shard.first_slot // plan.envs_per_worker * plan.env_processes
         options = [services.options("env", first + index) for index in range(plan.env_processes)]
-        return RemoteEnv(config, share, options, model)
-    return build_env(config, share, model)
+        return RemoteEnv(config, shard, options, model)
+    return build_env(config, shard, model)

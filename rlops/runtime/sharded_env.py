@@ -1,70 +1,73 @@
-"""A worker's slots, sharded over other processes."""
+"""A worker's slots, sharded over other processes. subprocess_env.py and remote_envs.py carry the calls."""
 
-import mmap
-import os
-import tempfile
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, replace
-from functools import partial
-from itertools import accumulate
-from multiprocessing.connection import Connection
-from typing import Any, BinaryIO
+from dataclasses import replace
+from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from rlops.config.schema import Config
+from rlops.config.targets import load_target
 from rlops.envs.adapters.arrays import ArrayEnv
 from rlops.envs.build import EnvShard, Model, build_env, build_model
 from rlops.envs.contract import AgentSpec, Frame, SlotEnv
 from rlops.errors import ConfigError, Failure
 from rlops.runs.output import SecretMasker, guard_output
-from rlops.runtime.pool import ProcessFault, ProcessPool, encode_call
+from rlops.runtime.pool import ProcessFault, decode_reply, encode_call
 
 CLOSE_S = 1.5
-Description = tuple[list[AgentSpec], bool]
 Calls = dict[int, tuple[Any, ...]]
-"""By part: the name of a `Part` method, then its arguments."""
+"""By shard: the name of a `ShardServer` method, then its arguments."""
 
 
-def split_slots(slots: int, parts: int) -> list[slice]:
-    size, larger = divmod(slots, parts)
-    ends = list(accumulate(size + (index < larger) for index in range(parts)))
-    return [slice(start, end) for start, end in zip([0, *ends[:-1]], ends, strict=True)]
+def split_slots(slots: int, shards: int) -> list[slice]:
+    size, larger = divmod(slots, shards)
+    ends = accumulate((size + (index < larger) for index in range(shards)), initial=0)
+    return [slice(start, end) for start, end in pairwise(ends)]
 
 
-def by_slot(frame: Frame) -> list[np.ndarray]:
-    """Views of all but `masked`, each with the slot as its first axis."""
-    by_agent = (frame.active, frame.reward, frame.terminated, frame.truncated)
-    return [each.numpy() for each in (*frame.obs, *frame.mask, frame.done, *(each.T for each in by_agent))]
+class FrameRows:
+    """Numpy views of some slots of a frame: `arrays`, each [slots, ...], and `masked`, which is [A]."""
+
+    def __init__(self, frame: Frame, rows: slice = slice(None)) -> None:
+        by_agent = (frame.active, frame.reward, frame.terminated, frame.truncated)
+        tensors = (*frame.obs, *frame.mask, frame.done, *(each.T for each in by_agent))
+        self.arrays = [each.numpy()[rows] for each in tensors]
+        self.masked = frame.masked.numpy()
+
+    def copy_from(self, source: "FrameRows") -> None:
+        for target, values in zip(self.arrays, source.arrays, strict=True):
+            target[...] = values
+        # All shards write these flags, perhaps at once, so none may write a False.
+        self.masked[source.masked] = True
 
 
-class Part:
-    """Some slots, in the process that steps them."""
+class ShardServer:
+    """One shard's envs, in the process that steps them. A `ShardedEnv` calls its methods by name."""
 
-    def __init__(self, config: Config, share: EnvShard, shared_model: Model | None) -> None:
+    def __init__(self, config: Config, shard: EnvShard, shared_model: Model | None) -> None:
         guard_output(SecretMasker(config))
-        self._build: Callable[[], SlotEnv] = lambda: build_env(
-            config, share, shared_model or build_model(config, share.device)
-        )
-        self._strategy = config.parallel.name
-        self.arrays: list[np.ndarray] = []
-        self.masked = np.zeros(0, bool)
+        self._config, self._shard, self._shared_model = config, shard, shared_model
+        self.rows: FrameRows | None = None
+        """Its frame, once it is open."""
 
-    def open(self) -> Description:
-        self._env = env = self._build()
+    def open(self) -> tuple[list[AgentSpec], bool]:
+        """Builds the envs. Returns their agents, and whether they are multi-agent envs."""
+        config, shard = self._config, self._shard
+        self._env = env = build_env(config, shard, self._shared_model or build_model(config, shard.device))
         if isinstance(env, ArrayEnv):
             raise ConfigError(
-                f"parallel={self._strategy} spreads separate env objects over processes, and "
+                f"parallel={config.parallel.name} spreads separate env objects over processes, and "
                 f"{type(env.env).__name__} steps all of its slots in one call. Use parallel=workers, "
                 "which gives each process a batched env of its own."
             )
-        # As under the sampler in the worker's own process.
+        # The sampler steps envs without gradients, wherever they live.
         torch.set_grad_enabled(False)
-        self.arrays, self.masked = by_slot(env.frame), env.frame.masked.numpy()
+        self.rows = FrameRows(env.frame)
         return env.agents, env.multi_agent
 
     def restart(self, seeds: list[int], tasks: list[int] | None) -> None:
@@ -76,65 +79,80 @@ class Part:
     def step(self, actions: Sequence[np.ndarray]) -> None:
         self._env.step([torch.from_numpy(each) for each in actions])
 
-    def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        return self._env.call_method(name, args, kwargs)
+    def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        """Encoded, so that the caller reads every shard's reply before one raises, and can go on."""
+        return encode_call(self._env.call_method, name, args, kwargs)
 
     def close(self) -> None:
-        if self.arrays:
+        if self.rows:
             self._env.close()
 
 
 class ShardedEnv(SlotEnv):
-    def __init__(self, share: EnvShard, parts: int) -> None:
-        self.slots = share.slots
-        self._rows = split_slots(share.slots, parts)
-        self._shares = [
+    """Slots in contiguous shards, each stepped by a `ShardServer` in another process."""
+
+    def __init__(self, config: Config, whole: EnvShard, shards: int) -> None:
+        self._config = config
+        self.slots = whole.slots
+        self._slices = split_slots(whole.slots, shards)
+        self._shards = [
             replace(
-                share,
+                whole,
                 slots=rows.stop - rows.start,
-                first_slot=share.first_slot + rows.start,
-                first_vector_index=share.first_vector_index + rows.start,
+                first_slot=whole.first_slot + rows.start,
+                first_vector_index=whole.first_vector_index + rows.start,
             )
-            for rows in self._rows
+            for rows in self._slices
         ]
-        self._places = [
-            (part, index) for part, each in enumerate(self._shares) for index in range(each.slots)
+        self._locations = [
+            (shard, index) for shard, each in enumerate(self._shards) for index in range(each.slots)
         ]
+        """By slot: its shard, and its index there."""
 
     @abstractmethod
     def _call(self, calls: Calls) -> list[Any]:
-        """All at once. Afterwards the frame shows what those parts show."""
+        """Makes the calls concurrently, and updates those shards' rows of the frame."""
 
     def restart(self, seeds: np.ndarray, tasks: np.ndarray | None) -> None:
         self._call(
             {
-                part: ("restart", seeds[rows].tolist(), None if tasks is None else tasks[rows].tolist())
-                for part, rows in enumerate(self._rows)
+                shard: ("restart", seeds[rows].tolist(), None if tasks is None else tasks[rows].tolist())
+                for shard, rows in enumerate(self._slices)
             }
         )
 
     def reset(self, slots: np.ndarray, tasks: np.ndarray | None) -> None:
         calls: Calls = {}
         for position, slot in enumerate(slots.tolist()):
-            part, index = self._places[slot]
-            _, own_slots, own_tasks = calls.setdefault(part, ("reset", [], None if tasks is None else []))
+            shard, index = self._locations[slot]
+            _, own_slots, own_tasks = calls.setdefault(shard, ("reset", [], None if tasks is None else []))
             own_slots.append(index)
             if tasks is not None:
                 own_tasks.append(int(tasks[position]))
         self._call(calls)
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        by_shard = self._call(self._to_all("call_method", name, args, kwargs))
-        return [result for results in by_shard for result in results]
+        replies = self._call_all("call_method", name, args, kwargs)
+        return [result for reply in replies for result in self._decode_results(reply)]
 
-    def _to_all(self, *call: Any) -> Calls:
-        return dict.fromkeys(range(len(self._rows)), call)
+    def _decode_results(self, reply: bytes) -> list[Any]:
+        try:
+            return decode_reply(reply)
+        except ModuleNotFoundError:
+            # A result's class may come from the env's file, which only the shards' processes have loaded.
+            if not self._config.env.target:
+                raise
+            load_target(self._config.env.target, "env.target")
+            return decode_reply(reply)
 
-    def _open_parts(self) -> None:
-        descriptions: list[Description] = self._call(self._to_all("open"))
+    def _call_all(self, *call: Any) -> list[Any]:
+        return self._call(dict.fromkeys(range(len(self._shards)), call))
+
+    def _open_shards(self) -> None:
+        descriptions = self._call_all("open")
         self.agents, self.multi_agent = descriptions[0]
         names = [agent.name for agent in self.agents]
-        for rows, (agents, _) in zip(self._rows, descriptions, strict=True):
+        for rows, (agents, _) in zip(self._slices, descriptions, strict=True):
             if [agent.name for agent in agents] != names or not all(map(AgentSpec.fits, self.agents, agents)):
                 raise ConfigError(
                     f"The envs of slots 0 and {rows.start} differ in their agents or spaces. "
@@ -142,7 +160,7 @@ class ShardedEnv(SlotEnv):
                 )
 
     @contextmanager
-    def _starting(self) -> Iterator[None]:
+    def _closing_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -150,116 +168,3 @@ class ShardedEnv(SlotEnv):
             if isinstance(error, ProcessFault):
                 raise Failure(f"A worker could not start: {error}") from None
             raise
-
-
-_ALIGNMENT = 64
-
-
-def nameless_file() -> BinaryIO:
-    """It leaves nothing behind after a kill, and does not count against a container's small /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("rlops-board"), "r+b")
-    return tempfile.TemporaryFile()
-
-
-class SharedBuffer:
-    def __init__(self, descriptor: int, agents: Sequence[AgentSpec], slots: int) -> None:
-        """The first one on a file sizes it, and starts with a blank frame."""
-        blank = Frame.blank(agents, slots)
-        contents = {each.name: getattr(blank, each.name) for each in fields(blank)}
-        actions = [_blank_actions(agent, slots) for agent in agents]
-        tensors = [each for value in (*contents.values(), actions) for each in _listed(value)]
-        size = sum(_padded(each) for each in tensors)
-        self._is_new, self._offset = not os.fstat(descriptor).st_size, 0
-        if self._is_new:
-            os.ftruncate(descriptor, size)
-        self._memory = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
-        self.frame = Frame(
-            **{
-                name: [self._place(each) for each in value] if isinstance(value, list) else self._place(value)  # type: ignore[arg-type]
-                for name, value in contents.items()
-            }
-        )
-        self.actions = [self._place(each) for each in actions]
-
-    def _place(self, like: Tensor) -> Tensor:
-        placed = self._memory[self._offset : self._offset + like.nbytes].view(like.dtype).view(like.shape)
-        self._offset += _padded(like)
-        return placed.copy_(like) if self._is_new else placed
-
-
-def _blank_actions(agent: AgentSpec, slots: int) -> Tensor:
-    dtype = torch.int64 if agent.action.choices else torch.float32
-    return torch.zeros(slots, *(agent.action.policy_space.shape or ()), dtype=dtype)
-
-
-def _listed(value: Tensor | list[Tensor]) -> list[Tensor]:
-    return value if isinstance(value, list) else [value]
-
-
-def _padded(tensor: Tensor) -> int:
-    return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
-
-
-class SubprocessEnv(ShardedEnv):
-    def __init__(self, config: Config, share: EnvShard, processes: int, fork: bool) -> None:
-        super().__init__(share, processes)
-        self._steps = self._to_all("step_from_board")
-        with nameless_file() as file:
-            jobs = [
-                partial(_serve, config, own, file.fileno(), rows)
-                for own, rows in zip(self._shares, self._rows, strict=True)
-            ]
-            self._pool = ProcessPool(jobs, fork, [file.fileno()])
-            with self._starting():
-                self._open_parts()
-                board = SharedBuffer(file.fileno(), self.agents, self.slots)
-                self.frame, self._actions = board.frame, board.actions
-                self._call(self._to_all("attach", self.agents, self.slots))
-
-    def step(self, actions: Sequence[Tensor]) -> None:
-        for target, chosen in zip(self._actions, actions, strict=True):
-            target.copy_(chosen)
-        self._call(self._steps)
-
-    def close(self) -> None:
-        for child in range(len(self._pool)):
-            self._pool.send(child, ("close",))
-        self._pool.close(CLOSE_S)
-
-    def _call(self, calls: Calls) -> list[Any]:
-        for child, call in calls.items():
-            self._pool.send(child, call)
-        return [self._pool.receive(child) for child in calls]
-
-
-class _Child(Part):
-    def __init__(self, config: Config, share: EnvShard, descriptor: int, rows: slice) -> None:
-        super().__init__(config, share, None)
-        self._descriptor, self._rows = descriptor, rows
-        self._shown: list[np.ndarray] = []
-
-    def attach(self, agents: list[AgentSpec], slots: int) -> None:
-        board = SharedBuffer(self._descriptor, agents, slots)
-        self._shown = [each[self._rows] for each in by_slot(board.frame)]
-        self._shown_masked = board.frame.masked.numpy()
-        self._actions = [each.numpy()[self._rows] for each in board.actions]
-
-    def step_from_board(self) -> None:
-        self.step(self._actions)
-
-    def show(self) -> None:
-        if self._shown:
-            for target, values in zip(self._shown, self.arrays, strict=True):
-                target[...] = values
-            # All children write these, so none may write a False.
-            self._shown_masked[self.masked] = True
-
-
-def _serve(config: Config, share: EnvShard, descriptor: int, rows: slice, line: Connection) -> None:
-    child, name = _Child(config, share, descriptor, rows), ""
-    while name != "close":
-        name, *arguments = line.recv()
-        reply = encode_call(getattr(child, name), *arguments)
-        child.show()
-        line.send_bytes(reply)

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import gymnasium
@@ -25,6 +26,11 @@ def report(folder, role, **more):
         given = {"pid": os.getpid(), "node": node, "cards": os.environ.get("CUDA_VISIBLE_DEVICES", "")}
         with open(Path(folder) / f"{role}.jsonl", "a") as file:
             file.write(json.dumps(given | {"threads": torch.get_num_threads()} | more) + "\n")
+
+
+@dataclass
+class Position:
+    mark: float
 
 
 class Walk(gymnasium.Env):
@@ -65,6 +71,9 @@ class Walk(gymnasium.Env):
 
     def close(self):
         report(self.reports, "closed")
+
+    def position(self, scale, shift=0):
+        return Position(self.mark * scale + shift)
 
     def divide(self):
         return 1 / 0

@@ -58,7 +58,7 @@ def play(env, steps=15, tasks=0):
     """Every frame of a fixed game, in which slots are sometimes left parked. It closes the env."""
     random, frames = np.random.default_rng(0), []
 
-    def deal(count):
+    def draw_tasks(count):
         return random.integers(tasks, size=count) if tasks else None
 
     def keep():
@@ -66,13 +66,13 @@ def play(env, steps=15, tasks=0):
         frames.append({name: [part.clone() for part in value] for name, value in values.items()})
 
     try:
-        env.restart(np.arange(env.slots) + 40, deal(env.slots))
+        env.restart(np.arange(env.slots) + 40, draw_tasks(env.slots))
         keep()
         for step in range(steps):
             env.step(random_actions(env, random))
             keep()
             if step % 3 and len(ended := env.frame.done.nonzero()[:, 0].numpy()):
-                env.reset(ended, deal(len(ended)))
+                env.reset(ended, draw_tasks(len(ended)))
                 keep()
     finally:
         env.close()

@@ -4,8 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from rlops.runtime.batcher import DynamicBatcher, Parcel, put_together, take_apart
+from rlops.runtime.batcher import DynamicBatcher
 from rlops.runtime.pool import ProcessFault, decode_reply
+from rlops.runtime.serialization import PackedValue, join_tensors, split_tensors
 
 # No test could outwait this, so one that passes did not wait for the deadline.
 FOR_EVER = 10_000
@@ -13,14 +14,14 @@ Pair = namedtuple("Pair", "state extra")
 LINEAR, CELL, LSTM = torch.nn.Linear(4, 3), torch.nn.GRUCell(4, 3), torch.nn.LSTM(4, 3)
 
 
-def call(merger, *arguments, wait_s=FOR_EVER, **keywords):
-    reply = decode_reply(merger.call(Parcel.of(*take_apart((arguments, keywords))), wait_s))
-    return put_together(reply.shell, reply.tensors("cpu"))
+def call(batcher, *arguments, wait_s=FOR_EVER, **keywords):
+    reply = decode_reply(batcher.call(PackedValue.of(*split_tensors((arguments, keywords))), wait_s))
+    return join_tensors(reply.structure, reply.tensors("cpu"))
 
 
-def at_once(merger, inputs):
+def at_once(batcher, inputs):
     with ThreadPoolExecutor(len(inputs)) as pool:
-        return [pool.submit(call, merger, each) for each in inputs]
+        return [pool.submit(call, batcher, each) for each in inputs]
 
 
 def nested(x):
@@ -53,15 +54,15 @@ def nested(x):
 def test_each_caller_gets_what_a_call_of_its_own_gives(model, shapes, passes):
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator) for shape in shapes]
-    merger = DynamicBatcher(model, "cpu", 1, clients=3)
+    batcher = DynamicBatcher(model, "cpu", 1, clients=3)
     for _ in range(2):
         torch.testing.assert_close(
-            [each.result() for each in at_once(merger, inputs)], list(map(model, inputs))
+            [each.result() for each in at_once(batcher, inputs)], list(map(model, inputs))
         )
-        metrics = merger.metrics()
+        metrics = batcher.metrics()
         assert metrics["model/calls_per_pass"] == 3 / passes
         assert metrics["model/batch_fill"] == pytest.approx(1 / passes)
-    assert merger.metrics() == {}
+    assert batcher.metrics() == {}
 
 
 def test_a_state_whose_batch_axis_is_not_the_first():
@@ -71,31 +72,31 @@ def test_a_state_whose_batch_axis_is_not_the_first():
 
 
 def test_calls_that_differ_in_a_plain_argument_are_not_mixed_up():
-    merger = DynamicBatcher(lambda x, y, scale: (x + y["bias"]) * scale, "cpu", 1, clients=2)
+    batcher = DynamicBatcher(lambda x, y, scale: (x + y["bias"]) * scale, "cpu", 1, clients=2)
     with ThreadPoolExecutor(2) as pool:
-        found = pool.map(lambda by: call(merger, torch.ones(1), {"bias": torch.ones(1)}, scale=by), (2, 3))
+        found = pool.map(lambda by: call(batcher, torch.ones(1), {"bias": torch.ones(1)}, scale=by), (2, 3))
     assert [each.item() for each in found] == [4, 6]
 
 
 def test_merged_callers_draw_noise_of_their_own():
-    merger = DynamicBatcher(torch.randn_like, "cpu", 1, clients=2)
-    first, second = (each.result() for each in at_once(merger, [torch.zeros(4)] * 2))
-    assert not torch.equal(first, second) and merger.metrics()["model/batch_fill"] == 1
+    batcher = DynamicBatcher(torch.randn_like, "cpu", 1, clients=2)
+    first, second = (each.result() for each in at_once(batcher, [torch.zeros(4)] * 2))
+    assert not torch.equal(first, second) and batcher.metrics()["model/batch_fill"] == 1
 
 
 def test_a_lone_call_goes_ahead_after_its_wait():
-    merger = DynamicBatcher(torch.neg, "cpu", 1, clients=4)
-    assert call(merger, torch.ones(1), wait_s=0.05).item() == -1
-    metrics = merger.metrics()
+    batcher = DynamicBatcher(torch.neg, "cpu", 1, clients=4)
+    assert call(batcher, torch.ones(1), wait_s=0.05).item() == -1
+    metrics = batcher.metrics()
     assert metrics["model/batch_fill"] == 0.25 and metrics["model/queue_ms"] >= 50
 
 
 def test_a_bad_call_fails_alone_and_merging_goes_on():
-    merger = DynamicBatcher(lambda index: torch.arange(3.0).index_select(0, index), "cpu", 1, clients=2)
-    good, bad = at_once(merger, [torch.tensor([2]), torch.tensor([9])])
+    batcher = DynamicBatcher(lambda index: torch.arange(3.0).index_select(0, index), "cpu", 1, clients=2)
+    good, bad = at_once(batcher, [torch.tensor([2]), torch.tensor([9])])
     assert good.result().item() == 2
     with pytest.raises(ProcessFault, match=r"(?s)the shared model raised.*test_merging.py.*out of range"):
         bad.result()
-    merger.metrics()
-    at_once(merger, [torch.tensor([2]), torch.tensor([1])])
-    assert merger.metrics()["model/batch_fill"] == 1
+    batcher.metrics()
+    at_once(batcher, [torch.tensor([2]), torch.tensor([1])])
+    assert batcher.metrics()["model/batch_fill"] == 1

@@ -13,19 +13,20 @@ from hypothesis import strategies as st
 from rlops.envs.build import EnvShard, build_env, build_model
 from rlops.errors import ConfigError, Failure
 from rlops.runtime.pool import ProcessFault, can_fork
-from rlops.runtime.sharded_env import SubprocessEnv, split_slots
+from rlops.runtime.sharded_env import split_slots
+from rlops.runtime.subprocess_env import SubprocessEnv
 from tests.runtime.support import DUEL, NETWORK, TASKS, WALK, is_gone, planned, play, reports, until
 
-SHARE = EnvShard(slots=5, seed=7, first_slot=10, worker_index=3, num_workers=4)
+SHARD = EnvShard(slots=5, seed=7, first_slot=10, worker_index=3, num_workers=4)
 
 
-def spread(*settings, processes=2, fork=True):
+def sharded(*settings, processes=2, fork=True):
     config, _ = planned("parallel=subprocess", *settings)
-    return SubprocessEnv(config, SHARE, processes, fork and can_fork())
+    return SubprocessEnv(config, SHARD, processes, fork and can_fork())
 
 
 def troubled(folder, trouble):
-    env = spread(WALK, f"+env.kwargs.trouble={trouble} +env.kwargs.reports={folder}")
+    env = sharded(WALK, f"+env.kwargs.trouble={trouble} +env.kwargs.reports={folder}")
     env.restart(np.arange(5), None)
     return closing(env)
 
@@ -36,22 +37,22 @@ def step(env):
 
 @settings(derandomize=True)
 @given(st.integers(1, 300), st.integers(0, 300))
-def test_parts_cover_the_slots_evenly(parts, more):
-    rows = [range(parts + more)[each] for each in split_slots(parts + more, parts)]
-    assert [slot for each in rows for slot in each] == list(range(parts + more))
-    assert len(rows) == parts and max(map(len, rows)) - min(map(len, rows)) <= 1
+def test_shards_cover_the_slots_evenly(shards, more):
+    rows = [range(shards + more)[each] for each in split_slots(shards + more, shards)]
+    assert [slot for each in rows for slot in each] == list(range(shards + more))
+    assert len(rows) == shards and max(map(len, rows)) - min(map(len, rows)) <= 1
 
 
 @pytest.mark.parametrize(
-    ("line", "processes", "fork"),
+    ("overrides", "processes", "fork"),
     [(f"{WALK} {TASKS}", 2, True), (f"{WALK} {NETWORK}", 3, True), (DUEL, 5, True), (DUEL, 2, False)],
     ids=["tasks", "network", "agents", "new interpreter"],
 )
-def test_frames_equal_those_of_one_process(line, processes, fork):
-    config, _ = planned(line)
+def test_frames_equal_those_of_one_process(overrides, processes, fork):
+    config, _ = planned(overrides)
     tasks = len(config.tasks.pool)
-    expected = play(build_env(config, SHARE, build_model(config, "cpu")), tasks=tasks)
-    found = play(spread(line, processes=processes, fork=fork), tasks=tasks)
+    expected = play(build_env(config, SHARD, build_model(config, "cpu")), tasks=tasks)
+    found = play(sharded(overrides, processes=processes, fork=fork), tasks=tasks)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
@@ -89,7 +90,7 @@ def test_a_death_says_how(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("line", "error", "text"),
+    ("overrides", "error", "text"),
     [
         (f"{WALK} +env.kwargs.trouble=build", Failure, "died with exit code 3"),
         (f"{WALK} +env.kwargs.trouble=spaces", ConfigError, "slots 0 and 1 differ"),
@@ -100,12 +101,12 @@ def test_a_death_says_how(tmp_path):
             "RedBlueTag steps all of its slots in one call. Use parallel=workers",
         ),
     ],
-    ids=["death", "unlike spaces", "refusal", "batched"],
+    ids=["death", "unlike spaces", "unknown id", "batched"],
 )
-def test_a_bad_start_leaves_no_process(line, error, text):
+def test_a_bad_start_leaves_no_process(overrides, error, text):
     before = set(psutil.Process().children())
     with pytest.raises(error, match=text):
-        spread(line, processes=5)
+        sharded(overrides, processes=5)
     assert set(psutil.Process().children()) <= before
 
 
@@ -137,9 +138,9 @@ def test_nothing_outlives_a_killed_parent(tmp_path):
     process.start()
     try:
         until(lambda: reports(tmp_path, "hung"))
-        family = [each.pid for each in psutil.Process(process.pid).children(recursive=True)]
+        descendants = [each.pid for each in psutil.Process(process.pid).children(recursive=True)]
     finally:
         process.kill()
-    assert len(family) == 4
-    until(lambda: all(map(is_gone, family)))
+    assert len(descendants) == 4
+    until(lambda: all(map(is_gone, descendants)))
     process.join()

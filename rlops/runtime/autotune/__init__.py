@@ -89,6 +89,7 @@ class _LayoutSearch:
     def run(self, heartbeat: Callable[[], None]) -> list[Estimate]:
         """The last estimates that the child process sent before the deadline."""
         self._log_file.parent.mkdir(parents=True, exist_ok=True)
+        by_overrides = {each.overrides: each for each in self.candidates}
         estimates: list[Estimate] = []
         with ProcessPool([self._serve], can_fork()) as pool:
             try:
@@ -97,7 +98,7 @@ class _LayoutSearch:
                     if pool.wait(min(self._left(), _POLL_S)):
                         if (newer := pool.receive(0)) is None:
                             break
-                        estimates = newer
+                        estimates = [Estimate(by_overrides[key], *figures) for key, figures in newer]
             except ProcessFault as fault:
                 # The watchdog decides whether the env is fit to train on.
                 log.info(SecretMasker(self._config)(f"Timing ended early: {fault}"))
@@ -109,7 +110,9 @@ class _LayoutSearch:
         def search() -> None:
             with suppress(TimeoutError):
                 for _ in self._measure():
-                    connection.send_bytes(encode_result(self._estimates()))
+                    # Without their configs, so that the caller's own classes do not come back as copies.
+                    rows = [(each.candidate.overrides, each[1:]) for each in self._estimates()]
+                    connection.send_bytes(encode_result(rows))
 
         with self._log_file.open("a") as file:
             for descriptor in (1, 2):

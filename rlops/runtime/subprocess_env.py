@@ -1,0 +1,126 @@
+"""`parallel=subprocess`: shards in child processes, with the frame and the actions in shared memory."""
+
+import math
+import mmap
+import os
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from rlops.config.schema import Config
+from rlops.envs.build import EnvShard
+from rlops.envs.contract import AgentSpec, Frame
+from rlops.runtime.pool import ProcessPool, encode_call
+from rlops.runtime.sharded_env import CLOSE_S, Calls, FrameRows, ShardedEnv, ShardServer
+
+_ALIGNMENT = 64
+
+
+class SubprocessEnv(ShardedEnv):
+    """A sharded env with one child process per shard. Only the names of calls go through pipes at a step."""
+
+    def __init__(self, config: Config, whole: EnvShard, processes: int, fork: bool) -> None:
+        super().__init__(config, whole, processes)
+        with _anonymous_file() as file:
+            jobs = [
+                partial(_serve, config, shard, file.fileno(), rows)
+                for shard, rows in zip(self._shards, self._slices, strict=True)
+            ]
+            self._pool = ProcessPool(jobs, fork, [file.fileno()])
+            with self._closing_on_error():
+                self._open_shards()
+                buffer = SharedBuffer(file.fileno(), self.agents, self.slots)
+                self.frame, self._actions = buffer.frame, buffer.actions
+                self._call_all("attach", self.agents, self.slots)
+
+    def step(self, actions: Sequence[Tensor]) -> None:
+        for target, chosen in zip(self._actions, actions, strict=True):
+            target.copy_(chosen)
+        self._call_all("step_from_buffer")
+
+    def close(self) -> None:
+        for child in range(len(self._pool)):
+            self._pool.send(child, ("close",))
+        self._pool.close(CLOSE_S)
+
+    def _call(self, calls: Calls) -> list[Any]:
+        for child, call in calls.items():
+            self._pool.send(child, call)
+        return [self._pool.receive(child) for child in calls]
+
+
+class SharedBuffer:
+    """A `frame`, and `actions` of [N, ...] per agent, in a file that several processes map into memory."""
+
+    def __init__(self, descriptor: int, agents: Sequence[AgentSpec], slots: int) -> None:
+        """The first one on a file sizes it, and starts with a blank frame."""
+        blank = vars(Frame.blank(agents, slots))
+        actions = [_blank_actions(agent, slots) for agent in agents]
+        values = (*blank.values(), actions)
+        size = sum(
+            _padded(each) for value in values for each in (value if isinstance(value, list) else [value])
+        )
+        self._is_new, self._offset = not os.fstat(descriptor).st_size, 0
+        if self._is_new:
+            os.ftruncate(descriptor, size)
+        self._memory = torch.frombuffer(mmap.mmap(descriptor, size), dtype=torch.uint8)
+        self.frame = Frame(**{name: self._allocate(value) for name, value in blank.items()})
+        self.actions: list[Tensor] = self._allocate(actions)
+
+    def _allocate(self, like: Tensor | list[Tensor]) -> Any:
+        if isinstance(like, list):
+            return [self._allocate(each) for each in like]
+        tensor = self._memory[self._offset : self._offset + like.nbytes].view(like.dtype).view(like.shape)
+        self._offset += _padded(like)
+        return tensor.copy_(like) if self._is_new else tensor
+
+
+def _anonymous_file() -> BinaryIO:
+    """It leaves nothing behind after a kill, and does not count against a container's small /dev/shm."""
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("rlops-frame"), "r+b")
+    return tempfile.TemporaryFile()
+
+
+def _blank_actions(agent: AgentSpec, slots: int) -> Tensor:
+    dtype = torch.int64 if agent.action.choices else torch.float32
+    return torch.zeros(slots, *(agent.action.policy_space.shape or ()), dtype=dtype)
+
+
+def _padded(tensor: Tensor) -> int:
+    return math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
+
+
+class _BufferShardServer(ShardServer):
+    """A shard that reads its actions from a `SharedBuffer`, and writes its rows of the frame there."""
+
+    def __init__(self, config: Config, shard: EnvShard, descriptor: int, slots: slice) -> None:
+        super().__init__(config, shard, None)
+        self._descriptor, self._slots = descriptor, slots
+        self._shared_rows: FrameRows | None = None
+
+    def attach(self, agents: list[AgentSpec], all_slots: int) -> None:
+        buffer = SharedBuffer(self._descriptor, agents, all_slots)
+        self._shared_rows = FrameRows(buffer.frame, self._slots)
+        self._actions = [each.numpy()[self._slots] for each in buffer.actions]
+
+    def step_from_buffer(self) -> None:
+        self.step(self._actions)
+
+    def write_frame(self) -> None:
+        if self._shared_rows and self.rows:
+            self._shared_rows.copy_from(self.rows)
+
+
+def _serve(config: Config, shard: EnvShard, descriptor: int, slots: slice, connection: Connection) -> None:
+    server, name = _BufferShardServer(config, shard, descriptor, slots), ""
+    while name != "close":
+        name, *arguments = connection.recv()
+        reply = encode_call(getattr(server, name), *arguments)
+        server.write_frame()
+        connection.send_bytes(reply)
