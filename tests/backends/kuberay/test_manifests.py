@@ -90,7 +90,7 @@ def test_each_setting_reaches_the_rayjob(user, capsys):
         *(
             "parallel=workers",
             "gpu=learner",
-            "cluster.queue=team",
+            "cluster.queue=gpus",
             "cluster.deadline_s=90",
             "cluster.retries=2",
         ),
@@ -104,7 +104,7 @@ def test_each_setting_reaches_the_rayjob(user, capsys):
     spec, cluster = job["spec"], job["spec"]["rayClusterSpec"]
     assert (job["metadata"]["namespace"], job["metadata"]["labels"]["kueue.x-k8s.io/queue-name"]) == (
         "lab",
-        "team",
+        "gpus",
     )
     assert (spec["activeDeadlineSeconds"], spec["backoffLimit"], spec["ttlSecondsAfterFinished"]) == (
         90,
@@ -138,7 +138,7 @@ def test_each_setting_reaches_the_rayjob(user, capsys):
             ["cluster.ray_cluster=rlops", "cluster.retries=1"],
             "cluster.retries=1: it cannot apply to an existing",
         ),
-        (["cluster.queue=team", "cluster.keep_s=null"], "must give its cluster back"),
+        (["cluster.queue=gpus", "cluster.keep_s=null"], "must give its cluster back"),
         (["cluster.deadline_s=1e10"], "the most that Kubernetes takes"),
         (["cluster.env_from=[My_Secret]"], "cluster.env_from"),
         (["+cluster.node_selector.zone=a b"], "cluster.node_selector"),
