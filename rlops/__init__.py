@@ -10,7 +10,7 @@ from typing import Any
 _HOMES = {
     "BatchedEnv": "rlops.envs.batched",
     "BatchedMultiAgentEnv": "rlops.envs.batched",
-    "load_policy": "rlops.evaluation.acting",
+    "load_policy": "rlops.evaluation.loaded_policy",
 }
 __all__ = list(_HOMES)
 

@@ -1,1 +1,70 @@
-"""Scoring, comparing and exporting saved policies."""
+"""Evaluating, comparing and exporting saved runs.
+
+Each function takes the KEY=VALUE strings of its command. Each imports torch and RLlib, which takes seconds,
+only once its input has been accepted.
+"""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from rlops.errors import ConfigError
+from rlops.evaluation.inputs import (
+    FORMATS,
+    POLICY_SECTIONS,
+    CompareOptions,
+    EvaluateOptions,
+    ExportOptions,
+    open_saved_run,
+    parse_options,
+    require_local,
+)
+from rlops.evaluation.output import QUIET, Reporter, claim_output
+
+_EVALUATION_FILES = ("steps.parquet", "returns.png", "hook.png", "episode-0.gif")
+
+
+def evaluate_run(
+    args: Sequence[str], hook: Callable[..., Any] | None = None, reporter: Reporter = QUIET
+) -> dict[str, Any]:
+    """Returns the content of summary.json. `hook` is a function to use in place of hook=TARGET."""
+    options, overrides = parse_options(EvaluateOptions, args)
+    if hook is not None and options.hook:
+        raise ConfigError(f"hook={options.hook} was given as well as a hook function. Leave one out.")
+    require_local(overrides)
+    run = open_saved_run(options.run, options.checkpoint, overrides)
+    with claim_output(options.out, "evaluations", _EVALUATION_FILES, [run], reporter) as output:
+        from rlops.evaluation.scoring import evaluate
+
+        return evaluate(options, run, options.hook if hook is None else hook, output, reporter)
+
+
+def compare_runs(args: Sequence[str], reporter: Reporter = QUIET) -> dict[str, Any]:
+    """Returns the content of summary.json."""
+    options, overrides = parse_options(CompareOptions, args)
+    runs = [open_saved_run(name, options.checkpoint, overrides) for name in options.runs]
+    folders = [run.folder.path.resolve() for run in runs]
+    for run, folder in zip(runs, folders, strict=True):
+        if folders.count(folder) > 1:
+            raise ConfigError(f"runs names {run.name} twice, which would narrow the intervals. Name it once.")
+    with claim_output(options.out, "comparisons", ["comparison.png"], runs, reporter) as output:
+        from rlops.evaluation.comparison import compare
+
+        return compare(options, runs, output, reporter)
+
+
+def export_run(args: Sequence[str], reporter: Reporter = QUIET) -> Path:
+    """Returns the folder that holds export.json and the exported policies."""
+    options, overrides = parse_options(ExportOptions, args)
+    if options.register and "mlflow" not in (options.formats or FORMATS):
+        raise ConfigError(f"register={options.register} needs the MLflow model. Add mlflow to formats.")
+    if set(options.register or "") & set("/:"):
+        raise ConfigError(
+            f"register={options.register}: MLflow takes no / or : in a model's name. Choose another."
+        )
+    run = open_saved_run(options.run, options.checkpoint, overrides, POLICY_SECTIONS)
+    with claim_output(options.out, "exports", ["policies", *FORMATS.values()], [run], reporter) as output:
+        from rlops.evaluation.exporting import export
+
+        export(options, run, output, reporter)
+    return output.path

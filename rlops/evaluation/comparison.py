@@ -1,106 +1,101 @@
-"""The compare command's work: several runs on the same episodes."""
+"""Evaluates several saved runs on the same episodes, in groups that differ by more than their seed."""
 
 import json
-from collections.abc import Sequence
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlops.config.schema import Config
-from rlops.config.stored import load_saved_config
+from rlops.config.stored import flatten, load_saved_config
 from rlops.envs.contract import AgentSpec
 from rlops.errors import ConfigError
-from rlops.evaluation import terminal
-from rlops.evaluation.crew import open_crew
-from rlops.evaluation.grouping import group_runs
-from rlops.evaluation.options import CompareOptions, given
-from rlops.evaluation.output import Output, confirmed_run_id, params_of, tracked
-from rlops.evaluation.player import Episode, Setup
+from rlops.evaluation.evaluator import Episode
+from rlops.evaluation.inputs import CompareOptions, SavedRun, given
+from rlops.evaluation.output import OutputFolder, Reporter, mlflow_name, mlflow_params
 from rlops.evaluation.plots import plot_comparison
-from rlops.evaluation.scoring import blocks_for, how_played, tasks_to_play
-from rlops.evaluation.statistics import describe, improvement
-from rlops.evaluation.subject import Subject, env_name
-from rlops.evaluation.summary import episode_row, notes_on, summarise, write_csv
+from rlops.evaluation.pool import open_workers
+from rlops.evaluation.scoring import blocks_for, describe_episodes, selected_tasks, settings_for
+from rlops.evaluation.summary import describe, episode_row, improvement, notes_on, summarise, write_csv
 from rlops.models.assignment import require_fit
 from rlops.models.policy_set import PolicySet, read_policy_set
-from rlops.runs.folder import RunFolder, write_json
+from rlops.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _FEW_RUNS = 3
+_NOT_ABOUT_LEARNING = ("seed", "run", "tracking", "cluster", "checkpoint", "watchdog", "resume", "dry_run")
+_NAMED_FIRST = ("algo", "policy", "env", "tasks")
 
 
 @dataclass(frozen=True)
-class Played:
-    subject: Subject
+class RunResult:
+    """One of the compared runs, with its evaluation episodes."""
+
+    run: SavedRun
     episodes: list[Episode]
     multi_agent: bool
 
 
 def compare(
-    options: CompareOptions, overrides: Sequence[str], subjects: Sequence[Subject], output: Output
-) -> None:
-    first = subjects[0]
-    tasks = tasks_to_play(options, first.config)
-    policy_sets = [read_policy_set(each.checkpoint.path, each.config) for each in subjects]
-    _require_same_spaces(subjects, policy_sets)
-    setups = [
-        Setup(
-            _in_env_of(first.config, each.config),
-            options.episodes,
-            options.slots,
-            options.stochastic,
-            options.max_steps,
-        )
-        for each in subjects
-    ]
-    groups = group_runs([load_saved_config(each.folder.config, needs=()) for each in subjects])
-    notes = _caveats(subjects, setups, groups)
-    title = f"{len(subjects)} runs on {env_name(first.config)}"
-    name = given(overrides, "run.name") or f"compare {title}"
-    tracking = replace(first.tracking, parent_run_id=given(overrides, "tracking.parent_run_id"))
+    options: CompareOptions, runs: Sequence[SavedRun], output: OutputFolder, reporter: Reporter
+) -> dict[str, Any]:
+    first = runs[0]
+    tasks = selected_tasks(options, first.config)
+    policy_sets = [read_policy_set(run.checkpoint.path, run.config) for run in runs]
+    _require_same_spaces(runs, policy_sets)
+    configs = [_in_env_of(first.config, run.config) for run in runs]
+    candidates = list(zip((settings_for(options, config) for config in configs), policy_sets, strict=True))
+    groups = group_runs([load_saved_config(run.folder.config, needs=()) for run in runs])
+    title = f"{len(runs)} runs on {first.env_name}"
+    name, caption = mlflow_name(first, f"compare {title}"), f"{title}: {describe_episodes(options)} each"
+    tracking = replace(first.tracking, parent_run_id=given(first.overrides, "tracking.parent_run_id"))
     tags = {
         "rlops.kind": "comparison",
-        "rlops.training_runs": " ".join(each.run_id or each.run for each in subjects),
+        "rlops.training_runs": " ".join(run.run_id or run.name for run in runs),
     }
-    with open_crew(min(options.workers, options.episodes), options.threads) as crew:
-        layout = crew.open(setups[0], policy_sets[0])
+
+    with open_workers(candidates, min(options.workers, options.episodes), options.threads) as workers:
+        layout = workers.open(0)
         blocks = blocks_for(options, layout, tasks)
-        print(f"Comparing {title}: {how_played(options)} each.", flush=True)
-        with tracked(output, tracking, name, params_of(options, overrides), tags) as tracker:
-            played: list[Played] = []
-            with terminal.progress(options.episodes * len(subjects)) as advance:
-                for subject, setup, policy_set in zip(subjects, setups, policy_sets, strict=True):
-                    if played:
-                        crew.open(setup, policy_set)
-                    played.append(Played(subject, crew.play(blocks, advance), policy_set.multi_agent))
-            notes += notes_on(
-                [episode for each in played for episode in each.episodes], layout, options.max_steps
-            )
-            members = {group: [played[index] for index in indices] for group, indices in groups.items()}
+        log.info("Comparing %s.", caption)
+        with output.tracked(tracking, name, mlflow_params(options, first), tags) as tracker:
+            results = []
+            with reporter.progress(options.episodes * len(runs)) as advance:
+                for index, run in enumerate(runs):
+                    if index:
+                        workers.open(index)
+                    results.append(
+                        RunResult(run, workers.run(blocks, advance), policy_sets[index].multi_agent)
+                    )
+            episodes = [episode for result in results for episode in result.episodes]
+            members = {group: [results[index] for index in indices] for group, indices in groups.items()}
             summary = {
                 "format_version": FORMAT_VERSION,
                 **_summarise(members),
                 "seed": options.seed,
-                "notes": notes,
+                "notes": _caveats(runs, configs, groups) + notes_on(episodes, layout, options.max_steps),
             }
-            _print(summary)
-            _write(output, f"{title}: {how_played(options)} each", members, summary)
+            reporter.on_result(summary)
+            _write(output.scratch, caption, members, summary)
             scores = {
-                f"return_{kind}/{each['name']}": each[kind]
-                for each in summary["groups"]
+                f"return_{kind}/{group['name']}": group[kind]
+                for group in summary["groups"]
                 for kind in ("mean", "iqm")
             }
             tracker.log_metrics(scores, 0)
-            write_json(
-                output.scratch / "summary.json", summary | {"mlflow_run_id": confirmed_run_id(tracker)}
-            )
+            return output.write_summary("summary.json", summary, tracker)
 
 
 def _in_env_of(first: Config, own: Config) -> Config:
-    """The first run's env and width of blocks. The seed stays, since a random env network depends on it."""
+    """`own` in the first run's env and slots. Its seed stays, since a random env network depends on it."""
     env = replace(first.env, normalize_obs=own.env.normalize_obs)
     env = replace(
         env, model=replace(env.model, host=own.env.model.host, max_wait_ms=own.env.model.max_wait_ms)
@@ -109,12 +104,12 @@ def _in_env_of(first: Config, own: Config) -> Config:
     return replace(own, env=env, tasks=tasks, parallel=first.parallel)
 
 
-def _require_same_spaces(subjects: Sequence[Subject], policy_sets: Sequence[PolicySet]) -> None:
-    """Before any is played. The first is then held against the env itself."""
+def _require_same_spaces(runs: Sequence[SavedRun], policy_sets: Sequence[PolicySet]) -> None:
+    """Refuse a misfit before any episode runs. The first run's spaces are checked against the env later."""
     specs = {
         agent: policy_sets[0].policies[name].spec.agent for agent, name in policy_sets[0].assignment.items()
     }
-    for subject, policy_set in zip(subjects, policy_sets, strict=True):
+    for run, policy_set in zip(runs, policy_sets, strict=True):
         task_inputs = next(iter(policy_set.policies.values())).spec.agent.task_inputs
         agents = [
             AgentSpec(name, each.observation.space, each.action.space, task_inputs)
@@ -122,18 +117,16 @@ def _require_same_spaces(subjects: Sequence[Subject], policy_sets: Sequence[Poli
         ]
         try:
             require_fit(policy_set, agents)
-        except ConfigError as refusal:
-            raise ConfigError(
-                f"{subject.run} cannot play in the env of {subjects[0].run}. {refusal}"
-            ) from None
+        except ConfigError as error:
+            raise ConfigError(f"{run.name} cannot play in the env of {runs[0].name}. {error}") from None
 
 
-def _caveats(subjects: Sequence[Subject], setups: Sequence[Setup], groups: dict[str, list[int]]) -> list[str]:
+def _caveats(runs: Sequence[SavedRun], configs: Sequence[Config], groups: dict[str, list[int]]) -> list[str]:
     notes = []
     moved = [
-        subject.run
-        for subject, setup in zip(subjects, setups, strict=True)
-        if (subject.config.env, subject.config.tasks.pool) != (setup.config.env, setup.config.tasks.pool)
+        run.name
+        for run, config in zip(runs, configs, strict=True)
+        if (run.config.env, run.config.tasks.pool) != (config.env, config.tasks.pool)
     ]
     if moved:
         notes.append(
@@ -146,14 +139,14 @@ def _caveats(subjects: Sequence[Subject], setups: Sequence[Setup], groups: dict[
     return notes
 
 
-def _summarise(members: dict[str, list[Played]]) -> dict[str, Any]:
+def _summarise(members: dict[str, list[RunResult]]) -> dict[str, Any]:
     returns = {
         group: np.array([[episode.total for episode in run.episodes] for run in runs])
         for group, runs in members.items()
     }
     tasks = [episode.task for episode in next(iter(members.values()))[0].episodes]
     groups = [
-        {"name": group, **describe(returns[group], tasks), "runs": [_of_run(run) for run in runs]}
+        {"name": group, **describe(returns[group], tasks), "runs": [_run_summary(run) for run in runs]}
         for group, runs in members.items()
     ]
     pairs = []
@@ -163,27 +156,27 @@ def _summarise(members: dict[str, list[Played]]) -> dict[str, Any]:
     return {"episodes": len(tasks), "groups": groups, "improvement": pairs}
 
 
-def _of_run(run: Played) -> dict[str, Any]:
-    subject = run.subject
+def _run_summary(result: RunResult) -> dict[str, Any]:
+    run = result.run
     return {
-        "run": subject.run,
-        "training_run_id": subject.run_id,
-        "seed": subject.config.seed,
-        "checkpoint_step": subject.checkpoint.env_steps,
-        **summarise(run.episodes, run.multi_agent),
+        "run": run.name,
+        "training_run_id": run.run_id,
+        "seed": run.config.seed,
+        "checkpoint_step": run.checkpoint.env_steps,
+        **summarise(result.episodes, result.multi_agent),
     }
 
 
-def _write(output: Output, title: str, members: dict[str, list[Played]], summary: dict[str, Any]) -> None:
+def _write(folder: Path, caption: str, members: dict[str, list[RunResult]], summary: dict[str, Any]) -> None:
     rows = (
-        {"group": group, "run": run.subject.run, **episode_row(episode, run.multi_agent)}
-        for group, runs in members.items()
-        for run in runs
-        for episode in run.episodes
+        {"group": group, "run": result.run.name, **episode_row(episode, result.multi_agent)}
+        for group, results in members.items()
+        for result in results
+        for episode in result.episodes
     )
-    write_csv(output.scratch / "episodes.csv", rows)
-    curves = [[learning_curve(run.subject.folder) for run in runs] for runs in members.values()]
-    plot_comparison(output.scratch / "comparison.png", title, summary["groups"], curves)
+    write_csv(folder / "episodes.csv", rows)
+    curves = [[learning_curve(result.run.folder) for result in results] for results in members.values()]
+    plot_comparison(folder / "comparison.png", caption, summary["groups"], curves)
 
 
 def learning_curve(folder: RunFolder) -> np.ndarray:
@@ -197,25 +190,41 @@ def learning_curve(folder: RunFolder) -> np.ndarray:
     return np.array(points, float).reshape(-1, 2).T
 
 
-def _print(summary: dict[str, Any]) -> None:
-    rows = []
-    for group in summary["groups"]:
-        runs = group["runs"]
-        rows.append([group["name"], len(runs), *terminal.score_cells(group)])
-        rows += [
-            [f"  seed {run['seed']}", "", *terminal.score_cells(run, "return_")]
-            for run in runs
-            if len(runs) > 1
-        ]
-    terminal.print_table(("return", "runs", *terminal.SCORE_HEADS), rows)
-    if summary["improvement"]:
-        rows = [
-            [
-                f"{pair['group']} > {pair['over']}",
-                f"{pair['probability']:.2f}",
-                terminal.interval(pair["interval"]),
-            ]
-            for pair in summary["improvement"]
-        ]
-        terminal.print_table(("on the same episode", "probability", "95% interval"), rows)
-    terminal.print_notes(summary["notes"])
+def group_runs(configs: Sequence[Config]) -> dict[str, list[int]]:
+    """The indices of the runs that differ only in their seed, under a name for what sets them apart."""
+    settings = [
+        {
+            key: value
+            for key, value in flatten(config).items()
+            if key.partition(".")[0] not in _NOT_ABOUT_LEARNING
+        }
+        for config in configs
+    ]
+    groups = sorted(_split(settings, list(range(len(configs))), []), key=lambda group: group[1])
+    return {" ".join(labels) or f"algo={configs[0].algo.name}": members for labels, members in groups}
+
+
+def _split(
+    settings: Sequence[Mapping[str, str]], members: list[int], labels: list[str]
+) -> Iterator[tuple[list[str], list[int]]]:
+    keys = dict.fromkeys(key for index in members for key in settings[index])
+    differing = [key for key in keys if len({settings[index].get(key) for index in members}) > 1]
+    if not differing:
+        yield labels, members
+        return
+    key = min(differing, key=_rank)
+    parts: dict[str | None, list[int]] = defaultdict(list)
+    for index in members:
+        parts[settings[index].get(key)].append(index)
+    for value, part in parts.items():
+        label = key.removesuffix(".name") if _is_choice(key) else key
+        yield from _split(settings, part, [*labels, f"~{label}" if value is None else f"{label}={value}"])
+
+
+def _is_choice(key: str) -> bool:
+    return key.partition(".")[2] == "name"
+
+
+def _rank(key: str) -> tuple[bool, bool, bool]:
+    """Lowest first. A choice such as algo=dqn explains most of the keys that differ under it."""
+    return not _is_choice(key), key.partition(".")[0] not in _NAMED_FIRST, key == "env.example"

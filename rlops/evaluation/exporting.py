@@ -1,58 +1,135 @@
-"""The export command's work: a run's policies as files that need no rlops."""
+"""Writes a run's policies as files that need no rlops: ONNX, an MLflow model and an RLlib module."""
 
+import copy
+import json
+import logging
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import asdict
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
 from rlops.envs.spaces import space_to_json
-from rlops.evaluation.onnx_model import Pipeline, to_onnx
-from rlops.evaluation.options import FORMATS, ExportOptions, given
-from rlops.evaluation.output import Output, confirmed_run_id, params_of, tracked
-from rlops.evaluation.subject import Subject, env_name
-from rlops.models.policy_set import PolicySet, read_policy_set
-from rlops.runs.folder import write_json
+from rlops.errors import Failure
+from rlops.evaluation.evaluator import preserve_random_state
+from rlops.evaluation.inputs import FORMATS, ExportOptions, SavedRun
+from rlops.evaluation.loaded_policy import restore_policy
+from rlops.evaluation.output import OutputFolder, Reporter, mlflow_name, mlflow_params
+from rlops.models.policy_set import PolicySet, SavedPolicy, read_policy_set
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+# Not 1, which the exporter would take for a fixed size.
+_TRACED_BATCH = 3
+_CHECKED_BATCHES = (1, 16)
 
 
-def export(options: ExportOptions, overrides: Sequence[str], subject: Subject, output: Output) -> None:
-    config, step = subject.config, subject.checkpoint.env_steps
-    policy_set = read_policy_set(subject.checkpoint.path, config)
-    title = f"{config.algo.name} at step {step:,} on {env_name(config)}"
-    name = given(overrides, "run.name") or f"export {title}"
-    tags = {"rlops.kind": "export", "rlops.training_run": subject.run_id or subject.run}
-    print(f"Exporting {title}.", flush=True)
-    with tracked(output, subject.tracking, name, params_of(options, overrides), tags) as tracker:
-        policies = write_policies(policy_set, output.scratch, options.formats or FORMATS)
-        run_id = confirmed_run_id(tracker)
-        source = {"training_run_id": subject.run_id, "checkpoint_step": step, "mlflow_run_id": run_id}
-        write_json(
-            output.scratch / "export.json", {"format_version": FORMAT_VERSION, **source, "policies": policies}
-        )
-        _print(policies)
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output of the graph. `shape` is without the batch axis."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class PolicyGraph(nn.Module):
+    """A policy as one torch module, from raw [batch, ...] observations to greedy, env-ready actions."""
+
+    def __init__(self, saved: SavedPolicy) -> None:
+        super().__init__()
+        self._agent = saved.spec.agent
+        self._masked = saved.masked or self._agent.observation.has_mask
+        self._policy = restore_policy(saved)
+        self._action_type = torch.from_numpy(np.empty(0, self._agent.action.space.dtype)).dtype
+        self.initial_state = self._policy.network.initial_state
+        self.module = self._policy.network.module  # type: ignore[attr-defined]
+
+    def examples(self, count: int) -> dict[str, Tensor]:
+        """A seeded batch for each input, in the order that `forward` takes them."""
+        agent, random = self._agent, np.random.default_rng(count)
+        inputs: dict[str, Any] = {}
+        for leaf in agent.observation.leaves:
+            space = copy.deepcopy(leaf.space)
+            space.seed(count)
+            values = np.stack([space.sample() for _ in range(count)])
+            name = ".".join(["observation", *map(str, leaf.path)])
+            # Some envs give the largest float as a bound.
+            inputs[name] = values.clip(-10, 10) if values.dtype.kind == "f" else values
+        if self._masked:
+            inputs["action_mask"] = random.random((count, sum(agent.action.choices))) < 0.7
+        if agent.task_inputs:
+            inputs["task"] = random.integers(agent.task_inputs, size=count)
+        if self.initial_state is not None:
+            inputs["state"] = random.uniform(-1, 1, (count, len(self.initial_state))).astype(np.float32)
+        return {name: torch.from_numpy(values) for name, values in inputs.items()}
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        agent, rest = self._agent, iter(inputs)
+        obs = agent.observation.join([next(rest) for _ in agent.observation.leaves], inputs[0].shape[0])
+        mask = next(rest) if self._masked else None
+        if agent.task_inputs:
+            obs = torch.cat([obs, agent.task_columns(next(rest))], dim=1)
+        decision = self._policy.decide(obs, mask, next(rest, None), None)
+        action = agent.action.decode(decision.actions).to(self._action_type)
+        return (action,) if decision.state is None else (action, decision.state)
+
+    def signature(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
+        inputs = self.examples(1)
+        outputs = dict(zip(("action", "next_state"), self(*inputs.values()), strict=False))
+        return _tensor_infos(inputs), _tensor_infos(outputs)
+
+
+def _tensor_infos(batches: Mapping[str, Tensor]) -> list[TensorInfo]:
+    return [
+        TensorInfo(name, each.numpy().dtype.name, tuple(each.shape[1:])) for name, each in batches.items()
+    ]
+
+
+def export(options: ExportOptions, run: SavedRun, output: OutputFolder, reporter: Reporter) -> None:
+    policy_set = read_policy_set(run.checkpoint.path, run.config)
+    name = mlflow_name(run, f"export {run.title}")
+    tags = {"rlops.kind": "export", "rlops.training_run": run.run_id or run.name}
+    log.info("Exporting %s.", run.title)
+    with output.tracked(run.tracking, name, mlflow_params(options, run), tags) as tracker:
+        with preserve_random_state():
+            policies = write_policies(policy_set, output.scratch, options.formats or FORMATS)
+        description = {
+            "format_version": FORMAT_VERSION,
+            "training_run_id": run.run_id,
+            "checkpoint_step": run.checkpoint.env_steps,
+            "policies": policies,
+        }
+        reporter.on_result(output.write_summary("export.json", description, tracker))
     if options.register:
         from rlops.tracking.models import register
 
+        several = len(policies) > 1
         for policy, entry in policies.items():
-            model = (
-                f"{options.register}-{Path(entry['folder']).name}" if len(policies) > 1 else options.register
-            )
+            model = f"{options.register}-{Path(entry['folder']).name}" if several else options.register
             version = register(tracker.uri, tracker.run_id, entry["files"]["mlflow"], model)
-            print(f"  Model:    models:/{model}/{version}" + (f" ({policy})" if len(policies) > 1 else ""))
+            log.info("  Model:    models:/%s/%s%s", model, version, f" ({policy})" if several else "")
 
 
 def write_policies(policy_set: PolicySet, root: Path, formats: Collection[str]) -> dict[str, dict[str, Any]]:
     """Returns each policy's entry in export.json."""
     entries = {}
     for name, folder in _folders(list(policy_set.policies)).items():
-        pipeline = Pipeline(policy_set.policies[name])
-        description = _describe(policy_set, name, pipeline)
+        graph = PolicyGraph(policy_set.policies[name])
+        description = _describe(policy_set, name, graph)
         files = {kind: folder / file for kind, file in FORMATS.items() if kind in formats}
         (root / folder).mkdir(parents=True, exist_ok=True)
         if "onnx" in files or "mlflow" in files:
-            model = to_onnx(name, pipeline, description)
+            model = to_onnx(name, graph, description)
             if "onnx" in files:
                 (root / files["onnx"]).write_bytes(model.SerializeToString())
             if "mlflow" in files:
@@ -60,12 +137,9 @@ def write_policies(policy_set: PolicySet, root: Path, formats: Collection[str]) 
 
                 save_onnx_model(model, root / files["mlflow"], description)
         if "rllib" in files:
-            pipeline.module.save_to_path(str((root / files["rllib"]).absolute()))
-        places = {
-            "folder": folder.as_posix(),
-            "files": {kind: path.as_posix() for kind, path in files.items()},
-        }
-        entries[name] = places | description
+            graph.module.save_to_path(str((root / files["rllib"]).absolute()))
+        paths = {kind: path.as_posix() for kind, path in files.items()}
+        entries[name] = {"folder": folder.as_posix(), "files": paths, **description}
     return entries
 
 
@@ -73,22 +147,22 @@ def _folders(policies: Sequence[str]) -> dict[str, Path]:
     """A policy is often named after its agent, and an env may call that anything."""
     if len(policies) == 1:
         return {policies[0]: Path()}
-    words = [re.sub(r"[^A-Za-z0-9_-]", "_", name)[:80] or "_" for name in policies]
-    if len({word.lower() for word in words}) < len(words):
-        words = [f"{index}-{word}" for index, word in enumerate(words)]
-    return {name: Path("policies", word) for name, word in zip(policies, words, strict=True)}
+    names = [re.sub(r"[^A-Za-z0-9_-]", "_", name)[:80] or "_" for name in policies]
+    if len({safe.lower() for safe in names}) < len(names):
+        names = [f"{index}-{safe}" for index, safe in enumerate(names)]
+    return {name: Path("policies", safe) for name, safe in zip(policies, names, strict=True)}
 
 
-def _describe(policy_set: PolicySet, name: str, pipeline: Pipeline) -> dict[str, Any]:
+def _describe(policy_set: PolicySet, name: str, graph: PolicyGraph) -> dict[str, Any]:
     saved = policy_set.policies[name]
-    agent, moments, state = saved.spec.agent, saved.moments, pipeline.initial_state
-    inputs, outputs = pipeline.ports()
+    agent, moments, state = saved.spec.agent, saved.moments, graph.initial_state
+    inputs, outputs = graph.signature()
     return {
         "format_version": FORMAT_VERSION,
         "algo": saved.spec.algo,
         "agents": [each for each, policy in policy_set.assignment.items() if policy == name],
-        "inputs": [asdict(port) for port in inputs],
-        "outputs": [asdict(port) for port in outputs],
+        "inputs": [asdict(each) for each in inputs],
+        "outputs": [asdict(each) for each in outputs],
         "tasks": list(policy_set.tasks) if agent.task_inputs else None,
         "initial_state": None if state is None else state.tolist(),
         "observation_space": space_to_json(agent.observation.space),
@@ -97,14 +171,57 @@ def _describe(policy_set: PolicySet, name: str, pipeline: Pipeline) -> dict[str,
     }
 
 
-def _print(policies: dict[str, dict[str, Any]]) -> None:
-    for name, entry in policies.items():
-        print(f"\n{name}: {', '.join(entry['files'].values())}")
-        for side in ("inputs", "outputs") if set(entry["files"]) != {"rllib"} else ():
-            ports = (
-                f"{each['name']} {each['dtype']}{['N', *each['shape']]}".replace("'N'", "N")
-                for each in entry[side]
+def to_onnx(name: str, graph: PolicyGraph, description: Mapping[str, Any]) -> onnx.ModelProto:
+    """`description` goes into the model's metadata, as JSON under the key `rlops`."""
+    inputs, batch = graph.examples(_TRACED_BATCH), torch.export.Dim("batch")
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                graph.eval(),
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=[each.name for each in graph.signature()[1]],
+                dynamic_shapes={"inputs": tuple({0: batch} for _ in inputs)},
+                dynamo=True,
+                verbose=False,
             )
-            print(f"  {side + ':':<10}{', '.join(ports)}")
-        if "rllib" in entry["files"] and entry["normalization"]:
-            print("  The RLlib module is the bare network. Normalise its observations as export.json says.")
+        assert program
+        model = program.model_proto
+        _check(model, graph)
+    except Exception as error:
+        reason = str(error.__cause__ or error).strip().partition("\n\n")[0]
+        raise Failure(
+            f"The policy {name} does not export to ONNX: {reason}\n"
+            "formats=[rllib] and rlops.load_policy work without ONNX."
+        ) from None
+    # The exporter notes the source lines, with this machine's paths, of every node.
+    for node in model.graph.node:
+        node.ClearField("metadata_props")
+    onnx.helper.set_model_props(model, {"rlops": json.dumps(description)})
+    return model
+
+
+def _check(model: onnx.ModelProto, graph: PolicyGraph) -> None:
+    """A trace keeps only one path through a user's module, so try it on inputs that it has not seen."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    for count in _CHECKED_BATCHES:
+        inputs = graph.examples(count)
+        found = session.run(None, {name: values.numpy() for name, values in inputs.items()})
+        for theirs, ours in zip(found, graph(*inputs.values()), strict=True):
+            expected = ours.numpy()
+            tolerance = 1e-3 * max(1, np.abs(expected).max()) if expected.dtype.kind == "f" else 0
+            if theirs.shape != expected.shape or not np.allclose(theirs, expected, rtol=0, atol=tolerance):
+                raise ValueError("onnxruntime and torch disagree on the same inputs.")
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

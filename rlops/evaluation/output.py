@@ -1,10 +1,12 @@
-"""A command's output folder, and the MLflow run that mirrors it."""
+"""Where results go: an output folder, the MLflow run that mirrors it, and the caller's reporter."""
 
+import json
+import logging
 import secrets
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,13 +18,15 @@ from rlops.config.schema import TrackingConfig
 from rlops.config.secrets import redact_text
 from rlops.config.tree import as_text
 from rlops.errors import ConfigError, Failure
-from rlops.evaluation.subject import Subject
-from rlops.runs.folder import RUNS_ROOT, RunFolder
-from rlops.runs.output import SecretMasker, guard_output
+from rlops.evaluation.inputs import SavedRun, given
+from rlops.runs.folder import RUNS_ROOT, RunFolder, write_json
+from rlops.runs.output import SecretMasker
 from rlops.tracking.destination import check_destination, resolve_uri
 from rlops.tracking.provenance import provenance_tags
 from rlops.tracking.spool import Spool
 from rlops.tracking.tracker import Tracker
+
+log = logging.getLogger(__name__)
 
 _SCRATCH, _LOCK = ".rlops-partial", ".rlops-lock"
 # What any of the commands writes, and what marks a training run.
@@ -30,26 +34,68 @@ _TAKEN = ("summary.json", "episodes.csv", "export.json", "result.json", "checkpo
 _RUN_ID_WAIT_S = 30
 
 
-class Output:
+class Reporter:
+    """Receives the progress and results of an evaluation, comparison or export. This one shows nothing."""
+
+    def on_open(self, masker: SecretMasker) -> None:
+        """The runs' configs are known, and none of the user's code has run yet."""
+
+    def progress(self, total: int) -> AbstractContextManager[Callable[[int], None]]:
+        """Gives the function to call with each number of episodes that have just ended."""
+        return nullcontext(lambda ended: None)
+
+    def on_result(self, result: dict[str, Any]) -> None:
+        """The results are known. Writing and uploading them follows, and may take a while."""
+
+
+QUIET = Reporter()
+
+
+class OutputFolder:
+    """A locked folder for results. They are made in `scratch`, so that a command that fails leaves none."""
+
     def __init__(self, path: Path, masker: SecretMasker) -> None:
         self.path = path
         self.masker = masker
         self.scratch = path / _SCRATCH
-        """Results are made here, so that a command that fails leaves none."""
 
-    def publish(self, tracker: Tracker) -> None:
-        for made in sorted(self.scratch.iterdir()):
-            tracker.log_artifact(made.rename(self.path / made.name))
+    @contextmanager
+    def tracked(
+        self, config: TrackingConfig, name: str, params: Mapping[str, str], tags: Mapping[str, str]
+    ) -> Iterator[Tracker]:
+        """An MLflow run. If the body ends well, what it left in `scratch` is moved into place and logged."""
+        tracker = Tracker(RunFolder(self.path), config)
+        tracker.begin(name, params, {**provenance_tags(), **tags})
+        try:
+            yield tracker
+            for made in sorted(self.scratch.iterdir()):
+                tracker.log_artifact(made.rename(self.path / made.name))
+        except Exception as error:
+            tracker.set_tags({"rlops.reason": self.masker(str(error))})
+            tracker.close("failed")
+            raise
+        except BaseException:
+            tracker.close("stopped")
+            raise
+        tracker.close("finished")
+        log.info("\n  Files:    %s\n  MLflow:   %s", self.path, tracker.where())
+
+    def write_summary(self, name: str, content: dict[str, Any], tracker: Tracker) -> dict[str, Any]:
+        """Write a JSON file that also names the MLflow run. Returns its content as a reader would get it."""
+        write_json(self.scratch / name, content | {"mlflow_run_id": tracker.wait_for_run_id(_RUN_ID_WAIT_S)})
+        return json.loads((self.scratch / name).read_bytes())
 
 
 @contextmanager
-def claim_output(out: str | None, kind: str, names: Sequence[str], *subjects: Subject) -> Iterator[Output]:
-    """`names` are the files that the command may write. `kind` names the default folder under ./runs."""
-    masker, tracking = SecretMasker(*(each.config for each in subjects)), subjects[0].tracking
-    guard_output(masker)
+def claim_output(
+    out: str | None, kind: str, names: Sequence[str], runs: Sequence[SavedRun], reporter: Reporter
+) -> Iterator[OutputFolder]:
+    """Lock a folder that holds none of the files in `names`. The default is a new one in ./runs/`kind`."""
+    masker, tracking = SecretMasker(*(each.config for each in runs)), runs[0].tracking
+    reporter.on_open(masker)
     check_destination(resolve_uri(tracking.uri), tracking.experiment)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    output = Output(absolute(out) if out else RUNS_ROOT.absolute() / kind / stamp, masker)
+    output = OutputFolder(absolute(out) if out else RUNS_ROOT.absolute() / kind / stamp, masker)
     path = output.path
     is_new, lock = not path.exists(), FileLock(path / _LOCK)
     try:
@@ -73,7 +119,7 @@ def claim_output(out: str | None, kind: str, names: Sequence[str], *subjects: Su
                 path.rmdir()
 
 
-def _clear(output: Output, names: Sequence[str]) -> None:
+def _clear(output: OutputFolder, names: Sequence[str]) -> None:
     """Removes what a failed attempt left, and nothing else."""
     folder = RunFolder(output.path)
     failed = Spool(folder).uri() is not None
@@ -85,31 +131,18 @@ def _clear(output: Output, names: Sequence[str]) -> None:
     output.scratch.mkdir()
 
 
-def params_of(options: Any, overrides: Sequence[str]) -> dict[str, str]:
+def mlflow_name(run: SavedRun, default: str) -> str:
+    return given(run.overrides, "run.name") or default
+
+
+def mlflow_params(options: Any, run: SavedRun) -> dict[str, str]:
     params = {name: as_text(value) for name, value in asdict(options).items()}
-    return params | {"overrides": " ".join(map(redact_text, overrides))}
+    return params | {"overrides": " ".join(map(redact_text, run.overrides))}
 
 
-@contextmanager
-def tracked(
-    output: Output, config: TrackingConfig, name: str, params: Mapping[str, str], tags: Mapping[str, str]
-) -> Iterator[Tracker]:
-    """What the body leaves in the scratch folder is published and logged, if it ends well."""
-    tracker = Tracker(RunFolder(output.path), config)
-    tracker.begin(name, params, {**provenance_tags(), **tags})
-    try:
-        yield tracker
-        output.publish(tracker)
-    except Exception as error:
-        tracker.set_tags({"rlops.reason": output.masker(str(error))})
-        tracker.close("failed")
-        raise
-    except BaseException:
-        tracker.close("stopped")
-        raise
-    tracker.close("finished")
-    print(f"\n  Files:    {output.path}\n  MLflow:   {tracker.where()}")
+def format_number(value: float) -> str:
+    return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
 
 
-def confirmed_run_id(tracker: Tracker) -> str | None:
-    return tracker.wait_for_run_id(_RUN_ID_WAIT_S)
+def format_interval(bounds: Sequence[float] | None) -> str:
+    return f"{format_number(bounds[0])} to {format_number(bounds[1])}" if bounds else "-"

@@ -1,4 +1,4 @@
-"""The pictures of an evaluation and of a comparison."""
+"""The plots of an evaluation and of a comparison."""
 
 import math
 import textwrap
@@ -15,9 +15,9 @@ import pyarrow.parquet as pq
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from rlops.evaluation.player import Episode
-from rlops.evaluation.steps import OWN_COLUMNS
-from rlops.evaluation.terminal import interval, number
+from rlops.evaluation.evaluator import Episode
+from rlops.evaluation.hooks import OWN_COLUMNS
+from rlops.evaluation.output import format_interval, format_number
 
 _MOST_PANELS = 12
 _CURVE_POINTS = 200
@@ -55,9 +55,12 @@ def plot_returns(path: Path, title: str, episodes: Sequence[Episode], summary: M
     with _figure(path, title, 11, max(4, 0.4 * len(rows))) as figure:
         left, right = figure.subplots(1, 2)
         _draw_rows(left, rows)
-        left.set_title(f"mean {number(overall['mean'])}, 95% interval {interval(overall['mean_interval'])}")
-        right.hist([each.length for each in episodes], _whole_bins([each.length for each in episodes]))
-        right.set(title=f"mean length {number(summary['length_mean'])}", xlabel="steps", ylabel="episodes")
+        mean, interval = format_number(overall["mean"]), format_interval(overall["mean_interval"])
+        left.set_title(f"mean {mean}, 95% interval {interval}")
+        lengths = [each.length for each in episodes]
+        right.hist(lengths, _whole_bins(lengths))
+        right.set_title(f"mean length {format_number(summary['length_mean'])}")
+        right.set(xlabel="steps", ylabel="episodes")
         for axis in (right.xaxis, right.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
@@ -83,7 +86,7 @@ def _draw_rows(axes: Any, rows: Sequence[tuple[str, Sequence[float], Mapping[str
 
 
 def plot_hook(path: Path, title: str, steps: Path, longest: int) -> None:
-    """Each number that the hook returned, by step. Without any, there is no picture."""
+    """Each number that the hook returned, by step. Without any, there is no plot."""
     file = pq.ParquetFile(steps)
     numeric = (pa.bool_(), pa.int64(), pa.float64())
     keys = [each.name for each in file.schema_arrow if each.type in numeric and each.name not in OWN_COLUMNS]

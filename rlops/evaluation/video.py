@@ -1,6 +1,5 @@
 """An episode's rendered frames as a GIF."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,7 @@ _SHORTEST_FRAME_MS = 20
 
 
 def with_rendering(config: Config) -> Config:
-    # Gymnasium's envs draw with pygame, which complains when it finds no screen or speaker.
-    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
-        os.environ.setdefault(driver, "dummy")
+    """With render_mode=rgb_array among the env's kwargs, if it takes that argument."""
     env = config.env
     target = env.target or (EXAMPLES[env.example].target if env.example else None)
     factory = target and load_target(target, "env.target")
@@ -33,14 +30,14 @@ def with_rendering(config: Config) -> Config:
 
 
 class VideoRecorder:
-    """A long episode keeps every second frame, then every fourth, so that memory stays flat."""
+    """One slot's frames. A long episode keeps every second one, then every fourth, to bound memory."""
 
     def __init__(self, env: Any, slot: int) -> None:
         self._env, self._slot = env, slot
         self._frames: list[Image.Image] = []
         self._seen, self._stride = 0, 1
 
-    def shoot(self) -> None:
+    def capture(self) -> None:
         if self._seen % self._stride == 0:
             image = Image.fromarray(self._pixels()).convert("RGB")
             image.thumbnail(_LARGEST)
@@ -58,14 +55,14 @@ class VideoRecorder:
 
     def _pixels(self) -> np.ndarray:
         try:
-            shown = self._env.render() if hasattr(self._env, "render") else None
+            image = self._env.render() if hasattr(self._env, "render") else None
         except NotImplementedError:
-            shown = None
-        if isinstance(shown, list | tuple) or getattr(shown, "ndim", 0) == 4:
-            shown = shown[self._slot]  # type: ignore[index]
-        if getattr(shown, "ndim", 0) not in (2, 3):
+            image = None
+        if isinstance(image, list | tuple) or getattr(image, "ndim", 0) == 4:
+            image = image[self._slot]  # type: ignore[index]
+        if getattr(image, "ndim", 0) not in (2, 3):
             raise ConfigError(
                 f"video: render() of {type(self._env).__name__} gave no image. Return an RGB array from it, "
                 "or one per slot. If the env must be told to, add +env.kwargs.render_mode=rgb_array."
             )
-        return as_tensor(shown).cpu().numpy().astype(np.uint8)
+        return as_tensor(image).cpu().numpy().astype(np.uint8)

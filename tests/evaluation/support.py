@@ -7,8 +7,7 @@ import numpy as np
 
 from rlops.config.stored import save_config
 from rlops.envs.build import EnvShard, build_env, build_model
-from rlops.evaluation.dealing import deal
-from rlops.evaluation.player import Player, Setup
+from rlops.evaluation.evaluator import Evaluator, EvaluatorSettings, make_blocks
 from rlops.models.assignment import new_policy_set
 from rlops.models.policy_set import write_policy_set
 from rlops.runs import checkpoints
@@ -21,7 +20,7 @@ TWO_PRIZES = (
 )
 
 
-def cast(line, slots=1):
+def random_policies(line, slots=1):
     """A config, and policies with weights large enough for their actions to follow what they see."""
     config = load(line)
     env = build_env(config, EnvShard(slots, config.seed), build_model(config, "cpu"))
@@ -51,13 +50,12 @@ def save_run(path, config, policy_set, step=100, score=None):
     return path
 
 
-def play(config, policy_set, episodes, **settings):
+def run_episodes(config, policy_set, episodes, **settings):
     """The episodes, and the env's layout."""
-    player = Player(Setup(config, episodes, **settings), build_model(config, "cpu"))
-    player.equip(policy_set)
-    layout = player.layout
-    blocks = deal(episodes, 0, layout.slots, range(len(config.tasks.pool)), layout.tasks_per_slot)
-    return [episode for block in blocks for episode in player.play(block, lambda _: None)], layout
+    evaluator = Evaluator(EvaluatorSettings(config, episodes, **settings), build_model(config, "cpu"))
+    evaluator.load(policy_set)
+    blocks = make_blocks(episodes, 0, evaluator.layout, range(len(config.tasks.pool)))
+    return evaluator.run(blocks, lambda _: None), evaluator.layout
 
 
 def rows_of(folder):

@@ -9,7 +9,6 @@ from gymnasium.vector import AutoresetMode
 from rlops.check import main
 from rlops.config.loading import load_config
 from rlops.errors import ConfigError
-from rlops.evaluation.checker.speed import Speed
 
 FLAWED = Path(__file__).with_name("flawed.py")
 TASKS = ("tasks=round_robin", "+tasks.pool.slow.pace=1", "+tasks.pool.fast.pace=2")
@@ -21,7 +20,7 @@ def own(name, **kwargs):
 
 @pytest.fixture
 def check(capsys, monkeypatch):
-    monkeypatch.setattr("rlops.evaluation.checker.examination._WALK_STEPS", 210)
+    monkeypatch.setattr("rlops.evaluation.checker._INSPECTED_STEPS", 210)
 
     def run(code, *args):
         found, output = main(list(args)), capsys.readouterr().out
@@ -118,19 +117,6 @@ def test_bad_input_is_refused(args, words):
     with pytest.raises(ConfigError) as refusal:
         main(args)
     assert words in str(refusal.value)
-
-
-@pytest.mark.parametrize(
-    ("batched", "clock", "cpu", "choice"),
-    [
-        (False, 1e-4, 1e-4, "vector"),
-        (False, 0.1, 0.1, "workers"),
-        (False, 0.1, 0, "subprocess"),
-        (True, 0.1, 0, "workers"),
-    ],
-)
-def test_the_suggestion_follows_the_cost_of_a_step(batched, clock, cpu, choice):
-    assert Speed(4, batched, [(clock, cpu)]).suggestion()[0][0] == f"parallel={choice}"
 
 
 def test_the_real_command_exits_with_1_and_never_imports_ray():

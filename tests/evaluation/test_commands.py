@@ -13,12 +13,12 @@ import rlops
 from rlops import evaluate
 from rlops.backends import ray_jobs
 from rlops.backends.remote import MlflowRoute
-from rlops.evaluation.grouping import group_runs
+from rlops.evaluation.comparison import group_runs
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
 from tests.commands import ROOT, TINY, Command, points_of, result_of, train
 from tests.config.support import load
-from tests.evaluation.support import cast, rows_of, save_run, summary_of
+from tests.evaluation.support import random_policies, rows_of, save_run, summary_of
 from tests.tracking.stores import client_for, history
 
 
@@ -83,7 +83,10 @@ def test_runs_are_compared_across_algorithms_on_the_same_episodes(trained):
     shutil.copytree(trained / "run", trained / "twin")
     config = trained / "twin" / "config.yaml"
     config.write_text(config.read_text().replace("\nseed: 0", "\nseed: 1"))
-    save_run(trained / "=dqn", *cast("algo=dqn env.id=CartPole-v1 env.max_episode_steps=3 parallel=serial"))
+    save_run(
+        trained / "=dqn",
+        *random_policies("algo=dqn env.id=CartPole-v1 env.max_episode_steps=3 parallel=serial"),
+    )
     command = Command(
         "compare", trained, "runs=[run,=dqn,twin]", "episodes=8", "workers=2", "out=compared"
     ).wait()

@@ -7,16 +7,15 @@ import pytest
 import torch
 
 from rlops.errors import Failure
-from rlops.evaluation.hooks import HookLog, Step
-from rlops.evaluation.player import Episode
+from rlops.evaluation.evaluator import Episode
+from rlops.evaluation.hooks import HookRecorder, Step, join_parts
 from rlops.evaluation.plots import plot_hook
-from rlops.evaluation.steps import join_parts
 from rlops.evaluation.summary import episode_row, write_csv
 
 
 def run_hook(folder, returned, episode=0):
     """One block of one episode, in which the hook returns each of `returned` in turn."""
-    log = HookLog(lambda env, step: env, folder, episode)
+    log = HookRecorder(lambda env, step: env, folder, episode)
     for t, each in enumerate(returned):
         log.call(each, Step(episode, t, 0, *[None] * 7))
     log.close()

@@ -15,7 +15,7 @@ from rlops.sampling.policy import Moments
 from rlops.sampling.sampler import Sampler
 from rlops.sampling.tasks import TaskRequest
 from tests.evaluation.envs import Script
-from tests.evaluation.support import ENVS, cast, play, save_run
+from tests.evaluation.support import ENVS, random_policies, run_episodes, save_run
 
 TASKS = "tasks=round_robin tasks.observe=true +tasks.pool.low.level=1 +tasks.pool.high.level=2"
 CASES = {
@@ -80,7 +80,7 @@ def script_inputs(kind):
 def exported(tmp_path_factory):
     root, made = tmp_path_factory.mktemp("exports"), {}
     for case, (kind, line) in CASES.items():
-        config, policy_set = cast(f"env.target={ENVS}:Script +env.kwargs.kind={kind} {line}")
+        config, policy_set = random_policies(f"env.target={ENVS}:Script +env.kwargs.kind={kind} {line}")
         if config.env.normalize_obs:
             policy_set = policy_set.with_changes(
                 "moments", {"agent": Moments(9, np.full(3, 50.0), np.full(3, 30.0))}
@@ -98,8 +98,8 @@ def sampler_actions(config, policy_set):
     policy = make_policy(policy_set.policies["agent"])
     policy.distribution.sample = lambda inputs, _: policy.distribution.greedy(inputs)
     env = build_env(config, EnvShard(1, 0))
-    order = TaskRequest((0, 1)) if config.tasks.pool else None
-    Sampler(env, {"agent": policy}, policy_set.assignment, 0).sample(2 * Script.LENGTH, order)
+    task_request = TaskRequest((0, 1)) if config.tasks.pool else None
+    Sampler(env, {"agent": policy}, policy_set.assignment, 0).sample(2 * Script.LENGTH, task_request)
     return np.array(env.user_env(0).actions)
 
 
@@ -118,7 +118,7 @@ def test_all_four_agree(case, exported, calls, tmp_path):
     config, policy_set, folder = exported[case]
     expected = sampler_actions(config, policy_set)
     assert len(np.unique(expected, axis=0)) > 1
-    play(config, policy_set, 2, hook=f"{ENVS}:note", scratch=tmp_path)
+    run_episodes(config, policy_set, 2, hook=f"{ENVS}:note", scratch=tmp_path)
     from_onnx = np.load(folder / "actions.npy")
     for found in (np.array([step.action for _, _, step in calls]), loaded_actions(folder, config), from_onnx):
         np.testing.assert_allclose(found, expected, atol=1e-4)

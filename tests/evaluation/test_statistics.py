@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from rlops.evaluation.statistics import describe, improvement, interquartile_mean
+from rlops.evaluation.summary import describe, improvement, interquartile_mean
 
 
 @settings(derandomize=True, deadline=None)

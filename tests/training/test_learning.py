@@ -12,7 +12,7 @@ from rlops.models.policy_set import read_policy_set
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
 from tests.commands import Command, points_of, result_of, train
-from tests.evaluation.support import play
+from tests.evaluation.support import run_episodes
 from tests.sampling.rigs import zoo
 from tests.tracking.stores import client_for, history
 
@@ -110,4 +110,4 @@ def test_the_stock_sampler_updates_and_evaluates_the_other_algorithms(tmp_path, 
     )
     moved = max(abs(each - new[key]).max() for key, each in trained.policies["agent"].weights.items())
     assert moved > 1e-4
-    assert len(play(config, trained, 2)[0]) == 2
+    assert len(run_episodes(config, trained, 2)[0]) == 2

@@ -1,1 +1,129 @@
-"""Tries a user's env through the adapters that training uses, and says what is wrong with it."""
+"""The env checker. It tries a user's env through training's own adapters, and says what is wrong with it."""
+
+import shlex
+import statistics
+import time
+
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+
+from rlops.config.schema import Config
+from rlops.envs.contract import LocalEnv
+from rlops.errors import Failure
+from rlops.evaluation.checker.harness import CheckReport, EnvUnderTest, RandomRunner, identify_env
+from rlops.evaluation.checker.traces import check_copies, check_seeding, check_slots, check_tasks
+from rlops.evaluation.checker.values import AutoresetCheck, inspect_frame
+from rlops.plan.traits import counted
+
+_FEWEST_STEPS = 8
+_INSPECTED_STEPS, _INSPECTION_S = 1000, 5.0
+_TIMED_STEPS, _TIMING_S = 100, 1.0
+_RAW_SLOTS = 4
+
+
+def check_env(config: Config, args: list[str]) -> CheckReport:
+    """`args` are the overrides that `config` came from. The report's training command repeats them."""
+    report = CheckReport()
+    with torch.no_grad():
+        try:
+            target = identify_env(config, args)
+        except Failure as error:
+            report.problem("build", str(error))
+            return report
+        report.facts["Env"] = f"{target.name}, for env={target.kind}"
+        _run_checks(target, args, report)
+    return report
+
+
+def _run_checks(target: EnvUnderTest, args: list[str], report: CheckReport) -> None:
+    tasks = list(target.config.tasks.pool)
+    for index, task in enumerate(tasks or [""]):
+        with (
+            report.catching(f"On the task {task}: " if task else ""),
+            target.build(target.config.seed) as env,
+        ):
+            lines = [
+                f"{agent.name}: " * env.multi_agent + " ".join(str(agent).split()) for agent in env.agents
+            ]
+            report.facts["Spaces"] = "\n        ".join(lines)
+            _inspect_steps(target, env, index if task else None, report)
+    # An env that has raised would only raise again in the later checks.
+    if report.raised:
+        return
+    with report.catching():
+        steps = _time_steps(target, args, report)
+        repeatable = check_seeding(target, report, steps)
+        if target.slots > 1 and target.batched:
+            check_slots(target, report, steps)
+        elif target.slots > 1:
+            check_copies(target, report, steps, repeatable)
+        if len(tasks) > 1:
+            check_tasks(target, report, steps)
+
+
+def _inspect_steps(target: EnvUnderTest, env: LocalEnv, task: int | None, report: CheckReport) -> None:
+    pool, runner = list(target.config.tasks.pool), RandomRunner(env, task)
+    autoreset = AutoresetCheck(env, report) if isinstance(env.user_env(0), VectorEnv) else None
+    on_task = "" if task is None else f" on the task {pool[task]}"
+    deadline = time.monotonic() + _INSPECTION_S / max(1, len(pool))
+
+    def inspect_start(slots: np.ndarray) -> None:
+        inspect_frame(env, report, f"after a reset{on_task}", raw=[] if target.batched else slots.tolist())
+
+    def reset(slots: np.ndarray) -> None:
+        runner.reset(slots)
+        inspect_start(slots)
+
+    runner.restart(target.config.seed)
+    inspect_start(np.arange(env.slots))
+    any_ended = False
+    for count, step in enumerate(runner.steps(_INSPECTED_STEPS, reset), 1):
+        # Inspecting every slot of a wide batch would leave no time for long episodes.
+        slots = [(count * _RAW_SLOTS + each) % env.slots for each in range(min(env.slots, _RAW_SLOTS))]
+        inspect_frame(env, report, f"at step {count}{on_task}", raw=slots)
+        any_ended |= bool(step.finished.any())
+        if count >= _FEWEST_STEPS and time.monotonic() >= deadline:
+            break
+    if autoreset:
+        autoreset.conclude()
+    if not any_ended:
+        report.notes.append(
+            f"No episode ended in {counted(count, 'step')}{on_task}, so resets went untried. If none ever "
+            "ends, training shows no return: set env.max_episode_steps."
+        )
+
+
+def _time_steps(target: EnvUnderTest, args: list[str], report: CheckReport) -> int:
+    """Report the env's speed, and the parallelism for it. Returns how many steps a check can afford."""
+    elapsed = [0.0]
+    with target.build(target.config.seed) as env:
+        runner = RandomRunner(env, target.first_task)
+        runner.restart(target.config.seed)
+        started = time.process_time()
+        for count, _ in enumerate(runner.steps(_TIMED_STEPS), 1):
+            elapsed.append(runner.stepper.env_seconds)
+            if count >= _FEWEST_STEPS and elapsed[-1] >= _TIMING_S:
+                break
+        cpu_s = time.process_time() - started - runner.stepper.inference_seconds
+    step_s, slots = statistics.median(np.diff(elapsed).tolist()), target.slots
+    report.facts["Speed"] = (
+        f"a step of {slots} slots takes {step_s * 1000:.3g} ms: "
+        f"{step_s / slots * 1000:.3g} ms per slot, {slots / step_s:,.0f} steps/s"
+    )
+    settings, reason = _suggest(step_s / slots, cpu_s / elapsed[-1], target.batched)
+    report.facts["Use"] = f"{' '.join(settings)}: {reason}; parallel=auto measures the choices"
+    chosen = any(arg.startswith("parallel=") for arg in args)
+    report.command = shlex.join(
+        ["python", "-m", "rlops.launch", *target.missing, *args, *([] if chosen else settings)]
+    )
+    return count
+
+
+def _suggest(slot_s: float, cpu_fraction: float, batched: bool) -> tuple[list[str], str]:
+    if slot_s < 100e-6:
+        return ["parallel=vector"], "steps are so cheap that one process keeps up"
+    if not batched and slot_s > 1e-3 and cpu_fraction < 0.2:
+        settings = ["parallel=subprocess", "parallel.cpus_per_env_process=0.25"]
+        return settings, "the env mostly waits, so many can step at once on one core"
+    return ["parallel=workers"], "the env takes most of the time, so give it every core"

@@ -3,14 +3,14 @@ import pytest
 import rlops
 from rlops.errors import ConfigError
 from tests.evaluation.envs import Script, Turns
-from tests.evaluation.support import ENVS, cast, play, save_run
+from tests.evaluation.support import ENVS, random_policies, run_episodes, save_run
 
 
 def test_agents_who_share_a_policy_have_their_own_memory(calls, tmp_path):
-    config, policy_set = cast(
+    config, policy_set = random_policies(
         f"env=multi_agent env.target={ENVS}:Turns policy=lstm +policies.both.agents=[*]"
     )
-    play(config, policy_set, 1, hook=f"{ENVS}:note", scratch=tmp_path)
+    run_episodes(config, policy_set, 1, hook=f"{ENVS}:note", scratch=tmp_path)
     policy, env, moves = rlops.load_policy(save_run(tmp_path / "run", config, policy_set)), Turns(), []
     env.reset()
     for _ in range(5):
@@ -28,7 +28,10 @@ def test_checkpoints_are_chosen_and_sampling_is_seeded(tmp_path):
 
     for step, score in ((100, 9), (200, 1)):
         save_run(
-            tmp_path, *cast(f"env.target={ENVS}:Script +env.kwargs.kind=continuous seed={step}"), step, score
+            tmp_path,
+            *random_policies(f"env.target={ENVS}:Script +env.kwargs.kind=continuous seed={step}"),
+            step,
+            score,
         )
     assert actions("best") == actions(100) != actions() == actions(200)
     assert (
@@ -41,6 +44,6 @@ def test_checkpoints_are_chosen_and_sampling_is_seeded(tmp_path):
 
 
 def test_a_run_whose_connector_changed_its_observations_is_refused(tmp_path):
-    save_run(tmp_path, *cast("sampler=rllib +algo.rllib.env_to_module_connector=my_pkg:stack"))
+    save_run(tmp_path, *random_policies("sampler=rllib +algo.rllib.env_to_module_connector=my_pkg:stack"))
     with pytest.raises(ConfigError, match="env_to_module_connector"):
         rlops.load_policy(tmp_path)

@@ -3,25 +3,25 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.evaluation.dealing import deal, slots_for
+from rlops.evaluation.evaluator import SlotLayout, make_blocks, slots_for
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.integers(1, 200), st.integers(1, 40), st.integers(0, 5), st.booleans())
-def test_each_episode_is_dealt_once_with_a_seed_and_task_that_no_layout_changes(
+def test_each_episode_is_assigned_once_with_a_seed_and_task_that_no_layout_changes(
     episodes, slots, tasks, per_slot
 ):
-    def dealt(blocks):
+    def assigned(blocks):
         return [
             (number, block.seeds[slot], None if block.tasks is None else block.tasks[slot])
             for block in blocks
             for slot, number in enumerate(block.episodes)
         ]
 
-    blocks = deal(episodes, 3, slots, range(tasks), per_slot)
-    numbers, seeds, chosen = zip(*dealt(blocks), strict=True)
+    blocks = make_blocks(episodes, 3, SlotLayout(slots, per_slot, True), range(tasks))
+    numbers, seeds, chosen = zip(*assigned(blocks), strict=True)
     assert list(numbers) == list(range(episodes)) and len(set(seeds)) == episodes
-    assert dealt(blocks) == dealt(deal(episodes, 3, 1, range(tasks), True))
+    assert assigned(blocks) == assigned(make_blocks(episodes, 3, SlotLayout(1, True, True), range(tasks)))
     assert all(len(block.seeds) == slots for block in blocks)
     if tasks:
         counts = [Counter(chosen)[task] for task in range(tasks)]
@@ -30,13 +30,13 @@ def test_each_episode_is_dealt_once_with_a_seed_and_task_that_no_layout_changes(
 
 
 def test_neighbouring_seeds_share_no_episode():
-    zero, one = (set(deal(50, seed, 50, [], True)[0].seeds) for seed in (0, 1))
+    zero, one = (set(make_blocks(50, seed, SlotLayout(50, True, True), [])[0].seeds) for seed in (0, 1))
     assert not zero & one
 
 
 @settings(derandomize=True, deadline=None)
 @given(st.integers(1, 5000), st.integers(1, 64))
-def test_copies_never_play_filler_and_no_block_is_wider_than_in_training(episodes, most):
+def test_copies_need_no_padding_and_no_block_is_wider_than_in_training(episodes, most):
     assert episodes % slots_for(episodes, False, most) == 0
     assert all(1 <= slots_for(episodes, batched, most) <= most for batched in (False, True))
 

@@ -1,5 +1,6 @@
 """`rlops.load_policy`: a saved policy for people who write their own loop."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,10 +11,10 @@ from torch import Tensor
 
 from rlops.envs.contract import MISFITS, SINGLE_AGENT
 from rlops.errors import did_you_mean
-from rlops.evaluation.process import quiet_rllib
-from rlops.evaluation.subject import POLICY_SECTIONS, open_subject
+from rlops.evaluation.inputs import POLICY_SECTIONS, open_saved_run
 from rlops.models.network import make_policy
 from rlops.models.policy_set import PolicySet, SavedPolicy, read_policy_set
+from rlops.sampling.policy import Policy
 
 
 def load_policy(
@@ -28,31 +29,44 @@ def load_policy(
 
     `seed` seeds stochastic actions. `overrides` can say where things are now: tracking.uri, policy.target.
     """
-    quiet_rllib()
-    subject = open_subject(os.fspath(run), checkpoint, overrides, POLICY_SECTIONS)
-    return LoadedPolicy(read_policy_set(subject.checkpoint.path, subject.config), stochastic, seed)
+    saved = open_saved_run(os.fspath(run), checkpoint, overrides, POLICY_SECTIONS)
+    return LoadedPolicy(read_policy_set(saved.checkpoint.path, saved.config), stochastic, seed)
+
+
+def restore_policy(saved: SavedPolicy) -> Policy:
+    """As `make_policy`, without RLlib's warning about a deprecated call that RLlib itself makes."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "RLModule(config=" not in record.getMessage()
+
+    logger = logging.getLogger("ray._common.deprecation")
+    logger.addFilter(is_wanted)
+    try:
+        return make_policy(saved)
+    finally:
+        logger.removeFilter(is_wanted)
 
 
 class LoadedPolicy:
-    """Acts in one env. Call `reset` at the start of each episode, and `act` at each step."""
+    """A saved policy that acts in one env. Call `reset` at each episode's start, and `act` at each step."""
 
     def __init__(self, policy_set: PolicySet, stochastic: bool = False, seed: int | None = None) -> None:
         self._policy_set = policy_set
-        self._policies = {name: make_policy(saved) for name, saved in policy_set.policies.items()}
+        self._policies = {name: restore_policy(saved) for name, saved in policy_set.policies.items()}
         self._generator = torch.Generator() if stochastic else None
         if self._generator:
             self._generator.seed() if seed is None else self._generator.manual_seed(seed)
-        self._memory: dict[str, Tensor | None] = {}
+        self._states: dict[str, Tensor | None] = {}
         self._task: int | None = None
 
     def reset(self, task: str | None = None) -> None:
-        """Clears the memory. A policy that was trained with tasks.observe must be told the episode's task."""
+        """Clears the recurrent state. A policy trained with tasks.observe must be told the episode's task."""
         tasks = self._policy_set.tasks
         if task is not None and task not in tasks:
             raise ValueError(
                 f"The run has no task {task}. {did_you_mean(task, tasks) if tasks else ''}".strip()
             )
-        self._memory = {}
+        self._states = {}
         self._task = None if task is None else tasks.index(task)
 
     def act(self, observation: Any, info: Any = None) -> Any:
@@ -73,10 +87,10 @@ class LoadedPolicy:
         name = self._policy_set.assignment[agent]
         saved, policy = self._policy_set.policies[name], self._policies[name]
         row = self._encode(saved, observation)
-        state = self._memory.get(agent, policy.initial_state(1))
+        state = self._states.get(agent, policy.initial_state(1))
         with torch.no_grad():
             decision = policy.decide(row, _mask(saved, observation, info), state, self._generator)
-        self._memory[agent] = decision.state
+        self._states[agent] = decision.state
         return saved.spec.agent.action.one_by_one(decision.actions)[0]
 
     def _encode(self, saved: SavedPolicy, observation: Any) -> Tensor:

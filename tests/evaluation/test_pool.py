@@ -8,12 +8,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.commands import Command
-from tests.evaluation.support import ENVS, cast, rows_of, save_run, summary_of
+from tests.evaluation.support import ENVS, random_policies, rows_of, save_run, summary_of
 from tests.tracking.stores import client_for
 
 
 def test_any_number_of_workers_gives_the_same_episodes(tmp_path):
-    save_run(tmp_path / "run", *cast(f"env.target={ENVS}:Noisy policy=lstm"))
+    save_run(tmp_path / "run", *random_policies(f"env.target={ENVS}:Noisy policy=lstm"))
     line = ("run=run", "episodes=50", "stochastic=true", f"hook={ENVS}:place")
     commands = {n: Command("evaluate", tmp_path, *line, f"workers={n}", f"out={n}") for n in (1, 2, 3)}
     for workers, command in commands.items():
@@ -30,7 +30,7 @@ def test_any_number_of_workers_gives_the_same_episodes(tmp_path):
 
 
 def test_a_workers_death_fails_the_evaluation_and_its_folder_can_be_used_again(tmp_path):
-    save_run(tmp_path / "run", *cast(f"env.target={ENVS}:Mix"))
+    save_run(tmp_path / "run", *random_policies(f"env.target={ENVS}:Mix"))
     failed = Command("evaluate", tmp_path, "run=run", "workers=2", f"hook={ENVS}:die", "out=out").wait(1)
     assert "worker 2 died of SIGKILL" in failed.stderr and "Traceback" not in failed.stderr
     assert failed.descendants() == [] and os.listdir(tmp_path / "out") == ["tracking"]
@@ -43,7 +43,7 @@ def test_a_workers_death_fails_the_evaluation_and_its_folder_can_be_used_again(t
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_no_process_outlives_the_command(tmp_path, number, code):
-    save_run(tmp_path / "run", *cast(f"env.target={ENVS}:Stuck +env.kwargs.folder={tmp_path}"))
+    save_run(tmp_path / "run", *random_policies(f"env.target={ENVS}:Stuck +env.kwargs.folder={tmp_path}"))
     command = Command("evaluate", tmp_path, "run=run", "workers=2")
     try:
         command.until(lambda: len(list(tmp_path.glob("stuck-*"))) == 2)

@@ -1,0 +1,144 @@
+"""The evaluate, compare and export commands: their help, and the set-up of their process."""
+
+import os
+import signal
+import sys
+import warnings
+from dataclasses import replace
+
+from rlops.backends.local import QUIET_RAY
+from rlops.cli.reporting import TerminalReporter, print_comparison, print_evaluation, print_export
+from rlops.config.overrides import parse_command_line
+from rlops.errors import ConfigError
+from rlops.evaluation import compare_runs, evaluate_run, export_run
+from rlops.evaluation.inputs import CompareOptions, EvaluateOptions, given, parse_options
+
+_EVALUATE_HELP = """\
+Score a saved policy: python -m rlops.evaluate run=RUN [KEY=VALUE ...]
+
+  run=RUN                 a run folder or an MLflow run id
+  checkpoint=last         or best, or an env step
+  episodes=50             exactly this many
+  workers=1               processes; the results do not depend on it, and 1 plays in this one
+  seed=0                  chooses the episodes
+  stochastic=false        true: sample actions, as training does
+  hook=pkg.module:fn      or path/file.py:fn; called as fn(env, step) after every step
+  video=false             true, or how many episodes to record
+  task=NAME               play one task; by default each gets as many episodes
+  max_steps=100000        cut off an episode that has not ended
+  slots=N                 episodes that a worker plays side by side; by default it follows `episodes`
+  threads=1               torch threads in each worker
+  out=DIR                 by default a new folder in runs/evaluations
+
+The env is the run's own unless you change it, as in env=single env.id=CartPole-v1. It also takes
+env.*, tasks.pool.*, policy.target, tracking.*, run.name, and cluster=ray. See docs/evaluation.md.
+"""
+_COMPARE_HELP = """\
+Score several runs on the same episodes: python -m rlops.compare runs=[RUN,RUN] [KEY=VALUE ...]
+
+  runs=[RUN,RUN,...]      run folders or MLflow run ids; those that differ only in their seed form a group
+  checkpoint=last         or best, or an env step
+  episodes=50             for each run
+  workers=1               processes; the results do not depend on it
+  seed=0                  chooses the episodes
+  stochastic=false        true: sample actions, as training does
+  out=DIR                 by default a new folder in runs/comparisons
+
+All play in the first run's env unless you change it, as in env=single env.id=CartPole-v1. It also takes
+task, max_steps, slots and threads, as rlops.evaluate does. See docs/evaluation.md.
+"""
+_EXPORT_HELP = """\
+Write a saved policy as files that need no rlops: python -m rlops.export run=RUN [KEY=VALUE ...]
+
+  run=RUN                       a run folder or an MLflow run id
+  checkpoint=last               or best, or an env step
+  out=DIR                       by default a new folder in runs/exports
+  formats=[onnx,mlflow,rllib]   ONNX and the MLflow model map raw observations to env-ready actions
+  register=NAME                 also add the MLflow model to the model registry
+
+It also takes policy.target, tracking.* and run.name. See docs/evaluation.md.
+"""
+
+
+def evaluate(args: list[str]) -> int:
+    if _printed_help(args, _EVALUATE_HELP):
+        return 0
+    options, overrides = parse_options(EvaluateOptions, args)
+    if given(overrides, "cluster") not in (None, "local"):
+        return _submit(options, overrides, args)
+    _prepare_process(options.threads)
+    if options.video:
+        # Gymnasium's envs draw with pygame, which complains when it finds no screen or speaker.
+        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+            os.environ.setdefault(driver, "dummy")
+    evaluate_run(args, reporter=TerminalReporter(print_evaluation))
+    return 0
+
+
+def compare(args: list[str]) -> int:
+    if not _printed_help(args, _COMPARE_HELP):
+        _prepare_process(parse_options(CompareOptions, args)[0].threads)
+        compare_runs(args, TerminalReporter(print_comparison))
+    return 0
+
+
+def export(args: list[str]) -> int:
+    if not _printed_help(args, _EXPORT_HELP):
+        _prepare_process(threads=1)
+        export_run(args, TerminalReporter(print_export))
+    return 0
+
+
+def _printed_help(args: list[str], text: str) -> bool:
+    if wanted := "-h" in args or "--help" in args:
+        print(text)
+    return wanted
+
+
+def _prepare_process(threads: int) -> None:
+    """Call it before numpy, torch and Ray are imported, since they read these variables then."""
+    os.environ.update(QUIET_RAY, OMP_NUM_THREADS=str(threads))
+    warnings.filterwarnings("ignore", module=r"ray\.")
+    # As an exception, so that the workers are stopped and the MLflow run is closed.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> int:
+    from rlops.backends import ray_jobs
+    from rlops.config.loading import load_config
+    from rlops.config.stored import load_saved_config
+    from rlops.tracking.fetch import open_run, run_id_of
+
+    if options.out:
+        raise ConfigError(f"out={options.out}: a cluster leaves its results in MLflow. Leave it out.")
+    here = [str(each) for each in parse_command_line(overrides).overrides if _is_for_launcher(each.key)]
+    uri = ray_jobs.route(load_config(here)).launcher
+    folder = open_run(options.run, uri, checkpoints=False)
+    if (run_id := run_id_of(folder)) is None:
+        raise ConfigError(
+            f"run={options.run} is not in MLflow, where the cluster would read it. Evaluate it here."
+        )
+    config = load_saved_config(folder.config, overrides, needs=())
+    config = replace(config, tracking=replace(config.tracking, uri=given(overrides, "tracking.uri")))
+    named = {
+        "hook": options.hook,
+        "env.target": config.env.target,
+        "env.model.target": config.env.model.target,
+        "policy.target": config.policy.target,
+        **{
+            f"policies.{name}.network.target": each.network.get("target")
+            for name, each in config.policies.items()
+        },
+    }
+    targets = {key: target for key, target in named.items() if target}
+    sent = [
+        str(each)
+        for each in parse_command_line(args).overrides
+        if not _is_for_launcher(each.key) and each.key not in ("run", *targets)
+    ]
+    cpus = options.workers * options.threads
+    return ray_jobs.submit_command("rlops.evaluate", [f"run={run_id}", *sent], config, targets, cpus)
+
+
+def _is_for_launcher(key: str) -> bool:
+    return key == "tracking.uri" or key.partition(".")[0] == "cluster"

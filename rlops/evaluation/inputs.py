@@ -1,0 +1,188 @@
+"""What evaluate, compare and export are given: their options, and a saved run. It imports nothing heavy."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Annotated, Literal, TypeVar
+
+from pydantic import Field
+
+from rlops.config.loading import parse_arguments
+from rlops.config.overrides import parse_command_line, parse_value
+from rlops.config.schema import EXAMPLES, Config, TrackingConfig
+from rlops.config.stored import ACTING_SECTIONS, load_saved_config
+from rlops.config.targets import require_file, split_target
+from rlops.config.types import Count, Whole, section
+from rlops.errors import ConfigError
+from rlops.runs import checkpoints
+from rlops.runs.checkpoints import Checkpoint
+from rlops.runs.folder import RunFolder
+from rlops.tracking.destination import is_missing, resolve_uri, without_credentials
+from rlops.tracking.fetch import open_run, run_id_of, uri_of
+from rlops.tracking.tracker import uri_for
+
+MAX_STEPS = 100_000
+FORMATS = {"onnx": "policy.onnx", "mlflow": "mlflow_model", "rllib": "rllib_module"}
+POLICY_SECTIONS = ("policy", "policies")
+
+_CONNECTORS = ("env_to_module_connector", "module_to_env_connector")
+_COMMON_KEYS = ("tracking.*", "run.name", "policy.target", "policies.*.network.target")
+_ENV_KEYS = ("env", "env.*", "tasks", "tasks.pool", "tasks.pool.*")
+_FIXED_BY_TRAINING = ("env.normalize_obs", "env.model.host", "env.model.max_wait_ms")
+_INSTEAD = {"parallel.workers": "workers=", "parallel.envs_per_worker": "slots=", "run.dir": "out="}
+
+T = TypeVar("T")
+Text = Annotated[str, Field(min_length=1)]
+
+
+@section
+class EpisodeOptions:
+    """The keys that evaluate and compare have in common."""
+
+    checkpoint: Literal["last", "best"] | Whole = "last"
+    episodes: Count = 50
+    workers: Count = 1
+    threads: Count = 1
+    slots: Count | None = None
+    seed: Whole = 0
+    stochastic: bool = False
+    task: str | None = None
+    max_steps: Count = MAX_STEPS
+    out: Text | None = None
+
+
+@section
+class EvaluateOptions(EpisodeOptions):
+    """The keys of `python -m rlops.evaluate`."""
+
+    run: Text
+    hook: Text | None = None
+    video: bool | Whole = False
+
+
+@section
+class CompareOptions(EpisodeOptions):
+    """The keys of `python -m rlops.compare`."""
+
+    runs: Annotated[list[Text], Field(min_length=2)]
+
+
+@section
+class ExportOptions:
+    """The keys of `python -m rlops.export`."""
+
+    run: Text
+    checkpoint: Literal["last", "best"] | Whole = "last"
+    out: Text | None = None
+    formats: Annotated[list[Literal["onnx", "mlflow", "rllib"]], Field(min_length=1)] | None = None
+    register: Text | None = None
+
+
+# The keys of the run's config that each command reads.
+_OVERRIDABLE = {
+    EvaluateOptions: (*_COMMON_KEYS, *_ENV_KEYS, "cluster", "cluster.*"),
+    CompareOptions: (*_COMMON_KEYS, *_ENV_KEYS),
+    ExportOptions: _COMMON_KEYS,
+}
+
+
+def parse_options(cls: type[T], args: Sequence[str]) -> tuple[T, list[str]]:
+    """The command's own keys, and the overrides of the run's config."""
+    options, overrides = parse_arguments(cls, args)
+    for override in parse_command_line(overrides).overrides:
+        key = override.key
+        if key in _FIXED_BY_TRAINING or not any(fnmatchcase(key, pattern) for pattern in _OVERRIDABLE[cls]):
+            remedy = f"Use {_INSTEAD[key]}." if key in _INSTEAD else "Leave it out; --help lists the keys."
+            raise ConfigError(f"{key} would be ignored by this command. {remedy}")
+        if key == "tasks" and override.text not in ("none", "round_robin"):
+            raise ConfigError(
+                f"{override}: every task gets an equal share here. Use tasks=round_robin, or task=NAME."
+            )
+    hook = getattr(options, "hook", None)
+    if hook and split_target(hook, "hook")[0].endswith(".py"):
+        require_file(hook, "hook")
+    return options, overrides
+
+
+def given(overrides: Sequence[str], key: str) -> str | None:
+    """The text that the command line gives a key, for what is needed before the run's config is open."""
+    texts = [each.text for each in parse_command_line(overrides).overrides if each.key == key]
+    return parse_value(key, texts[-1], str | None) if texts else None
+
+
+def require_local(overrides: Sequence[str]) -> None:
+    if (cluster := given(overrides, "cluster")) not in (None, "local"):
+        raise ConfigError(
+            f"cluster={cluster}: only `python -m rlops.evaluate` submits a job. Use that, or leave it out."
+        )
+    for override in parse_command_line(overrides).overrides:
+        if override.key.startswith("cluster."):
+            raise ConfigError(
+                f"{override.key} would be ignored on this machine. Add cluster=ray, or leave it out."
+            )
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """A training run, opened at one checkpoint, with the user's overrides applied to its config."""
+
+    name: str
+    """The folder or MLflow run id, as the user gave it."""
+    overrides: Sequence[str]
+    folder: RunFolder
+    config: Config
+    checkpoint: Checkpoint
+    tracking: TrackingConfig
+    """For a new MLflow run, nested under the training run if that is in the same store."""
+
+    @property
+    def run_id(self) -> str | None:
+        return run_id_of(self.folder)
+
+    @property
+    def env_name(self) -> str:
+        env = self.config.env
+        example = EXAMPLES.get(env.example or "")
+        return (env.target or "").rpartition(":")[2] or env.id or (example and example.id) or str(env.example)
+
+    @property
+    def title(self) -> str:
+        return f"{self.config.algo.name} at step {self.checkpoint.env_steps:,} on {self.env_name}"
+
+
+def open_saved_run(
+    name: str, checkpoint: str | int, overrides: Sequence[str] = (), needs: Sequence[str] = ACTING_SECTIONS
+) -> SavedRun:
+    """`needs` are the config sections that will be used, whose secrets must therefore be known."""
+    uri = given(overrides, "tracking.uri")
+    folder = open_run(name, uri)
+    config = load_saved_config(folder.config, overrides, needs)
+    require_no_connectors(config, "Restore it in RLlib, with the same connector.")
+    tracking = _tracking(name, folder, config.tracking, uri, given(overrides, "tracking.parent_run_id"))
+    return SavedRun(name, overrides, folder, config, checkpoints.find(folder, checkpoint), tracking)
+
+
+def require_no_connectors(config: Config, remedy: str) -> None:
+    for name in _CONNECTORS:
+        if config.algo.rllib.get(name):
+            raise ConfigError(
+                f"algo.rllib.{name} runs only in RLlib's own sampler, so rlops cannot act as this policy "
+                f"does in training. {remedy}"
+            )
+
+
+def _tracking(
+    run: str, folder: RunFolder, saved: TrackingConfig, uri: str | None, parent: str | None
+) -> TrackingConfig:
+    if os.path.isdir(os.path.expanduser(run)):
+        still_there = saved.uri and not is_missing(resolve_uri(saved.uri))
+        uri = uri_for(folder, uri or (saved.uri if still_there else None))
+        same_store = without_credentials(uri) == uri_of(folder)
+    else:
+        uri, same_store = resolve_uri(uri), True
+    # Sweeps and cluster jobs find their training runs by the tags of rlops.
+    tags = {name: value for name, value in saved.tags.items() if not name.startswith("rlops.")}
+    return replace(
+        saved, uri=uri, tags=tags, parent_run_id=parent or (run_id_of(folder) if same_store else None)
+    )
