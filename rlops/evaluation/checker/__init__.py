@@ -15,6 +15,7 @@ from rlops.evaluation.checker.harness import CheckReport, EnvUnderTest, RandomRu
 from rlops.evaluation.checker.traces import check_copies, check_seeding, check_slots, check_tasks
 from rlops.evaluation.checker.values import AutoresetCheck, inspect_frame
 from rlops.plan.traits import counted
+from rlops.runtime.advice import suggest_strategy
 
 _FEWEST_STEPS = 8
 _INSPECTED_STEPS, _INSPECTION_S = 1000, 5.0
@@ -111,19 +112,10 @@ def _time_steps(target: EnvUnderTest, args: list[str], report: CheckReport) -> i
         f"a step of {slots} slots takes {step_s * 1000:.3g} ms: "
         f"{step_s / slots * 1000:.3g} ms per slot, {slots / step_s:,.0f} steps/s"
     )
-    settings, reason = _suggest(step_s / slots, cpu_s / elapsed[-1], target.batched)
+    settings, reason = suggest_strategy(slots, target.batched, step_s, step_s * cpu_s / elapsed[-1])
     report.facts["Use"] = f"{' '.join(settings)}: {reason}; parallel=auto measures the choices"
     chosen = any(arg.startswith("parallel=") for arg in args)
     report.command = shlex.join(
         ["python", "-m", "rlops.launch", *target.missing, *args, *([] if chosen else settings)]
     )
     return count
-
-
-def _suggest(slot_s: float, cpu_fraction: float, batched: bool) -> tuple[list[str], str]:
-    if slot_s < 100e-6:
-        return ["parallel=vector"], "steps are so cheap that one process keeps up"
-    if not batched and slot_s > 1e-3 and cpu_fraction < 0.2:
-        settings = ["parallel=subprocess", "parallel.cpus_per_env_process=0.25"]
-        return settings, "the env mostly waits, so many can step at once on one core"
-    return ["parallel=workers"], "the env takes most of the time, so give it every core"
