@@ -12,7 +12,7 @@ from tests.commands import ROOT, result_of
 from tests.fixtures import stored_runs
 
 FIXTURES = ROOT / "tests/fixtures/release-1"
-# Allows for another CPU's rounding. A lost optimiser state or replay buffer moves weights by 1e-2.
+# Allows for another CPU's rounding. A lost optimiser state or replay buffer moves weights by 4e-3 or more.
 TOLERANCE = 3e-4
 
 pytestmark = pytest.mark.parametrize("name", stored_runs.RUNS)
