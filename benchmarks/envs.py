@@ -70,7 +70,7 @@ class NetworkEnv(rlops.BatchedEnv):
 
 
 class SlowCartPole(gymnasium.Wrapper):
-    """Each step also computes for `cpu_ms`, or waits for `wait_ms`."""
+    """CartPole-v1 whose every step also computes for `cpu_ms`, or waits for `wait_ms`."""
 
     def __init__(self, cpu_ms=0, wait_ms=0):
         super().__init__(gymnasium.make("CartPole-v1", disable_env_checker=True))

@@ -18,6 +18,8 @@ from rlops.sampling.sampler import Sampler
 
 
 class Network:
+    """A 64x64 network whose first output is the value and whose others are the logits."""
+
     initial_state = None
 
     def __init__(self):

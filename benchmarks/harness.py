@@ -26,7 +26,7 @@ _PATIENCE_S = 3600
 
 
 class Contender:
-    """`python -m MODULE ARGS` in a folder of its own. `{run}` in an argument is its run folder."""
+    """A process, `python -m MODULE ARGS`, in a folder of its own. `{run}` in ARGS is its run folder."""
 
     def __init__(self, module, *args):
         self._command = [module, *args]
@@ -145,6 +145,8 @@ def evaluate(run, out, *args):
 
 @dataclass(frozen=True)
 class Samples:
+    """One measurement for each round. It formats as the median, then the range."""
+
     values: list[float]
 
     @property

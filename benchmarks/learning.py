@@ -4,7 +4,7 @@ from statistics import fmean
 
 from benchmarks.harness import evaluate, rlops, table
 
-SPREAD = ("env=multi_agent", "env.target=mpe2.simple_spread_v4:parallel_env", "+policies.team.agents=[*]")
+SPREAD = ("env=multi_agent", "env.target=mpe2.simple_spread_v4:parallel_env", "+policies.shared.agents=[*]")
 # The overrides, RL Baselines3 Zoo's published single run, and the target for our mean.
 RUNS = {
     "cartpole_ppo": (["experiment=cartpole_ppo"], 500, 495),

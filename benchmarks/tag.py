@@ -1,4 +1,4 @@
-"""One world of the built-in game of tag, in plain Python, as someone who keeps copies would write it."""
+"""One copy of the built-in game of tag, in plain Python, as someone who keeps copies would write it."""
 
 import math
 
@@ -9,7 +9,9 @@ from ray.rllib.env import MultiAgentEnv
 MOVES = ((0, 0), (1, 0), (-1, 0), (0, 1), (0, -1))
 
 
-class TagWorld(MultiAgentEnv):
+class TagEnv(MultiAgentEnv):
+    """Red chases blue around a square, as an RLlib `MultiAgentEnv`."""
+
     def __init__(self, config=None):
         super().__init__()
         self.agents = self.possible_agents = ["red", "blue"]

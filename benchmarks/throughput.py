@@ -14,7 +14,7 @@ def contenders_of(name):
     overrides = WORKLOADS[name].overrides()
     contenders = {"rlops": rlops(*overrides, "parallel.threads=1"), STOCK: peer("stock", name)}
     if name == "agents":
-        return contenders | {"rlops, copies": rlops(*overrides, "env.target=benchmarks.tag:TagWorld")}
+        return contenders | {"rlops, copies": rlops(*overrides, "env.target=benchmarks.tag:TagEnv")}
     if name == "network":
         contenders[f"{STOCK}, a copy per slot"] = peer("stock", name, "--copies")
     return contenders | {"SB3": peer("sb3", name), "bare loop": peer("bare", name)}

@@ -7,7 +7,7 @@ LR, GAMMA, LAMBDA, CLIP, VF_COEFF, GRAD_CLIP = 1e-3, 0.99, 0.95, 0.2, 0.5, 0.5
 
 @dataclass(frozen=True)
 class Workload:
-    """The network is 64x64 tanh, with a separate value network."""
+    """An env and the sizes of PPO's batch. The network is 64x64 tanh, with a separate value network."""
 
     title: str
     env: tuple[str, ...]

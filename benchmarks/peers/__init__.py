@@ -28,6 +28,8 @@ def arguments():
 
 
 class Points:
+    """A peer's learning curve, written as rlops writes metrics.jsonl."""
+
     def __init__(self, path):
         self.path, self.started = path, time.perf_counter()
         self.returns = deque(maxlen=100)

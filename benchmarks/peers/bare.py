@@ -10,6 +10,8 @@ from benchmarks.peers import Batch, Points, arguments
 
 
 class Copies:
+    """A CartPole-v1 for each slot, stepped in turn."""
+
     def __init__(self, slots):
         self.envs = [gymnasium.make("CartPole-v1", disable_env_checker=True) for _ in range(slots)]
         self.env = self.envs[0]

@@ -11,6 +11,8 @@ from benchmarks.peers import Batch, Points, arguments
 
 
 class BatchedVecEnv(VecEnv):
+    """A benchmark's batched env as a Stable-Baselines3 `VecEnv`."""
+
     render_mode = None
 
     def __init__(self, batch):

@@ -12,11 +12,11 @@ from ray.tune.utils import flatten_dict
 
 from benchmarks import workloads as settings
 from benchmarks.peers import Batch, Points, arguments
-from benchmarks.tag import TagWorld
+from benchmarks.tag import TagEnv
 
 
 class NextStepVector(VectorEnv):
-    """The autoreset mode that RLlib assumes."""
+    """A benchmark's batched env as a `VectorEnv`, in the autoreset mode that RLlib assumes."""
 
     def __init__(self, workload, num_envs, **_):
         self.batch, self.num_envs = Batch(workload, num_envs), num_envs
@@ -39,6 +39,8 @@ class NextStepVector(VectorEnv):
 
 
 class OneSlot(gymnasium.Env):
+    """A benchmark's batched env with one slot, as a Gymnasium `Env`."""
+
     def __init__(self, config):
         self.batch = Batch(config["workload"], 1)
         self.observation_space, self.action_space = (
@@ -75,7 +77,7 @@ def configure(given, workload):
     )
     if given.workload == "agents":
         config.multi_agent(policies={"red", "blue"}, policy_mapping_fn=lambda agent, *_, **__: agent)
-        return config.environment(TagWorld)
+        return config.environment(TagEnv)
     if workload.env == settings.PLAIN_ENV:
         return config.environment("CartPole-v1")
     if given.copies:
