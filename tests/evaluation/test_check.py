@@ -114,9 +114,9 @@ def test_the_command_it_prints_is_one_the_launcher_takes(check):
     ],
 )
 def test_bad_input_is_refused(args, words):
-    with pytest.raises(ConfigError) as refusal:
+    with pytest.raises(ConfigError) as caught:
         main(args)
-    assert words in str(refusal.value)
+    assert words in str(caught.value)
 
 
 def test_the_real_command_exits_with_1_and_never_imports_ray():

@@ -29,10 +29,17 @@ def args(tmp_path_factory):
     return [f"run={folder / 'run'}", f"tracking.uri={fresh_store(folder)}"]
 
 
+@pytest.fixture(autouse=True)
+def no_terminal_log(monkeypatch):
+    """As in a program that has not set up logging. The test suite prints the log, as the commands do."""
+    monkeypatch.setattr(logging.getLogger("rlops"), "handlers", [])
+
+
 def process_state():
     loggers = [logging.getLogger(name) for name in ("", "rlops", "ray._common.deprecation")]
     return {
-        "environment": dict(os.environ),
+        # torch's exporter sets this one itself.
+        "environment": {key: value for key, value in os.environ.items() if key != "TORCHINDUCTOR_CACHE_DIR"},
         "signals": [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM)],
         "logging": [(each.level, each.handlers[:], each.filters[:]) for each in loggers],
         "disabled": logging.root.manager.disable,

@@ -15,8 +15,8 @@ def zoo(name):
     return f"env.target=tests.envs.zoo:{name}"
 
 
-def env_of(*args, slots=3, **share):
-    return build_env(load_config(list(args)), EnvShard(slots, SEED, **share))
+def env_of(*args, slots=3, **shard):
+    return build_env(load_config(list(args)), EnvShard(slots, SEED, **shard))
 
 
 class Rule:

@@ -92,7 +92,7 @@ def check_copies(target: EnvUnderTest, report: CheckReport, steps: int, repeatab
         where = f" They have {', '.join(sorted(changed))} in common." if changed else ""
         report.problem(
             "shared",
-            f"The copies share one state: a copy traces differently when others step beside it.{where} "
+            f"The copies share one state: a copy plays differently when others step beside it.{where} "
             "Keep state on self, made in __init__ or reset, and not on the class or in a global.",
         )
 
