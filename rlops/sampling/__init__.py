@@ -1,1 +1,1 @@
-"""Acting and sampling on arrays."""
+"""Policies, the stepping loop, and the transitions that it yields. All on arrays, without Ray."""
