@@ -105,6 +105,7 @@ def _prepare_process(threads: int) -> None:
 
 def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> int:
     from rlops.backends import ray_jobs
+    from rlops.cli.cluster import run_until_signal
     from rlops.config.loading import load_config
     from rlops.config.stored import load_saved_config
     from rlops.tracking.fetch import open_run, run_id_of
@@ -137,7 +138,8 @@ def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> 
         if not _is_for_launcher(each.key) and each.key not in ("run", *targets)
     ]
     cpus = options.workers * options.threads
-    return ray_jobs.submit_command("rlops.evaluate", [f"run={run_id}", *sent], config, targets, cpus)
+    sent.insert(0, f"run={run_id}")
+    return run_until_signal(lambda: ray_jobs.submit_command("rlops.evaluate", sent, config, targets, cpus))
 
 
 def _is_for_launcher(key: str) -> bool:

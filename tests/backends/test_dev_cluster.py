@@ -69,6 +69,21 @@ def test_down_deletes_a_kind_cluster_only_if_up_created_it(user, tmp_path, monke
     assert ("kind create cluster" in text) == ("kind delete cluster" in text) == deleted
 
 
+def test_a_compose_stack_that_stays_unhealthy_shows_its_log_and_can_be_taken_down(
+    user, tmp_path, monkeypatch
+):
+    calls = fake_tools(
+        tmp_path / "bin", monkeypatch, docker='echo "workers: $RLOPS_WORKERS" >>"$0.seen"; echo log'
+    )
+    ports = (f"--dashboard-port={free_port()}", f"--mlflow-port={free_port()}")
+    with pytest.raises(Failure, match=r"not healthy after 1 s.*\nlog\n`make cluster-down`"):
+        main(["up", "--workers=3", "--wait-s=1", *ports])
+    assert "workers: 3" in (tmp_path / "bin/docker.seen").read_text()
+    assert main(["down"]) == 0
+    assert calls.read_text().endswith("docker compose --project-name=rlops down\n")
+    assert DevCluster.load() is None
+
+
 def test_a_local_ray_is_set_to_call_nobody(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"RAY_ADDRESS": "elsewhere", "RAY_USAGE_STATS_ENABLED": "1"})
     settings = LocalTarget(
