@@ -11,7 +11,7 @@ from torch import nn
 from benchmarks.envs import NetworkEnv
 from rlops.envs.adapters.arrays import NativeEnv
 from rlops.models.dense import dense
-from rlops.sampling.batches import Recipe, make_batch
+from rlops.sampling.batches import BatchBuilder
 from rlops.sampling.distributions import Categorical
 from rlops.sampling.policy import Policy
 from rlops.sampling.sampler import Sampler
@@ -46,7 +46,7 @@ def steps_per_second(device, slots, seconds):
 
     def fragment():
         rollout = sampler.sample(32)
-        batch = make_batch(rollout.transitions["p"], policy, Recipe("ppo", 0.99, lambda_=0.95))
+        batch = BatchBuilder(rollout.transitions["p"], policy).with_advantages(0.99, 0.95)
         # Reading a value waits for the device.
         batch["advantages"][-1].item()
         return rollout.env_steps

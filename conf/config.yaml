@@ -12,10 +12,11 @@ defaults:
 seed: 0  # the same seed and config repeat a run
 sampler: array  # array: the fast one; rllib: RLlib's stock runner, for per-step callbacks and connectors
 resume: null  # a run folder or MLflow run id to continue
+callbacks: []  # rlops.Callback classes, such as [my_callback.py:Watch]
 dry_run: false  # print the plan and start nothing
 
 # Which agents share a policy, such as +policies.red.agents=[red_*]. Empty: one policy per agent.
-# An entry also takes frozen, load (an earlier run), load_policy and network (keys of policy).
+# An entry also takes frozen, load (an earlier run or a weights file), load_policy and network (keys of policy).
 policies: {}
 
 stop:  # the first one reached ends the run; null turns one off

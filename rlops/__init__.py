@@ -7,15 +7,27 @@ from importlib import import_module
 from typing import Any
 
 # Loaded on first use, so that `--help` and refusals never wait for torch.
-_HOMES = {
+_MODULES = {
+    "train": "rlops.api",
+    "open_run": "rlops.api",
+    "Run": "rlops.api",
+    "TrainingError": "rlops.api",
+    "ConfigError": "rlops.errors",
+    "Callback": "rlops.training.callback",
+    "ProgressBar": "rlops.cli.progress",
+    "OnPolicyAlgorithm": "rlops.algorithms.base",
     "BatchedEnv": "rlops.envs.batched",
     "BatchedMultiAgentEnv": "rlops.envs.batched",
     "load_policy": "rlops.evaluation.loaded_policy",
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'rlops' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    return getattr(import_module(_MODULES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,4 +1,6 @@
 gamma: 0.99  # discount
 reward_scale: 1  # multiplies rewards for learning; reported returns stay as the env gave them
 num_learners: 0  # data-parallel learner processes; 0: learn in the driver
+losses: {}  # functions added to the loss, such as +algo.losses.smooth=my_loss.py:smooth
+learner: null  # a subclass of RLlib's learner for this algorithm, as path/file.py:Name
 rllib: {}  # any other AlgorithmConfig setting, such as +algo.rllib.grad_clip_by=norm

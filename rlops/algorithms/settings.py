@@ -1,56 +1,58 @@
-"""The `algo` group as an RLlib AlgorithmConfig."""
+"""The `algo` section as an RLlib AlgorithmConfig, and the user's numbers in RLlib's metrics."""
 
+import functools
 import math
 import sys
-from dataclasses import asdict
+from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
+import numpy as np
+import torch
 from ray import cloudpickle
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.algorithms.appo import APPOConfig
-from ray.rllib.algorithms.dqn import DQNConfig
-from ray.rllib.algorithms.ppo import PPOConfig
-from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.utils import force_list
 
+from rlops.algorithms.base import algorithm_of
 from rlops.config.schema import Config
-from rlops.config.targets import load_target
+from rlops.config.targets import is_object_target, load_target
 from rlops.errors import ConfigError, did_you_mean
 from rlops.plan.model import Plan
 
-_CLASSES = {"ppo": PPOConfig, "appo": APPOConfig, "dqn": DQNConfig, "sac": SACConfig}
-_NOT_RLLIBS = ("name", "rllib", "reward_scale", "steps_per_round", "replay_capacity")
-_ALIASES = {
-    "callbacks": "callbacks_class",
-    "env_to_module_connector": "_env_to_module_connector",
-    "module_to_env_connector": "_module_to_env_connector",
-    "learner_connector": "_learner_connector",
+# The AlgorithmConfig method that sets each of these, since its attribute is private.
+_SET_THROUGH = {
+    "env_to_module_connector": "env_runners",
+    "module_to_env_connector": "env_runners",
+    "learner_connector": "learners",
 }
 _DRIVER_HOOKS = ("on_algorithm_init", "on_train_result")
-# What the learners read when the array sampler feeds them. The rest belongs to RLlib's own runners and loop.
-_HONOURED = {
-    "ppo": ("use_kl_loss", "shuffle_batch_per_epoch"),
-    "appo": (
-        *("use_kl_loss", "kl_coeff", "kl_target", "tau", "target_network_update_freq"),
-        *("vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold", "shuffle_batch_per_epoch"),
-    ),
-    "dqn": ("td_error_loss_fn", "num_atoms", "v_min", "v_max"),
-    "sac": ("actor_lr", "critic_lr", "alpha_lr", "target_entropy"),
-}
-_ALWAYS_HONOURED = (
-    "grad_clip_by",
-    "log_level",
-    "callbacks_class",
+# What the array sampler reads with any algorithm. The rest belongs to RLlib's own runners and loop.
+_ALWAYS_READ = (
+    *("grad_clip_by", "log_level", "callbacks_class"),
     *(f"callbacks_{hook}" for hook in _DRIVER_HOOKS),
+)
+# Where RLlib and Tune keep the names of their own metrics, and the names that they do not list.
+_METRIC_MODULES = (
+    *("ray.rllib.utils.metrics", "ray.tune.result", "ray.rllib.core.learner.learner"),
+    *(
+        "ray.rllib.algorithms.ppo.ppo",
+        "ray.rllib.algorithms.appo.appo",
+        "ray.rllib.algorithms.dqn.dqn_learner",
+    ),
+    "ray.rllib.algorithms.sac.sac_learner",
+)
+_UNLISTED_METRICS = (
+    *("alpha_loss", "alpha_value", "log_alpha_value", "target_entropy", "iterations_since_restore"),
+    *("time_since_restore", "weights_seq_no", "timers", "perf", "config", "fault_tolerance"),
 )
 
 
 def rllib_config(config: Config, plan: Plan, **more: Any) -> AlgorithmConfig:
     """`more` is what the sampler in use needs set. The user's `algo.rllib` comes last."""
-    algo = config.algo
-    settings = {key: value for key, value in asdict(algo).items() if key not in _NOT_RLLIBS}
-    settings["train_batch_size_per_learner"] = settings.pop("train_batch_size") // max(1, algo.num_learners)
-    settings |= {
+    algorithm = algorithm_of(config)
+    result = load_target(algorithm.rllib_config, "algo")()
+    settings = algorithm.rllib_settings(config.sampler == "rllib") | {
         "grad_clip_by": "global_norm",
         "num_gpus_per_learner": plan.learner_gpu,
         "num_cpus_per_learner": next((each.cpus for each in plan.bundles if each.role == "learner"), 1),
@@ -58,55 +60,92 @@ def rllib_config(config: Config, plan: Plan, **more: Any) -> AlgorithmConfig:
         "min_sample_timesteps_per_iteration": 0,
         "log_sys_usage": False,
     }
-    if algo.name == "ppo":
-        settings |= {"use_kl_loss": algo.kl_coeff > 0, "vf_clip_param": algo.vf_clip_param or math.inf}
-    elif algo.name == "appo":
-        # RLlib counts the target network's age in passes over this buffer; it then lags by one batch.
-        settings |= dict.fromkeys(
-            (
-                "circular_buffer_num_batches",
-                "circular_buffer_iterations_per_batch",
-                "target_network_update_freq",
-            ),
-            1,
-        )
-    elif algo.name == "sac":
-        settings |= dict.fromkeys(("actor_lr", "critic_lr", "alpha_lr"), algo.lr) | {"lr": None}
-    result = _CLASSES[algo.name]()
-    return result.update_from_dict(settings | more | _passed_through(config, result))
+    users = _users_settings(config, result)
+    for name in users.keys() & _SET_THROUGH.keys():
+        getattr(result, _SET_THROUGH[name])(**{name: users.pop(name)})
+    return result.update_from_dict(settings | more | users)
 
 
-def _passed_through(config: Config, defaults: AlgorithmConfig) -> dict[str, Any]:
+def users_learner(config: Config) -> type | None:
+    """The class that `algo.learner` names, or RLlib's own key for it."""
+    algorithm = algorithm_of(config)
+    key = "algo.learner" if algorithm.learner else "algo.rllib.learner_class"
+    if not (target := algorithm.learner or algorithm.rllib.get("learner_class")):
+        return None
+    found, stock = _portable(target, key), load_target(algorithm.rllib_learner, "algo")
+    if not (isinstance(found, type) and issubclass(found, stock)):
+        raise ConfigError(f"{key}={target}: for algo={algorithm.name}, subclass RLlib's {stock.__name__}.")
+    return found
+
+
+def _users_settings(config: Config, defaults: AlgorithmConfig) -> dict[str, Any]:
     settings = {}
     for given, value in config.algo.rllib.items():
         key = f"algo.rllib.{given}"
-        name = f"callbacks_{given}" if given.startswith("on_") else _ALIASES.get(given, given)
-        if not hasattr(defaults, name) or callable(getattr(type(defaults), name, None)):
+        name = (
+            "callbacks_class"
+            if given == "callbacks"
+            else f"callbacks_{given}"
+            if given[:3] == "on_"
+            else given
+        )
+        if name == "learner_class":
+            continue
+        is_attribute = hasattr(defaults, name) and not callable(getattr(type(defaults), name, None))
+        if not (is_attribute or name in _SET_THROUGH):
             known = [each for each in vars(defaults) if not each.startswith("_")]
             raise ConfigError(
                 f"{key}: RLlib's {type(defaults).__name__} has no such setting. {did_you_mean(given, known)}"
             )
-        if isinstance(value, str) and (name.startswith("callbacks_") or name.endswith("_connector")):
-            value = _portable(load_target(value, key))
+        if value and (name.startswith("callbacks_") or name in _SET_THROUGH):
+            is_list = isinstance(value, list)
+            value = [_portable(each, key) for each in value] if is_list else _portable(value, key)
         if config.sampler == "array":
-            _require_honoured(config.algo.name, key, name, value)
+            _require_read(config, key, name, value)
         settings[name] = value
     return settings
 
 
-def _portable(target: Any) -> Any:
-    """Sent to workers with its source, since they may not be able to import the user's file."""
-    if not target.__module__.startswith("ray."):
-        cloudpickle.register_pickle_by_value(sys.modules[target.__module__])
-    return target
+def _portable(target: str, key: str) -> Any:
+    """Sent to other processes with its source, since they may not be able to import the user's file."""
+    found = load_target(target if isinstance(target, str) else str(target), key)
+    if not (is_object_target(target) or found.__module__.startswith("ray.")):
+        cloudpickle.register_pickle_by_value(sys.modules[found.__module__])
+    return found
 
 
-def _require_honoured(algo: str, key: str, name: str, value: Any) -> None:
+def _require_read(config: Config, key: str, name: str, value: Any) -> None:
     remedy = "Set sampler=rllib to run RLlib's stock runner and loop."
-    if name not in (*_ALWAYS_HONOURED, *_HONOURED[algo]):
+    for_subclass = ("learner_config_dict",) if users_learner(config) or config.policy.target else ()
+    if name not in (*_ALWAYS_READ, *algorithm_of(config).rllib_keys, *for_subclass):
         raise ConfigError(f"{key} would have no effect on the array sampler. {remedy}")
-    if name == "callbacks_class":
-        hooks = [hook for hook in vars(RLlibCallback) if hook.startswith("on_") and hook not in _DRIVER_HOOKS]
-        own = [hook for hook in hooks if getattr(value, hook, None) is not getattr(RLlibCallback, hook)]
-        if own:
+    hooks = [hook for hook in vars(RLlibCallback) if hook.startswith("on_") and hook not in _DRIVER_HOOKS]
+    for callback in force_list(value) if name == "callbacks_class" else ():
+        if own := [
+            hook for hook in hooks if getattr(callback, hook, None) is not getattr(RLlibCallback, hook)
+        ]:
             raise ConfigError(f"{key} has {own[0]}, which the array sampler would never call. {remedy}")
+
+
+def logged_by_user(metrics: Mapping[Any, Any], prefix: str = "") -> dict[str, float]:
+    """The finite numbers in RLlib's nested metrics that are not its own, by their paths."""
+    found: dict[str, float] = {}
+    for name, value in metrics.items():
+        is_rllibs = name in _rllibs_names() or str(name).endswith("_learning_rate")
+        if isinstance(value, Mapping):
+            if not is_rllibs or name in ("env_runners", "learners"):
+                found |= logged_by_user(value, f"{prefix}{name}/")
+        elif not is_rllibs and _is_number(value) and math.isfinite(value):
+            found[f"{prefix}{name}"] = float(value)
+    return found
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.number | np.ndarray | torch.Tensor) and not np.ndim(value)
+
+
+@functools.cache
+def _rllibs_names() -> set[str]:
+    constants = (each for module in _METRIC_MODULES for each in vars(import_module(module)).items())
+    names = {value for name, value in constants if name.isupper() and isinstance(value, str)}
+    return names.union(_UNLISTED_METRICS) - {"default_policy"}

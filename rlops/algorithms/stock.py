@@ -12,39 +12,39 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
-from rlops.algorithms.engine import LEARNER_FILE, Iteration, on_learners, require_finite
-from rlops.algorithms.learners import state
-from rlops.algorithms.settings import rllib_config
-from rlops.config.algos import OnPolicyConfig
+from rlops.algorithms.learner import weights_of
+from rlops.algorithms.learner_group import Learners, Samples, learner_curves
+from rlops.algorithms.settings import logged_by_user, rllib_config, users_learner
 from rlops.config.schema import Config
 from rlops.envs.build import EnvShard, build_env
 from rlops.envs.contract import SINGLE_AGENT
 from rlops.envs.seeding import derive_seed
 from rlops.errors import ConfigError, Failure, user_traceback
-from rlops.models.modules import module_input, module_spec
-from rlops.models.policy_set import PolicySet, PolicySpec, load_tensors, save_tensors
+from rlops.models.modules import module_spec
+from rlops.models.policy_set import PolicySet, PolicySpec
 from rlops.plan.model import Plan
 from rlops.runs.output import SecretMasker, guard_output
 from rlops.sampling.tasks import TaskRequest
 from rlops.sampling.transitions import Episodes
 
-_LOGGED = {"policy_loss": "policy_loss", "value_loss": "vf_loss", "entropy": "entropy", "q_loss": "qf_loss"}
+_CURVES = {"policy_loss": "policy_loss", "value_loss": "vf_loss", "entropy": "entropy", "q_loss": "qf_loss"}
 
 
 class StockEnv(gymnasium.Wrapper):
-    """Encodes as the array sampler does, so that the checkpoint evaluates and exports like any other."""
+    """The user's env, encoded as the array sampler does it, so that the checkpoint is like any other."""
 
     def __init__(self, context: Any) -> None:
-        self._spec_of_policy: PolicySpec = context["policy"]
+        self._policy: PolicySpec = context["policy"]
         index, count = context.worker_index, context["envs_per_worker"]
         # RLlib's vector_index is always 0, and its seeds overlap between runners.
         slot = context["built"] = context.get("built", -1) + 1
         if index and not slot:
             guard_output(SecretMasker(context["config"]))
-        share = EnvShard(1, context["seed"], index * count + slot, slot, index, context.num_workers)
-        self._seed: int | None = share.seed + share.first_slot
-        super().__init__(build_env(context["config"], share).user_env(0))
-        module = module_spec(self._spec_of_policy)
+        shard = EnvShard(1, context["seed"], index * count + slot, slot, index, context.num_workers)
+        self._seed: int | None = shard.seed + shard.first_slot
+        self._slot_env = build_env(context["config"], shard)
+        super().__init__(self._slot_env.user_env(0))
+        module = module_spec(self._policy)
         self.observation_space, self.action_space = module.observation_space, module.action_space
         self._steps, self._running, self._finished = 0, [0.0, 0], []  # type: ignore[var-annotated]
 
@@ -54,7 +54,7 @@ class StockEnv(gymnasium.Wrapper):
         return self._encode(observation, info), info
 
     def step(self, action: Any) -> tuple[Any, ...]:
-        decoded = self._spec_of_policy.agent.action.one_by_one(torch.tensor(action)[None])[0]
+        decoded = self._policy.agent.action.one_by_one(torch.tensor(action)[None])[0]
         observation, reward, terminated, truncated, info = self.env.step(decoded)
         encoded = self._encode(observation, info)
         self._steps += 1
@@ -72,77 +72,100 @@ class StockEnv(gymnasium.Wrapper):
         record, self._steps, self._finished = (self._steps, self._finished), 0, []
         return record
 
+    def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self._slot_env.call_method(name, args, kwargs)[0]
+
     def _encode(self, observation: Any, info: Any) -> np.ndarray:
-        codec = self._spec_of_policy.agent.observation
+        codec = self._policy.agent.observation
         if codec.mask_in(observation, info) is not None:
             raise ConfigError("sampler=rllib would ignore the env's action_mask. Use sampler=array.")
         row = torch.empty(codec.size, dtype=codec.dtype)
         codec.write_one(observation, row.numpy())
-        return module_input(self._spec_of_policy, row).numpy()
+        return self._policy.module_input(row).numpy()
 
 
-class StockEngine:
-    def __init__(self, config: Config, plan: Plan, launch: int, policy_set: PolicySet, logs: Path) -> None:
-        self.policy_set = policy_set
-        policy = policy_set.policies[SINGLE_AGENT]
-        settings = _stock_config(config, plan, launch, policy.spec)
+class StockAlgorithm(Learners):
+    """RLlib's own Algorithm, as the trainer's workers and its learners.
 
-        class Local(settings.algo_class):  # type: ignore[name-defined]
+    Its `train()` both samples and learns, so `sample` does the work and `learn` only reads the result.
+    """
+
+    def __init__(self, config: Config, plan: Plan, launch: int, policies: PolicySet, logs: Path) -> None:
+        settings = _stock_config(config, plan, launch, policies.policies[SINGLE_AGENT].spec)
+
+        class InRunFolder(settings.algo_class):  # type: ignore[name-defined]
+            """The Algorithm, without Tune's folder in ~/ray_results, which may be read-only."""
+
             def _setup_logdir(self) -> None:
                 self._logdir = str(logs)
 
-        self._algorithm = _explained(lambda: Local(settings))
-        weights = {DEFAULT_MODULE_ID: policy.weights}
-        on_learners(
-            self._algorithm.learner_group, state.adopt_weights, weights=weights, threads=plan.learner_threads
-        )
-        group = self._algorithm.env_runner_group
-        group.sync_weights(from_worker_or_learner_group=self._algorithm.learner_group, inference_only=True)
+        self._algorithm = _explained(lambda: InRunFolder(settings))
+        self._runners = self._algorithm.env_runner_group
+        self._runs_user_code = bool(config.algo.rllib or config.algo.learner or config.policy.target)
+        ids = {SINGLE_AGENT: DEFAULT_MODULE_ID}
+        super().__init__(self._algorithm.learner_group, ids, policies, plan.learner_threads)
+        self._send_weights()
 
-    def iterate(self, env_steps: int, tasks: TaskRequest | None) -> Iteration:
-        started = perf_counter()
-        result = _explained(self._algorithm.train)
-        by_runner = self._algorithm.env_runner_group.foreach_env_runner(
-            lambda runner: runner.env.unwrapped.call("take_record") if runner.env else ()
-        )
-        records = [record for each in by_runner for record in each]
+    def sample(self, policies: PolicySet, env_steps: int, tasks: TaskRequest | None) -> Samples:
+        started, settings = perf_counter(), self._algorithm.config
+        self._result = _explained(self._algorithm.train)
+        records = self._call_each_env("take_record")
         steps = sum(count for count, _ in records)
-        if (
-            not steps
-            and self._algorithm.config.num_env_runners
-            and perf_counter() - started > self._algorithm.config.sample_timeout_s
-        ):
+        if not steps and settings.num_env_runners and perf_counter() - started > settings.sample_timeout_s:
             raise Failure(
                 "RLlib's runners gave no step within watchdog.stall_s. Raise it if the env is just slow."
             )
         finished = np.array([episode for _, episodes in records for episode in episodes]).reshape(-1, 2)
         zeros = np.zeros(len(finished), np.int64)
-        learned = result.get(LEARNER_RESULTS, {}).get(DEFAULT_MODULE_ID, {})
+        episodes = Episodes(finished[:, :1], finished[:, 1].astype(np.int64), zeros, zeros)
+        return Samples({}, policies, steps, episodes, {}, {})
+
+    def learn(self, samples: Samples, env_steps: int) -> tuple[PolicySet, dict[str, float]]:
+        learned = self._result.get(LEARNER_RESULTS, {}).get(DEFAULT_MODULE_ID, {})
         # RLlib reports NaN for a loss that it did not compute in this iteration.
         trained = learned.get("num_module_steps_trained", 0) > 0
-        metrics = {
-            ours: float(learned[theirs]) for ours, theirs in _LOGGED.items() if trained and theirs in learned
-        }
-        weights = on_learners(self._algorithm.learner_group, state.weights_of)[DEFAULT_MODULE_ID]
-        require_finite(SINGLE_AGENT, metrics, weights, env_steps + steps)
-        self.policy_set = self.policy_set.with_changes("weights", {SINGLE_AGENT: weights})
-        episodes = Episodes(finished[:, :1], finished[:, 1].astype(np.int64), zeros, zeros)
-        return Iteration(steps, episodes, {}, {f"learner/{key}": value for key, value in metrics.items()})
+        curves = {name: float(learned[key]) for name, key in _CURVES.items() if trained and key in learned}
+        steps_after = env_steps + samples.env_steps
+        weights = self.call(weights_of)
+        policies = self._with_weights(samples.policies, weights, {DEFAULT_MODULE_ID: curves}, steps_after)
+        metrics = self._users_curves() if self._runs_user_code else {}
+        return policies, metrics | {f"learner/{name}": value for name, value in curves.items()}
 
-    def write_state(self, folder: Path) -> None:
-        saved = on_learners(self._algorithm.learner_group, state.snapshot)
-        save_tensors({SINGLE_AGENT: saved[DEFAULT_MODULE_ID]}, folder / LEARNER_FILE)
+    def call_envs(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        return _explained(lambda: self._call_each_env("call_method", name, args, kwargs))
+
+    def with_edits(self, policies: PolicySet, env_steps: int) -> PolicySet:
+        edited = super().with_edits(policies, env_steps)
+        self._send_weights()
+        return edited
 
     def read_state(self, folder: Path, env_steps: int) -> None:
-        saved = {DEFAULT_MODULE_ID: load_tensors(folder / LEARNER_FILE)[SINGLE_AGENT]}
-        on_learners(self._algorithm.learner_group, state.restore, state=saved, env_steps=env_steps)
+        super().read_state(folder, env_steps)
         # Schedules read this count, which RLlib takes only as a runner's report.
         earlier = MetricsLogger()
         earlier.log_value(NUM_ENV_STEPS_SAMPLED_LIFETIME, env_steps, reduce="lifetime_sum")
         self._algorithm.metrics.aggregate([earlier.reduce()], key=ENV_RUNNER_RESULTS)
 
-    def stop(self) -> None:
+    def close(self) -> None:
         self._algorithm.stop()
+
+    def _users_curves(self) -> dict[str, float]:
+        # What `on_train_result` logs comes after the result was compiled, so it is still in the logger.
+        logged = logged_by_user(self._result) | logged_by_user(self._algorithm.metrics.peek())
+        prefix = f"{LEARNER_RESULTS}/"
+        learners = {
+            path.removeprefix(prefix): logged.pop(path) for path in list(logged) if path.startswith(prefix)
+        }
+        return logged | learner_curves(learners, self.ids, multi_agent=False)
+
+    def _send_weights(self) -> None:
+        self._runners.sync_weights(from_worker_or_learner_group=self.group, inference_only=True)
+
+    def _call_each_env(self, *call: Any) -> list[Any]:
+        by_runner = self._runners.foreach_env_runner(
+            lambda runner: runner.env.unwrapped.call(*call) if runner.env else ()
+        )
+        return [result for results in by_runner for result in results]
 
 
 def _explained(work: Callable[[], Any]) -> Any:
@@ -160,7 +183,7 @@ def _explained(work: Callable[[], Any]) -> Any:
 
 
 def _stock_config(config: Config, plan: Plan, launch: int, policy: PolicySpec) -> Any:
-    algo, seed = config.algo, derive_seed(config.seed, launch)
+    seed = derive_seed(config.seed, launch)
     more: dict[str, Any] = {
         "env": StockEnv,
         "env_config": {
@@ -169,7 +192,6 @@ def _stock_config(config: Config, plan: Plan, launch: int, policy: PolicySpec) -
             "seed": seed,
             "envs_per_worker": plan.envs_per_worker,
         },
-        "_rl_module_spec": module_spec(policy),
         "seed": seed,
         "num_env_runners": plan.workers if plan.remote_workers else 0,
         "num_envs_per_env_runner": plan.envs_per_worker,
@@ -180,8 +202,5 @@ def _stock_config(config: Config, plan: Plan, launch: int, policy: PolicySpec) -
         "normalize_actions": False,
         "disable_env_checking": True,
     }
-    if isinstance(algo, OnPolicyConfig):
-        more["minibatch_size"] = algo.minibatch_size // max(1, algo.num_learners)
-    else:
-        more["replay_buffer_config"] = {"type": "EpisodeReplayBuffer", "capacity": algo.replay_capacity}
-    return rllib_config(config, plan, **more)
+    settings = rllib_config(config, plan, **more).rl_module(rl_module_spec=module_spec(policy))
+    return settings.learners(learner_class=users_learner(config))

@@ -20,10 +20,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rlops.backends.request import REQUEST_FILE, JobRequest
-from rlops.config.overrides import absolute
 from rlops.config.schema import Config, RemoteCluster
 from rlops.config.stored import to_dict
-from rlops.config.targets import require_file, split_target
+from rlops.config.targets import absolute, require_file, split_target
 from rlops.config.yaml_files import CONF_DIR
 from rlops.errors import ConfigError
 from rlops.runs import checkpoints

@@ -3,20 +3,22 @@
 import logging
 import math
 import os
-import secrets
 import shutil
 import site
 import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 from filelock import FileLock
 
+from rlops.backends.ray_cluster import ClusterBackend
 from rlops.plan.model import Capacity, Node, Plan
+from rlops.utils import temporary_environment
 
 # Ray reads some of these on import. RLlib asks for the node's address even when no Ray is running.
 QUIET_RAY = {
@@ -43,12 +45,11 @@ def local_capacity() -> Capacity:
 
 
 class LocalBackend:
+    """This machine. The process must have the settings of QUIET_RAY before it imports Ray."""
+
     def __init__(self, remove_later: Callable[[Path], None] = lambda _: None) -> None:
         """`remove_later` takes a folder that must go even if this process is killed."""
         self._remove_later = remove_later
-        os.environ.update(QUIET_RAY, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-        # Once a signal has killed its head, Ray would end this process in a minute, even in mid-upload.
-        os.environ.setdefault("RAY_gcs_rpc_server_reconnect_timeout_s", "900")
         self._capacity = local_capacity()
 
     def capacity(self) -> Capacity:
@@ -61,16 +62,16 @@ class LocalBackend:
         folder, in_use = _temporary_folder()
         self._remove_later(folder)
         home = os.path.expanduser("~")
-        # Idle workers would be started with the wrong HOME, and never used.
-        os.environ.update(
-            private_ray_environment(folder),
-            RAY_enable_worker_prestart="0",
-            RAY_prestart_worker_first_driver="0",
-        )
-        # Ray's default of 15 would put sampling behind everything else here, the tracking sender included.
-        os.environ.setdefault("RAY_worker_niceness", "0")
+        for_children = private_ray_environment(folder) | {
+            # Idle workers would be started with the wrong HOME, and never used.
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+            # Ray's default of 15 would put sampling behind everything else here, the tracking sender too.
+            "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
+        }
         try:
-            try:
+            # `ray.init` has no argument for its children's environment.
+            with temporary_environment(for_children):
                 ray.init(
                     address="local",
                     # More processes than cores may run here: the plan has warned of it.
@@ -82,14 +83,22 @@ class LocalBackend:
                     runtime_env={"env_vars": {"HOME": home}},
                     _temp_dir=str(folder),
                 )
-            finally:
-                os.environ["HOME"] = home
             yield
         finally:
             ray.shutdown()
             _keep_worker_output(folder, logs / "workers.log")
             shutil.rmtree(folder, ignore_errors=True)
             in_use.release()
+
+
+class CallersRayBackend(ClusterBackend):
+    """A Ray that the caller of the Python API has started. It is left running."""
+
+    def __init__(self) -> None:
+        super().__init__(elastic=False, sized_for_plan=False)
+
+    def capacity(self) -> Capacity:
+        return replace(super().capacity(), running_ray=True)
 
 
 def _temporary_folder() -> tuple[Path, FileLock]:

@@ -1,80 +1,133 @@
-"""Ends whatever a job has started, however the job ends. It runs as a small process of its own.
+"""A small process beside a command's job. It ends whatever the job has started, however the job ends.
 
 Ray's own processes die with the launcher, but not a simulator that an env started, nor a worker that is
-stuck. Each line on standard input names a folder to remove as well.
+stuck. It also kills a job that hangs while holding the GIL, where no thread of the job's can run.
 """
 
 import json
 import os
 import secrets
-import select
 import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
+
+from rlops.utils import watch_parent
 
 _MARK = "RLOPS_JOB_MARK"
 _LOOK_EVERY_S = 1.0
 _GRACE_S = 2.0
 # The first has yet to record the job's end, the second frees shared memory. Both then leave by themselves.
 _SPARED = ("rlops.tracking.sender", "multiprocessing.resource_tracker")
+# How faulthandler begins each dump of the job's stacks.
+_DUMP = "Timeout ("
+
+
+class Supervisor:
+    """The job's end of the pipe to its supervisor. It carries lines of JSON, and faulthandler's dumps."""
+
+    def __init__(self, pipe: int) -> None:
+        self.pipe = pipe
+
+    def send(self, kind: str, value: Any = None) -> None:
+        with suppress(OSError):
+            os.write(self.pipe, f"\n{json.dumps([kind, value])}\n".encode())
+
+    def remove_later(self, folder: Path) -> None:
+        self.send("remove", str(folder))
 
 
 @contextmanager
-def reaping() -> Iterator[Callable[[Path], None]]:
-    """Yields a function that adds a folder to what goes with the job."""
+def supervised() -> Iterator[Supervisor]:
     mark = secrets.token_hex(8)
-    command = [sys.executable, "-P", __file__, str(os.getpid()), mark]
-    elders = [each.pid for each in psutil.Process().children()]
-    reaper = subprocess.Popen(
-        [*command, *map(str, elders)],
+    earlier = [str(each.pid) for each in psutil.Process().children()]
+    process = subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__, str(os.getpid()), mark, *earlier],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
-        bufsize=0,
+        # rlops may have been uploaded, and not installed.
+        env=os.environ | {"PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), *sys.path[1:]])},
         process_group=0,
     )
+    assert process.stdin
+    # A supervisor that has been suspended must not hold the job up.
+    os.set_blocking(process.stdin.fileno(), False)
+    supervisor = Supervisor(process.stdin.fileno())
     os.environ[_MARK] = mark
-
-    def tell(folder: Path | None) -> None:
-        assert reaper.stdin
-        with suppress(BrokenPipeError):
-            reaper.stdin.write(json.dumps(folder and str(folder)).encode() + b"\n")
-
     try:
-        yield tell
+        yield supervisor
     finally:
         os.environ.pop(_MARK, None)
-        tell(None)
+        supervisor.send("end")
         with suppress(subprocess.TimeoutExpired):
-            reaper.communicate(timeout=5 * _GRACE_S)
+            process.wait(5 * _GRACE_S)
 
 
-def main(job: int, mark: str, elders: set[int]) -> None:
-    """`elders` are children that the job's process had before the job."""
+def main(job: int, mark: str, earlier: set[int]) -> None:
+    """`earlier` are the children that the job's process had before the job."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    family: set[psutil.Process] = set()
-    told = b""
-    # The job's forked children keep the pipe open, so its end alone would not show a death.
-    while os.getppid() == job and not told.endswith(b"null\n"):
-        family = {each for each in family if each.is_running()} | _descendants(job, elders)
-        if select.select([0], [], [], _LOOK_EVERY_S)[0]:
-            told += os.read(0, 65536) or b"null\n"
-    _end(family | _descendants(job, elders) | _marked(mark))
-    for folder in filter(None, map(json.loads, told.splitlines())):
+    started: set[psutil.Process] = set()
+    folders, dumps, limit_s, looked_at = [], "", 0.0, 0.0
+    for line in _lines(job):
+        if time.monotonic() - looked_at > _LOOK_EVERY_S:
+            started = {each for each in started if each.is_running()} | _descendants(job, earlier)
+            looked_at = time.monotonic()
+        kind, value = json.loads(line) if line.startswith('["') else ("dump", line and f"{line}\n")
+        if kind == "end":
+            break
+        if kind == "remove":
+            folders.append(value)
+        elif kind == "heartbeat":
+            dumps, limit_s = "", float(value)
+        # One dump alone may come from a job that was suspended, and has just woken.
+        elif (dumps := dumps + value).count(_DUMP) > 1:
+            started |= _descendants(job, earlier)
+            _kill_hung(job, limit_s, dumps.split(_DUMP)[1].partition("\n")[2])
+            break
+    _end(started | _descendants(job, earlier) | _marked(mark))
+    for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _descendants(job: int, elders: set[int]) -> set[psutil.Process]:
+def _lines(job: int) -> Iterator[str]:
+    """The job's lines until it dies, and an empty one now and then."""
+    rest = b""
+    for readable in watch_parent(job, _LOOK_EVERY_S, [0]):
+        data = os.read(0, 65536) if readable else b""
+        if readable and not data:
+            return
+        *lines, rest = (rest + data).split(b"\n")
+        yield from [each.decode(errors="replace") for each in lines] or [""]
+    os.set_blocking(0, False)
+    with suppress(BlockingIOError):
+        yield from (rest + os.read(0, 65536)).decode(errors="replace").splitlines()
+
+
+def _kill_hung(job: int, limit_s: float, stacks: str) -> None:
+    with suppress(OSError):
+        print(
+            f"rlops: The env has hung for {limit_s:g} seconds in native code that holds the GIL, so the job "
+            "is killed. Resume it with parallel=workers, where such an env is replaced, or raise "
+            f"watchdog.stall_s if it is only slow.\n{stacks}",
+            file=sys.stderr,
+            flush=True,
+        )
+    os.kill(job, signal.SIGKILL)
+
+
+def _descendants(job: int, earlier: set[int]) -> set[psutil.Process]:
     """A fork that runs no new program does not show the mark, so the tree is followed too."""
     try:
         everyone = psutil.Process(job).children(recursive=True) if os.getppid() == job else []
-        older = [each for each in everyone if each.pid in elders]
+        older = [each for each in everyone if each.pid in earlier]
         return set(everyone).difference(older, *(each.children(recursive=True) for each in older))
     except psutil.Error:
         return set()

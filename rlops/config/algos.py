@@ -1,82 +1,119 @@
-"""The keys of the `algo` group. conf/algo/ holds their defaults and meanings."""
+"""The `algo` section. Its class is the algorithm's own: one of rlops/algorithms/, or the user's."""
 
-from typing import Any, Literal
+from collections.abc import Iterator
+from dataclasses import field
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
-from rlops.config.types import (
-    Count,
-    Fraction,
-    NonNegative,
-    Positive,
-    PositiveFraction,
-    PositiveSchedule,
-    Schedule,
-    Whole,
-    section,
-)
+from rlops.config.targets import Target, load_target
+from rlops.config.types import Count, Fraction, Positive, PositiveSchedule, Whole, section
+from rlops.errors import ConfigError, did_you_mean
+
+if TYPE_CHECKING:
+    from rlops.config.schema import Config, PolicyConfig
+
+# Loaded by name, as the user's are. These files import torch only inside methods, so refusals stay instant.
+BUILT_IN = {
+    "ppo": "rlops.algorithms.ppo:PPO",
+    "appo": "rlops.algorithms.appo:APPO",
+    "dqn": "rlops.algorithms.dqn:DQN",
+    "sac": "rlops.algorithms.sac:SAC",
+}
 
 
+@dataclass_transform(frozen_default=True, kw_only_default=True)
 @section
-class _AlgoConfig:
-    train_batch_size: Count
-    gamma: Fraction
-    grad_clip: Positive | None
-    reward_scale: Positive
-    num_learners: Whole
-    rllib: dict[str, Any]
+class AlgoConfig:
+    """The settings that every algorithm has, and what the planner asks of one."""
+
+    name: str
+    target: Target | None = None
+    train_batch_size: Count = 2048
+    lr: PositiveSchedule = 0.001
+    gamma: Fraction = 0.99
+    grad_clip: Positive | None = 0.5
+    reward_scale: Positive = 1
+    num_learners: Whole = 0
+    losses: dict[str, Target] = field(default_factory=dict)
+    learner: Target | None = None
+    rllib: dict[str, Any] = field(default_factory=dict)
+
+    module_family: ClassVar[str] = "ppo"
+    """Its kind of RLModule: a key of `models.modules.FAMILIES`."""
+    on_policy: ClassVar[bool] = True
+    steps_key: ClassVar[str] = "train_batch_size"
+    """The key that sets the env steps of one iteration."""
+    fixed_on_resume: ClassVar[tuple[str, ...]] = ()
+    """The keys that shape the network."""
+
+    def __init_subclass__(cls) -> None:
+        section(cls)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By target, since another process may not be able to import the user's file by name."""
+        return make_algo, (vars(self),)
+
+    @classmethod
+    def variants(cls, data: Any = None) -> list[type]:
+        """The class that the section `data` names; all built-in ones if there is no section."""
+        if isinstance(data, dict):
+            return [_class_of(data)]
+        return [load_target(target, "algo") for target in BUILT_IN.values()]
+
+    @property
+    def shortest_rollout(self) -> int:
+        """The fewest steps that a slot may take in an iteration."""
+        return 1
+
+    @property
+    def replay_rows(self) -> int:
+        """The transitions kept for each policy."""
+        return 0
+
+    def limits(self, config: "Config") -> Iterator[str]:
+        """A message, with its remedy, for each setting of `config` that this algorithm cannot run with."""
+        raise NotImplementedError
+
+    def model_config(self, agent: Any, network: "PolicyConfig") -> dict[str, Any]:
+        """What it adds to the RLModule's `model_config`. It refuses an AgentSpec that it cannot train."""
+        raise NotImplementedError
+
+    def describe_updates(self, env_steps: int) -> str:
+        """For the plan: what is done with an iteration of `env_steps`."""
+        raise NotImplementedError
+
+    def cheaper_updates(self) -> str:
+        """For advice: an override that makes learning take less time."""
+        raise NotImplementedError
+
+    def for_timing(self) -> tuple[Self, float]:
+        """Settings that learn at once and briefly, and how many times as long the real ones take."""
+        raise NotImplementedError
 
 
-@section
-class _OnPolicyConfig(_AlgoConfig):
-    lr: PositiveSchedule
-    minibatch_size: Count
-    num_epochs: Count
-    clip_param: Positive
-    entropy_coeff: Schedule
-    vf_loss_coeff: NonNegative
+def make_algo(data: Any) -> Any:
+    """The algorithm that a section describes. Anything but a dict is left for pydantic to judge."""
+    if not isinstance(data, dict):
+        return data
+    found = _class_of(data)
+    return found(**data | {"name": data.get("name") or found.__name__.lower()})
 
 
-@section
-class PPOConfig(_OnPolicyConfig):
-    name: Literal["ppo"]
-    lambda_: Fraction
-    vf_clip_param: Positive | None
-    kl_coeff: NonNegative
-    kl_target: Positive
-
-
-@section
-class APPOConfig(_OnPolicyConfig):
-    name: Literal["appo"]
-
-
-@section
-class _ReplayConfig(_AlgoConfig):
-    steps_per_round: Count
-    training_intensity: Positive
-    replay_capacity: Count
-    num_steps_sampled_before_learning_starts: Whole
-    n_step: Count
-    tau: PositiveFraction
-    target_network_update_freq: Whole
-
-
-@section
-class DQNConfig(_ReplayConfig):
-    name: Literal["dqn"]
-    lr: PositiveSchedule
-    epsilon: Schedule
-    double_q: bool
-    dueling: bool
-
-
-@section
-class SACConfig(_ReplayConfig):
-    name: Literal["sac"]
-    lr: PositiveSchedule
-    initial_alpha: Positive
-    twin_q: bool
-
-
-OnPolicyConfig = PPOConfig | APPOConfig
-ReplayConfig = DQNConfig | SACConfig
-AlgoConfig = PPOConfig | APPOConfig | DQNConfig | SACConfig
+def _class_of(data: dict[str, Any]) -> type:
+    name, target = data.get("name"), data.get("target")
+    if target is None:
+        if name is None:
+            raise ConfigError(
+                "algo.name is missing. Start the file's defaults list with a built-in choice of algo."
+            )
+        if name not in list(BUILT_IN):
+            raise ConfigError(f"algo.name={name} is not a choice. {did_you_mean(str(name), BUILT_IN)}")
+        return load_target(BUILT_IN[name], "algo")
+    if name in list(BUILT_IN):
+        raise ConfigError(
+            f"algo.target={target} does not go with the built-in name {name}. "
+            f"Write algo={target}, and give your class or algo.name another name."
+        )
+    found = load_target(target, "algo.target")
+    if not (isinstance(found, type) and issubclass(found, AlgoConfig)):
+        raise ConfigError(f"algo={target} is not an algorithm. Subclass rlops.OnPolicyAlgorithm.")
+    return found

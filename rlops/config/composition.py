@@ -38,6 +38,7 @@ from rlops.errors import ConfigError, did_you_mean
 
 GROUPS = ("env", "parallel", "gpu", "algo", "policy", "tasks", "cluster")
 EXPERIMENT = "experiment"
+OWN_ALGO = "_own"
 _NAME_KEYS = {f"{group}.name" for group in GROUPS}
 
 
@@ -88,11 +89,15 @@ def is_group(key: str, config_dirs: Sequence[Path]) -> bool:
 
 def split_choices(line: CommandLine) -> tuple[dict[str, str], list[Override]]:
     """The option chosen in each group, and the overrides that set single keys."""
-    choices, settings = {}, []
+    choices: dict[str, str] = {}
+    settings: list[Override] = []
     for override in line.overrides:
         # The name alone would leave the old choice's keys in place.
         group = override.path[0] if override.key in _NAME_KEYS else override.key
-        if is_group(group, line.config_dirs):
+        if override.key == "algo" and ":" in override.text and "{" not in override.text:
+            choices["algo"] = OWN_ALGO
+            settings.insert(0, replace(override, key="algo.target"))
+        elif is_group(group, line.config_dirs):
             choices[group] = _option(replace(override, key=group), line.config_dirs)
         else:
             settings.append(override)

@@ -3,8 +3,10 @@
 import copy
 import os
 from collections.abc import Sequence
+from dataclasses import make_dataclass
 from typing import Any, TypeVar
 
+from rlops.config.algos import AlgoConfig
 from rlops.config.composition import (
     EXPERIMENT,
     GROUPS,
@@ -34,8 +36,15 @@ _READ_ONLY_WITH = {
 def with_overrides(tree: Tree, settings: Sequence[Override]) -> Tree:
     tree = copy.deepcopy(tree)
     for override in settings:
-        apply_override(tree, override, Config)
+        apply_override(tree, override, _schema_for(tree, override))
     return tree
+
+
+def _schema_for(tree: Tree, override: Override) -> type:
+    """The keys of the user's own algorithm are its class's fields."""
+    if override.path[0] == "algo" and override.key != "algo.target" and lookup(tree, "algo.target"):
+        return make_dataclass("OwnAlgo", [("algo", AlgoConfig.variants(tree["algo"])[0])])
+    return Config
 
 
 def build_config(tree: Tree, saved: Tree | None = None) -> Config:

@@ -9,6 +9,7 @@ from typing import Any
 
 from rlops.config.schema import Config
 from rlops.config.secrets import redact_text
+from rlops.config.targets import absolute
 from rlops.config.tree import MAX_BYTES, MAX_DEPTH, KeyPath, Tree, dotted, merged, too_deep, too_large
 from rlops.config.validation import child_hint, fields, hint_at
 from rlops.config.values import format_value, parse_value
@@ -58,13 +59,6 @@ def parse_command_line(args: Sequence[str]) -> CommandLine:
         elif arg not in SWEEP_FLAGS:
             overrides.append(_parse_override(arg))
     return CommandLine(tuple(overrides), tuple(folders), sweep=any(arg in SWEEP_FLAGS for arg in args))
-
-
-def absolute(path: str) -> Path:
-    try:
-        return Path(path).expanduser().resolve()
-    except (RuntimeError, OSError, ValueError) as error:
-        raise ConfigError(f"{path} is not a usable path: {error}") from None
 
 
 def _config_dir(text: str) -> Path:

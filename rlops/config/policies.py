@@ -28,6 +28,12 @@ def networks(config: Config) -> dict[str, PolicyConfig]:
     return {"policy": config.policy} | {f"policies.{name}.network": network_of(config, name) for name in own}
 
 
+def choices_of_network(config: Config, name: str) -> list[str]:
+    """The overrides that choose the network `name`, for messages."""
+    keys = [key for key, network in networks(config).items() if network.name == name]
+    return [f"{key}={name}" if key == "policy" else f"{key}.name={name}" for key in keys]
+
+
 def map_agents(config: Config, agents: Sequence[str]) -> dict[str, str]:
     """Each agent's policy. An agent that no entry of `policies` matches gets one of its own."""
     listing = f"The env's agents are: {', '.join(agents)}."

@@ -10,16 +10,13 @@ from rlops.config.policies import networks
 from rlops.config.schema import Config
 from rlops.config.secrets import MASK, redact_text
 from rlops.config.stored import ACTING_SECTIONS, UNSET_SECRET, load_saved_config, require_secrets
-from rlops.config.targets import require_target_files
+from rlops.config.targets import require_targets
 from rlops.config.tree import lookup, setting
 from rlops.errors import ConfigError
 
 _WEIGHTS = "the saved weights belong to that network"
 _FIXED = {
     "algo.name": "the checkpoint holds that algorithm's networks and optimiser",
-    "algo.dueling": _WEIGHTS,
-    "algo.double_q": _WEIGHTS,
-    "algo.twin_q": _WEIGHTS,
     "env.name": "the policy was trained on that kind of env",
     "env.normalize_obs": "the policy expects its observations scaled as before",
     "tasks.observe": "it changes the size of the observation",
@@ -33,7 +30,7 @@ _FRESH = ("run.dir=null", "resume=null", "dry_run=false")
 def config_for_resume(path: Path, overrides: Sequence[str] = ()) -> Config:
     """`path` is the run's saved config."""
     before = _fixed_values(load_saved_config(path, needs=()))
-    config = _with_tracking_credentials(load_saved_config(path, [*_FRESH, *overrides], needs=()))
+    config = _with_tracking_credentials(load_saved_config(path, [*_FRESH, *overrides], needs=("algo",)))
     after = _fixed_values(config)
     for key, (value, reason) in before.items():
         if key in after and after[key][0] != value:
@@ -41,13 +38,13 @@ def config_for_resume(path: Path, overrides: Sequence[str] = ()) -> Config:
                 f"Cannot resume with {setting(key, after[key][0])}: the run has {setting(key, value)}, "
                 f"and {reason}. Leave it as it was, or start a new run."
             )
-    require_secrets(config, (*ACTING_SECTIONS, "algo", "cluster"))
+    require_secrets(config, (*ACTING_SECTIONS, "cluster"))
     if MASK in (config.tracking.uri or ""):
         raise ConfigError(
             "The saved config leaves out the secret in tracking.uri. "
             "Give the address again, as tracking.uri=URI or in MLFLOW_TRACKING_URI."
         )
-    require_target_files(asdict(config))
+    require_targets(asdict(config))
     return config
 
 
@@ -62,6 +59,7 @@ def _fixed_values(config: Config) -> dict[str, tuple[Any, str]]:
     """Each value that a checkpoint depends on, and why."""
     tree = asdict(config)
     fixed = {key: (lookup(tree, key), reason) for key, reason in _FIXED.items()}
+    fixed |= {f"algo.{key}": (getattr(config.algo, key), _WEIGHTS) for key in config.algo.fixed_on_resume}
     fixed["tasks.pool"] = (list(config.tasks.pool), "the checkpoint counts its tasks by name and order")
     roles = {
         name: {

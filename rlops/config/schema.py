@@ -8,12 +8,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from rlops.config.algos import AlgoConfig
+from rlops.config.algos import AlgoConfig, make_algo
+from rlops.config.targets import Target
 from rlops.config.types import Count, NonNegative, Positive, Real, Whole, section
 
 
 @dataclass(frozen=True)
 class Example:
+    """A built-in env, with its return to reach and its tasks."""
+
     id: str | None = None
     target: str | None = None
     model_target: str | None = None
@@ -46,6 +49,8 @@ CUDA_SUFFIX = "-cuda"
 
 @section
 class NodeConfig:
+    """`count` like nodes of a cluster that is described, for a dry run."""
+
     cpus: Positive
     gpus: Whole = 0
     count: Count = 1
@@ -57,7 +62,9 @@ def _no_address(value: Any) -> None:
 
 
 @section
-class _Common:
+class _ClusterBase:
+    """The `cluster` keys of every backend."""
+
     address: Annotated[str | None, BeforeValidator(_no_address)]
     nodes: list[NodeConfig]
     wait_s: NonNegative
@@ -65,12 +72,16 @@ class _Common:
 
 
 @section
-class LocalCluster(_Common):
+class LocalCluster(_ClusterBase):
+    """`cluster=local`: this machine."""
+
     name: Literal["local"]
 
 
 @section
-class RemoteCluster(_Common):
+class RemoteCluster(_ClusterBase):
+    """The `cluster` keys of the backends that submit a job."""
+
     job_name: str | None = None
     detach: bool = False
     include: list[str] = field(default_factory=list)
@@ -82,6 +93,8 @@ class RemoteCluster(_Common):
 
 @section
 class RayCluster(RemoteCluster):
+    """`cluster=ray`: a running Ray cluster, through its Jobs API."""
+
     name: Literal["ray"]
     address: str | None
     autoscaling: bool | Literal["auto"] = "auto"
@@ -89,6 +102,8 @@ class RayCluster(RemoteCluster):
 
 @section
 class Toleration:
+    """A Kubernetes toleration of the job's pods."""
+
     key: str | None = None
     operator: Literal["Equal", "Exists"] | None = None
     value: str | None = None
@@ -97,6 +112,8 @@ class Toleration:
 
 @section
 class KubeRayCluster(RemoteCluster):
+    """`cluster=kuberay`: a RayJob on Kubernetes."""
+
     name: Literal["kuberay"]
     context: str | None = None
     namespace: str = "rlops"
@@ -126,7 +143,9 @@ Strategy = Literal["serial", "vector", "subprocess", "remote_envs", "workers", "
 
 @section
 class ModelConfig:
-    target: str | None
+    """`env.model`: the network inside the env."""
+
+    target: Target | None
     kwargs: dict[str, Any]
     host: Literal["worker", "shared"]
     max_wait_ms: NonNegative
@@ -134,9 +153,11 @@ class ModelConfig:
 
 @section
 class EnvConfig:
+    """`env`: which env to build, and how."""
+
     name: Literal["single", "batched", "multi_agent", "task_switching"]
     id: str | None
-    target: str | None
+    target: Target | None
     example: str | None
     kwargs: dict[str, Any]
     model: ModelConfig
@@ -146,6 +167,8 @@ class EnvConfig:
 
 @section
 class ParallelConfig:
+    """`parallel`: how slots spread over processes."""
+
     name: Strategy
     workers: Count | None
     envs_per_worker: Count | None
@@ -158,6 +181,8 @@ class ParallelConfig:
 
 @section
 class GpuConfig:
+    """`gpu`: each role's share of a GPU."""
+
     name: Literal["none", "learner", "env", "all", "auto"]
     learner: NonNegative | Literal["auto"]
     policy: NonNegative | Literal["auto"]
@@ -166,10 +191,12 @@ class GpuConfig:
 
 @section
 class PolicyConfig:
+    """`policy`: a policy's network."""
+
     name: Literal["mlp", "lstm", "cnn"]
     hidden: list[Count]
     activation: Activation
-    target: str | None
+    target: Target | None
     kwargs: dict[str, Any]
     # Set by policy=lstm alone.
     cell_size: Count | None = None
@@ -191,6 +218,8 @@ class NamedPolicyConfig:
 
 @section
 class TasksConfig:
+    """`tasks`: the pool of env variants, and its schedule."""
+
     name: Literal["none", "round_robin", "weighted", "phases", "curriculum"]
     pool: dict[str, dict[str, Any]]
     observe: bool
@@ -205,6 +234,8 @@ class TasksConfig:
 
 @section
 class StopConfig:
+    """`stop`: when training ends."""
+
     env_steps: Count | None
     return_mean: Real | None
     minutes: Positive | None
@@ -212,6 +243,8 @@ class StopConfig:
 
 @section
 class RunConfig:
+    """`run`: the run's folder, name and logging interval."""
+
     dir: str | None
     name: str | None
     log_every_s: NonNegative
@@ -219,6 +252,8 @@ class RunConfig:
 
 @section
 class TrackingConfig:
+    """`tracking`: where in MLflow the run goes."""
+
     uri: str | None
     experiment: str
     tags: dict[str, str]
@@ -227,28 +262,36 @@ class TrackingConfig:
 
 @section
 class CheckpointConfig:
+    """`checkpoint`: how often to save, and how many to keep."""
+
     every_s: Positive | None
     keep: Count
 
 
 @section
 class EvaluationConfig:
+    """`evaluation`: scoring during training."""
+
     every_steps: Count | None
     episodes: Count
 
 
 @section
 class WatchdogConfig:
+    """`watchdog`: what counts as a hang, and how many faults a worker may have."""
+
     stall_s: Positive | None
     max_restarts: Whole
 
 
 @section
 class Config:
+    """The whole config of a training job."""
+
     env: EnvConfig
     parallel: ParallelConfig
     gpu: GpuConfig
-    algo: Annotated[AlgoConfig, Field(discriminator="name")]
+    algo: Annotated[AlgoConfig, BeforeValidator(make_algo)]
     policy: PolicyConfig
     policies: dict[str, NamedPolicyConfig]
     tasks: TasksConfig
@@ -263,3 +306,4 @@ class Config:
     watchdog: WatchdogConfig
     resume: str | None
     dry_run: bool
+    callbacks: list[Target] = field(default_factory=list)

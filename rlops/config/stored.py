@@ -5,13 +5,14 @@ import math
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from rlops.config.composition import GROUPS, compose, split_choices
+from rlops.config.algos import BUILT_IN, AlgoConfig
+from rlops.config.composition import GROUPS, OWN_ALGO, compose, split_choices
 from rlops.config.loading import build_config, with_overrides
 from rlops.config.overrides import CommandLine, parse_command_line
 from rlops.config.schema import EXAMPLES, Config
@@ -33,6 +34,16 @@ from rlops.config.yaml_files import group_defaults, read_yaml, scalar
 from rlops.errors import ConfigError
 from rlops.utils import write_atomically
 
+# Version 2 adds `callbacks`, `algo.target`, `algo.losses` and `algo.learner`, whose defaults are version 1's.
+FORMAT_VERSION = 2
+# What it takes to build a run's env and policies again.
+ACTING_SECTIONS = ("env", "tasks", "policy", "policies")
+UNSET_SECRET = f"{MASK} (its environment variable is not set)"
+
+_FLOAT, _PAIRS = "$float", "$pairs"
+_FROM_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
+# A shorter secret could equal some variable by chance.
+_SHORTEST_MATCHED_SECRET = 6
 # The trained policy depends on these, so they outlast a new choice in their group.
 _KEPT = {"env": ("normalize_obs",), "tasks": ("pool", "observe")}
 
@@ -59,20 +70,23 @@ def with_changes(saved: Tree, line: CommandLine) -> Tree:
 
 def _chosen(saved: Tree, choices: dict[str, str], line: CommandLine) -> tuple[Tree, Tree]:
     """The sections to replace, and what experiments and users' own files set on top of them."""
-    repeated = {
-        group: option for group, option in choices.items() if lookup(saved, f"{group}.name") == option
-    }
+    repeated = {group: option for group, option in choices.items() if _option_of(saved, group) == option}
     if repeated == choices:
         return {}, {}
     fresh, unchosen = compose(choices, line.config_dirs), compose(repeated)
-    names = {group: str(lookup(fresh, f"{group}.name")) for group in GROUPS}
+    names = {group: _option_of(fresh, group) for group in GROUPS}
     plain = compose(names)
     sections = {
         group: plain[group]
         for group, name in names.items()
-        if name != lookup(saved, f"{group}.name") and (group in choices or name != unchosen[group]["name"])
+        if name != _option_of(saved, group) and (group in choices or name != _option_of(unchosen, group))
     }
     return sections, difference(fresh, plain)
+
+
+def _option_of(tree: Tree, group: str) -> str:
+    name = lookup(tree, f"{group}.name")
+    return OWN_ALGO if group == "algo" and name not in BUILT_IN else str(name)
 
 
 def _env_identity(tree: Tree) -> tuple[Any, ...]:
@@ -97,18 +111,6 @@ def _without_env(saved: Tree) -> Tree:
     if example and saved["stop"]["return_mean"] == example.return_mean:
         tree["stop"]["return_mean"] = "auto"
     return tree
-
-
-FORMAT_VERSION = 1
-# What it takes to build a run's env and policies again.
-ACTING_SECTIONS = ("env", "tasks", "policy", "policies")
-
-UNSET_SECRET = f"{MASK} (its environment variable is not set)"
-
-_FLOAT, _PAIRS = "$float", "$pairs"
-_FROM_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
-# A shorter secret could equal some variable by chance.
-_SHORTEST_MATCHED_SECRET = 6
 
 
 def to_dict(config: Config) -> Tree:
@@ -167,12 +169,15 @@ def _flat(value: Any, path: KeyPath) -> Iterator[tuple[str, str]]:
 
 
 class _Dumper(yaml.SafeDumper):
+    """Writes YAML whose text values read back as text."""
+
     def represent_text(self, text: str) -> yaml.ScalarNode:
         # PyYAML would leave the text 1e6 or 1,2 unquoted, and fold the rarer line breaks.
         plain = scalar(text) is text and "," not in text and text.isprintable()
         return self.represent_scalar(self.DEFAULT_SCALAR_TAG, text, None if plain else '"')
 
 
+_Dumper.add_multi_representer(str, _Dumper.represent_text)
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
@@ -200,9 +205,21 @@ def load_saved_config(
 ) -> Config:
     """A secret that was left out of one of the sections in `needs` must be given again."""
     saved = map_leaves(_mask_if_unset, _without_version(read_yaml(path), str(path)))
+    if "algo" not in needs and lookup(saved, "algo.target"):
+        saved["algo"] = _loadable(saved["algo"])
     config = build_config(with_changes(saved, parse_command_line(overrides)), saved)
     require_secrets(config, needs)
     return config
+
+
+def _loadable(algo: Tree) -> Tree:
+    """A policy acts without the algorithm that trained it, so the common keys do if its class has gone."""
+    try:
+        AlgoConfig.variants(algo)
+    except ConfigError:
+        common = {key.name: algo[key.name] for key in fields(AlgoConfig)}
+        return common | {"target": f"{AlgoConfig.__module__}:{AlgoConfig.__name__}"}
+    return algo
 
 
 def _mask_if_unset(_: KeyPath, value: Any) -> Any:

@@ -6,14 +6,94 @@ import importlib.util
 import os
 import re
 import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Annotated, Any
 
-from rlops.config.overrides import absolute
+from pydantic import WrapValidator
+
 from rlops.config.tree import KeyPath, Tree, dotted, leaves, map_leaves, setting
 from rlops.errors import ConfigError, did_you_mean, user_traceback
+
+# The one list of the keys that name code. `*` is one name or list index.
+CODE_KEYS = (
+    *("env.target", "env.model.target", "policy.target", "policies.*.network.target"),
+    *("algo.target", "algo.learner", "algo.losses.*", "callbacks.*"),
+    *("algo.rllib.callbacks*", "algo.rllib.on_*", "algo.rllib.*_connector", "algo.rllib.learner_class"),
+    *("algo.rllib.callbacks*.*", "algo.rllib.on_*.*"),
+)
+_RUN_KEYS = ("resume", "policies.*.load")
+RUN_ID = re.compile(r"[0-9a-f]{32}")
+
+_NO_SOURCE = "<object>"
+_given: ContextVar[Mapping[str, "ObjectTarget"]] = ContextVar("given")
+
+
+class ObjectTarget(str):
+    """A target given from Python. It is stored as its text, and carries the class or function itself."""
+
+    value: Any
+
+    @classmethod
+    def of(cls, value: Any, text: str | None = None) -> "ObjectTarget":
+        target = cls(text or _import_path(value))
+        target.value = value
+        return target
+
+    def __deepcopy__(self, _: Any) -> "ObjectTarget":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Other processes import what has a path. The rest goes by value, which takes cloudpickle."""
+        return (ObjectTarget.of, (self.value, str(self))) if is_object_target(self) else (str, (str(self),))
+
+
+Target = Annotated[
+    str, WrapValidator(lambda value, check: value if isinstance(value, ObjectTarget) else check(value))
+]
+
+
+def is_object_target(target: str) -> bool:
+    """It has no import path: it was defined in a script, a notebook or a function."""
+    return target.startswith(f"{_NO_SOURCE}:")
+
+
+def _import_path(value: Any) -> str:
+    module, name = sys.modules.get(getattr(value, "__module__", "")), getattr(value, "__qualname__", "")
+    file = getattr(module, "__file__", None)
+    if not (module and file and module.__name__ != "__main__" and getattr(module, name, None) is value):
+        short = name.rpartition(".")[2] or type(value).__name__
+        return f"{_NO_SOURCE}:{short if short.isidentifier() else 'function'}"
+    is_installed = any(Path(file).is_relative_to(sysconfig.get_path(each)) for each in ("purelib", "platlib"))
+    by_name = is_installed or module.__name__.startswith("rlops.") or not file.endswith(".py")
+    return f"{module.__name__ if by_name else Path(file).resolve()}:{name}"
+
+
+@contextmanager
+def given_objects(targets: Mapping[str, ObjectTarget]) -> Iterator[None]:
+    """While a config is loaded inside this, each key of `targets` gets its object."""
+    token = _given.set(targets)
+    try:
+        yield
+    finally:
+        _given.reset(token)
+
+
+def _with_object(target: str, key: str) -> str:
+    given = _given.get({}).get(key)
+    return given if given is not None and given == target else target
+
+
+def absolute(path: str) -> Path:
+    try:
+        return Path(path).expanduser().resolve()
+    except (RuntimeError, OSError, ValueError) as error:
+        raise ConfigError(f"{path} is not a usable path: {error}") from None
 
 
 def _is_dotted_name(text: str) -> bool:
@@ -23,7 +103,7 @@ def _is_dotted_name(text: str) -> bool:
 def split_target(target: str, key: str) -> tuple[str, str]:
     """The module or file, and the name in it."""
     source, _, name = target.strip().rpartition(":")
-    if not _is_dotted_name(name) or not (source.endswith(".py") or _is_dotted_name(source)):
+    if not _is_dotted_name(name) or not (source.endswith((".py", _NO_SOURCE)) or _is_dotted_name(source)):
         raise ConfigError(f"{key}={target}: write it as pkg.module:Name or path/file.py:Name.")
     return source, name
 
@@ -37,9 +117,18 @@ def require_file(target: str, key: str) -> Path:
 
 def load_target(target: str, key: str) -> Any:
     """`key` is the setting that named the target, for messages."""
+    if isinstance(given := _with_object(target, key), ObjectTarget):
+        return given.value
     source, name = split_target(target, key)
+    if is_object_target(target):
+        raise ConfigError(
+            f"{key}: the run was given {name} as a Python object, which has no import path. Give it again "
+            f"(in Python, as {'env=' if key == 'env.target' else f'the value of {key}: '}{name}), "
+            f"or put it in a file and set {key}=path/file.py:{name}."
+        )
     path = require_file(target, key) if source.endswith(".py") else None
-    _make_importable(Path.cwd())
+    if not source.startswith(("rlops.", "ray.")):
+        _make_importable(Path.cwd())
     try:
         found: Any = _import_file(path) if path else importlib.import_module(source)
     except (Exception, SystemExit) as error:
@@ -109,36 +198,53 @@ def _import_under_unique_name(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-_TARGETS = ("env.target", "env.model.target", "policy.target", "policies.*.network.target")
-_RUNS = ("resume", "policies.*.load")
-RUN_ID = re.compile(r"[0-9a-f]{32}")
-
-
 def _is(path: KeyPath, patterns: tuple[str, ...]) -> bool:
     return any(len(path) == key.count(".") + 1 and fnmatchcase(dotted(path), key) for key in patterns)
+
+
+def is_code_key(key: str) -> bool:
+    return _is(tuple(key.split(".")), CODE_KEYS)
+
+
+def code_targets(tree: Tree) -> dict[str, str]:
+    """The targets in a config's data, by dotted key."""
+    return {
+        dotted(path): value for path, value in leaves(tree) if isinstance(value, str) and _is(path, CODE_KEYS)
+    }
 
 
 def with_absolute_paths(tree: Tree, saved: Tree | None = None) -> Tree:
     """Values that are as in `saved` are left alone: they may be paths on another machine."""
     before = dict(leaves(saved or {}))
-    return map_leaves(lambda path, value: value if before.get(path) == value else _located(path, value), tree)
+
+    def resolved(path: KeyPath, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        value = _with_object(value, dotted(path))
+        return (
+            value if isinstance(value, ObjectTarget) or before.get(path) == value else _located(path, value)
+        )
+
+    return map_leaves(resolved, tree)
 
 
-def require_target_files(tree: Tree) -> None:
-    for path, value in leaves(tree):
-        if _is(path, _TARGETS):
-            _located(path, value)
+def require_targets(tree: Tree) -> None:
+    """Refuses a saved config whose files have gone, or whose objects have not been given again."""
+    for key, target in code_targets(tree).items():
+        if is_object_target(target):
+            load_target(target, key)
+        elif split_target(target, key)[0].endswith(".py"):
+            require_file(target, key)
 
 
-def _located(path: KeyPath, value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
+def _located(path: KeyPath, value: str) -> str:
     key = dotted(path)
-    if _is(path, _TARGETS):
+    if _is(path, CODE_KEYS):
         source, name = split_target(value, key)
         return f"{require_file(value, key) if source.endswith('.py') else source}:{name}"
-    if _is(path, _RUNS) and not RUN_ID.fullmatch(value):
+    if _is(path, _RUN_KEYS) and not RUN_ID.fullmatch(value):
         if not os.path.exists(absolute(value)):
-            raise ConfigError(f"{setting(key, value)} is neither a run folder nor an MLflow run id.")
+            file = "" if key == "resume" else ", nor a file of weights"
+            raise ConfigError(f"{setting(key, value)} is neither a run folder nor an MLflow run id{file}.")
         return str(absolute(value))
     return str(absolute(value)) if key == "run.dir" else value

@@ -43,10 +43,15 @@ def _fields(option: Any) -> dict[str, Any]:
 
 def fields(hint: Any, data: Any = None) -> dict[str, Any]:
     """The keys of a section. Of several sections, the one that `data` names, else all of them."""
-    sections = [_fields(option) for option in allowed_types(hint)]
+    sections = [_fields(variant) for option in allowed_types(hint) for variant in _variants(option, data)]
     name = data.get("name") if isinstance(data, dict) else None
     named = [keys for keys in sections if name in typing.get_args(keys.get("name"))]
     return {key: child for keys in named or sections for key, child in keys.items()}
+
+
+def _variants(option: Any, data: Any) -> list[Any]:
+    """A section that users may subclass, as `algo`, chooses its own class from its data."""
+    return option.variants(data) if "variants" in getattr(option, "__dict__", ()) else [option]
 
 
 def item_hint(hint: Any, container: type) -> Any:
@@ -174,7 +179,7 @@ def _require_storable(value: Any, allowed: set[Any], key: str) -> None:
 
 
 def _misplaced(root: type, hint: Any, section: Tree, path: KeyPath) -> ConfigError:
-    if path[-1] in fields(hint):
+    if path[-1] in fields(hint) and section.get("name"):
         choice = f"{dotted(path[:-1])}={section['name']}"
         return ConfigError(f"{dotted(path)} is not a setting of {choice}. Remove it, or make another choice.")
     return unknown_key(root, path, fields(hint, section))

@@ -13,9 +13,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from rlops.config.overrides import absolute
 from rlops.config.schema import TrackingConfig
 from rlops.config.secrets import redact_text
+from rlops.config.targets import absolute
 from rlops.config.tree import as_text
 from rlops.errors import ConfigError, Failure
 from rlops.evaluation.inputs import SavedRun, given

@@ -1,7 +1,12 @@
-"""Gives an env's agents their policies: new ones, those of an earlier run, or a checkpoint's."""
+"""Gives an env's agents their policies: new ones, or those of an earlier run or a file of weights."""
 
+import logging
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
 
 from rlops.config.policies import map_agents
 from rlops.config.schema import Config, NamedPolicyConfig
@@ -9,8 +14,11 @@ from rlops.envs.build import same_weights
 from rlops.envs.contract import AgentSpec
 from rlops.errors import ConfigError, did_you_mean
 from rlops.models.modules import first_weights, policy_spec
-from rlops.models.policy_set import PolicySet, SavedPolicy
+from rlops.models.policy_set import PolicySet, SavedPolicy, load_tensors
+from rlops.sampling.columns import Arrays
 from rlops.sampling.policy import Moments
+
+log = logging.getLogger(__name__)
 
 
 def new_policy_set(
@@ -51,7 +59,8 @@ def _new_policy(
     config: Config, name: str, agent: AgentSpec, policy_set_of: Callable[[str], PolicySet]
 ) -> SavedPolicy:
     entry = config.policies.get(name, NamedPolicyConfig())
-    earlier = _earlier_policy(name, entry, policy_set_of(entry.load)) if entry.load else None
+    is_file = os.path.isfile(entry.load or "")
+    earlier = _earlier_policy(name, entry, policy_set_of(entry.load)) if entry.load and not is_file else None
     if earlier and entry.frozen:
         # It keeps its own algorithm and network.
         return replace(earlier, frozen=True)
@@ -59,7 +68,7 @@ def _new_policy(
     moments = Moments.empty(agent.size) if config.env.normalize_obs else None
     fresh = SavedPolicy(spec, first_weights(spec), moments, entry.frozen)
     if earlier is None:
-        return fresh
+        return replace(fresh, weights=_weights_from_file(name, entry, fresh.weights)) if is_file else fresh
     if _shape_of(earlier) != _shape_of(fresh):
         raise ConfigError(
             f"policies.{name}.load={entry.load} was trained with another algorithm, "
@@ -68,6 +77,35 @@ def _new_policy(
             f"or set policies.{name}.frozen=true."
         )
     return replace(fresh, weights=earlier.weights, moments=earlier.moments)
+
+
+def _weights_from_file(name: str, entry: NamedPolicyConfig, fresh: Arrays) -> Arrays:
+    """`fresh` with the tensors of a saved state dict, which may hold only a part of the network."""
+    key = f"policies.{name}.load={entry.load}"
+    if entry.load_policy:
+        raise ConfigError(f"{key} is a file of one network's weights. Remove policies.{name}.load_policy.")
+    try:
+        saved = load_tensors(Path(str(entry.load)))
+        loaded = {
+            each: tensor.detach().numpy(force=True) for each, tensor in saved.get("state_dict", saved).items()
+        }
+    except Exception:
+        # torch raises many kinds of error, and its message advises unpickling the file unchecked.
+        loaded = {}
+    if not loaded:
+        raise ConfigError(f"{key} holds no weights. Save them with torch.save(module.state_dict(), path).")
+    for each, values in loaded.items():
+        if each not in fresh or values.shape != fresh[each].shape:
+            layers = ", ".join(f"{other} {list(tensor.shape)}" for other, tensor in fresh.items())
+            raise ConfigError(
+                f"{key} has {each} {list(values.shape)}, which the policy's network lacks. It has: {layers}. "
+                "Match the names and shapes, or give your own module in policy.target."
+            )
+        if not np.isfinite(values).all():
+            raise ConfigError(f"{key} has values in {each} that are not finite. Use other weights.")
+    if missing := [each for each in fresh if each not in loaded]:
+        log.warning(f"{key} leaves out {', '.join(missing)}, which start from new weights.")
+    return fresh | {each: values.astype(fresh[each].dtype) for each, values in loaded.items()}
 
 
 def _shape_of(policy: SavedPolicy) -> object:

@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 
 class _Activation(NamedTuple):
+    """An activation function with its derivative."""
+
     gain: float
     """Folded into the product before it."""
     apply: Callable[[Tensor], Tensor]
@@ -43,7 +45,7 @@ def dense(layers: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
         if not rows.is_cpu or torch.compiler.is_compiling():
             return plain(rows)
         if torch.is_grad_enabled() and parameters[0].requires_grad:
-            return _Trained.apply(rows, activation, *parameters)
+            return _DenseFunction.apply(rows, activation, *parameters)
         return _forward(rows, activation, parameters)[-1]
 
     return run
@@ -57,7 +59,9 @@ def _forward(rows: Tensor, activation: _Activation, parameters: Sequence[Tensor]
     return [*outputs, torch.addmm(parameters[-1].unsqueeze(1), parameters[-2], outputs[-1].T).T]
 
 
-class _Trained(torch.autograd.Function):
+class _DenseFunction(torch.autograd.Function):
+    """The dense stack with a written-out backward pass."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, activation: _Activation, *parameters: Tensor) -> Tensor:
         *ctx.inputs, result = _forward(rows, activation, parameters)

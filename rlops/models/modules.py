@@ -1,6 +1,8 @@
 """RLlib's default modules, or the user's own, for a policy."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,37 +15,51 @@ from ray.rllib.algorithms.sac.torch.default_sac_torch_rl_module import DefaultSA
 from ray.rllib.core.rl_module.apis import QNetAPI, TargetNetworkAPI, ValueFunctionAPI
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.torch import TorchRLModule
-from torch import Tensor, nn
+from torch import nn
 
-from rlops.config.algos import DQNConfig, SACConfig
 from rlops.config.policies import network_of
 from rlops.config.schema import Config
 from rlops.config.targets import load_target
 from rlops.envs.contract import AgentSpec
+from rlops.envs.spaces import ActionCodec
 from rlops.errors import ConfigError
 from rlops.models.policy_set import PolicySpec
 from rlops.sampling.columns import Arrays, to_arrays
+from rlops.sampling.distributions import Distribution, EpsilonGreedy, SquashedGaussian, scored_distribution
 
-_DEFAULTS = {
-    "ppo": DefaultPPOTorchRLModule,
-    "appo": DefaultAPPOTorchRLModule,
-    "dqn": DefaultDQNTorchRLModule,
-    "sac": DefaultSACTorchRLModule,
+
+@dataclass(frozen=True)
+class ModuleFamily:
+    """A kind of RLModule: RLlib's default one, what a user's must subclass, and how its outputs are read."""
+
+    default: type
+    bases: tuple[type, ...]
+    distribution: Callable[[ActionCodec], Distribution]
+
+    @property
+    def is_actor_critic(self) -> bool:
+        return ValueFunctionAPI in self.bases
+
+
+# A checkpoint names a family and never an algorithm's class, so a policy acts without what trained it.
+FAMILIES = {
+    "ppo": ModuleFamily(DefaultPPOTorchRLModule, (TorchRLModule, ValueFunctionAPI), scored_distribution),
+    "appo": ModuleFamily(
+        DefaultAPPOTorchRLModule, (TorchRLModule, ValueFunctionAPI, TargetNetworkAPI), scored_distribution
+    ),
+    "dqn": ModuleFamily(
+        DefaultDQNTorchRLModule, (TorchRLModule, QNetAPI, TargetNetworkAPI), EpsilonGreedy.of
+    ),
+    "sac": ModuleFamily(DefaultSACTorchRLModule, (DefaultSACTorchRLModule,), SquashedGaussian.of),
 }
-_NEEDS = {
-    "ppo": (TorchRLModule, ValueFunctionAPI),
-    "appo": (TorchRLModule, ValueFunctionAPI, TargetNetworkAPI),
-    "dqn": (TorchRLModule, QNetAPI, TargetNetworkAPI),
-    "sac": (DefaultSACTorchRLModule,),
-}
-_MOST_CHANNELS_FIRST = 4
 
 
 def policy_spec(config: Config, name: str, agent: AgentSpec) -> PolicySpec:
-    _require_fit(config, name, agent)
-    network, algo = network_of(config, name), config.algo
+    network = network_of(config, name)
+    of_algorithm = config.algo.model_config(agent, network)
     model: dict[str, Any] = {"head_fcnet_hiddens": [], "vf_share_layers": False}
     if network.filters:
+        _require_image(agent)
         model["conv_filters"] = [list(each) for each in network.filters]
         model["conv_activation"] = model["head_fcnet_activation"] = network.activation
         model["head_fcnet_hiddens"] = network.hidden
@@ -51,58 +67,24 @@ def policy_spec(config: Config, name: str, agent: AgentSpec) -> PolicySpec:
         model |= {"fcnet_hiddens": network.hidden, "fcnet_activation": network.activation}
     if network.cell_size:
         model |= {"use_lstm": True, "lstm_cell_size": network.cell_size, "max_seq_len": network.max_seq_len}
-    if isinstance(algo, DQNConfig):
-        model |= {"double_q": algo.double_q, "dueling": algo.dueling, "epsilon": algo.epsilon}
-        model |= {
-            key: algo.rllib.get(key, value)
-            for key, value in (("num_atoms", 1), ("v_min", -10), ("v_max", 10))
-        }
-    elif isinstance(algo, SACConfig):
-        model["twin_q"] = algo.twin_q
-        # The critics join observation and action in these layers, which would otherwise be 2 x 256.
-        model |= {"fusionnet_hiddens": network.hidden[-1:], "fusionnet_activation": network.activation}
-    else:
-        # RLlib's head with a free standard deviation cannot take a time axis.
-        model["free_log_std"] = not agent.action.choices and not network.cell_size
-    return PolicySpec(algo.name, agent, model | network.kwargs, network.target)
+    return PolicySpec(config.algo.module_family, agent, model | of_algorithm | network.kwargs, network.target)
 
 
-def _require_fit(config: Config, name: str, agent: AgentSpec) -> None:
-    action, box = agent.action, agent.observation.box
-    if config.algo.name == "dqn" and not isinstance(action.space, spaces.Discrete):
-        raise ConfigError(f"algo=dqn needs Discrete actions, and the env has {action.space}. Use algo=ppo.")
-    if config.algo.name == "sac" and (action.choices or not action.bounded):
+def _require_image(agent: AgentSpec) -> None:
+    box = agent.observation.box
+    if box is None or len(box.shape) not in (2, 3):
         raise ConfigError(
-            f"algo=sac needs a bounded Box of actions, and the env has {action.space}. Use algo=ppo."
+            f"policy=cnn needs one image, a Box of 2 or 3 axes, and the env has {agent.observation.space}. "
+            "Use policy=mlp."
         )
-    if network_of(config, name).filters:
-        if box is None or len(box.shape) not in (2, 3):
-            raise ConfigError(
-                "policy=cnn needs one image, a Box of 2 or 3 axes, "
-                f"and the env has {agent.observation.space}. "
-                "Use policy=mlp."
-            )
-        if agent.task_inputs:
-            raise ConfigError(
-                "tasks.observe=true cannot add the task to an image. Use policy=mlp, or turn it off."
-            )
-
-
-def module_input(spec: PolicySpec, obs: Tensor) -> Tensor:
-    """[..., size] rows as the module takes them: floats, and images with their channels last."""
-    if obs.dtype == torch.uint8:
-        obs = obs / 255
-    box, is_cnn = spec.agent.observation.box, "conv_filters" in spec.model_config
-    if box is None or spec.agent.task_inputs or not (is_cnn or spec.target):
-        return obs
-    obs = obs.unflatten(-1, box.shape or (1,))
-    if is_cnn and len(box.shape) == 2:
-        return obs[..., None]
-    return obs.movedim(-3, -1) if is_cnn and box.shape[0] <= _MOST_CHANNELS_FIRST < box.shape[2] else obs
+    if agent.task_inputs:
+        raise ConfigError(
+            "tasks.observe=true cannot add the task to an image. Use policy=mlp, or turn it off."
+        )
 
 
 def module_spec(spec: PolicySpec) -> RLModuleSpec:
-    shape = module_input(spec, torch.zeros(spec.agent.size)).shape
+    shape = spec.module_input(torch.zeros(spec.agent.size)).shape
     return RLModuleSpec(
         module_class=_module_class(spec),
         observation_space=spaces.Box(-np.inf, np.inf, tuple(shape)),
@@ -113,9 +95,9 @@ def module_spec(spec: PolicySpec) -> RLModuleSpec:
 
 def _module_class(spec: PolicySpec) -> type:
     if spec.target is None:
-        return _DEFAULTS[spec.algo]
+        return FAMILIES[spec.algo].default
     found = load_target(spec.target, "policy.target")
-    for needed in _NEEDS[spec.algo]:
+    for needed in FAMILIES[spec.algo].bases:
         if not (isinstance(found, type) and issubclass(found, needed)):
             raise ConfigError(
                 f"policy.target={spec.target}: for algo={spec.algo}, subclass RLlib's {needed.__name__}."
@@ -126,7 +108,7 @@ def _module_class(spec: PolicySpec) -> type:
 def first_weights(spec: PolicySpec) -> Arrays:
     """Drawn from torch's global generator."""
     module = module_spec(spec).build()
-    if spec.target is None and spec.algo in ("ppo", "appo"):
+    if spec.target is None and FAMILIES[spec.algo].is_actor_critic:
         _initialise_orthogonally(module)
     return to_arrays(module.state_dict())
 

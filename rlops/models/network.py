@@ -2,48 +2,52 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import tree
 from gymnasium import spaces
 from ray.rllib.core.columns import Columns as Key
+from ray.rllib.core.rl_module.rl_module import RLModule
 from torch import Tensor
 
 from rlops.errors import ConfigError
 from rlops.models.dense import dense
-from rlops.models.modules import module_input, module_spec
+from rlops.models.modules import FAMILIES, module_spec
 from rlops.models.policy_set import PolicySpec, SavedPolicy
-from rlops.sampling.columns import Arrays, to_tensors
-from rlops.sampling.distributions import distribution_for
+from rlops.sampling.columns import Arrays, Columns, to_tensors
+from rlops.sampling.distributions import EpsilonGreedy, apply_mask
 from rlops.sampling.policy import Policy
 
 
 class ModuleNetwork:
+    """An RLModule on flat rows: observations are [n, size], and a recurrent state is [n, S]."""
+
     def __init__(self, spec: PolicySpec, module: Any) -> None:
+        family = FAMILIES[spec.algo]
         self.spec = spec
         self.module = module
+        self.distribution: Any = family.distribution(spec.agent.action)
         self._state_layout = module.get_initial_state()
-        self._state_shapes = [tuple(each.shape) for each in tree.flatten(self._state_layout)]
-        self.initial_state: Tensor | None = None
-        if self._state_shapes:
-            self.initial_state = torch.cat(
-                [torch.as_tensor(each).flatten() for each in tree.flatten(self._state_layout)]
-            )
-        # The public methods walk the whole module to set its mode, which the default ones do not heed.
-        self._forward_inference = module.forward_inference if spec.target else module._forward_inference
-        self.forward_train = module.forward_train if spec.target else module._forward_train
+        parts = [torch.as_tensor(each) for each in tree.flatten(self._state_layout)]
+        self._state_shapes = [tuple(each.shape) for each in parts]
+        self.initial_state = torch.cat([each.flatten() for each in parts]) if parts else None
+        # TorchRLModule's methods walk the whole module to set its mode, which the default ones do not heed.
+        methods = type(module) if spec.target else RLModule
+        self._forward_inference = partial(methods.forward_inference, module)
+        self.forward_train = partial(methods.forward_train, module)
         self._actor = self._critic = None
-        is_plain = spec.target is None and not self._state_shapes and "conv_filters" not in spec.model_config
-        if is_plain and spec.algo in ("ppo", "appo") and hasattr(module.encoder, "actor_encoder"):
+        is_plain = spec.target is None and not parts and "conv_filters" not in spec.model_config
+        if is_plain and family.is_actor_critic and hasattr(module.encoder, "actor_encoder"):
             # RLlib's forward also runs the critic, behind enough wrappers to double a small network's time.
             self._actor = _actor_of(module)
             self._critic = dense([*module.encoder.critic_encoder.net.mlp, *module.vf.net.mlp])
 
     def outputs(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self._actor is not None:
-            return self._actor(module_input(self.spec, obs)), None
-        if self.spec.algo == "dqn":
+            return self._actor(self.spec.module_input(obs)), None
+        if isinstance(self.distribution, EpsilonGreedy):
             return self.module.compute_q_values(self.batch(obs, None))["qf_preds"], None
         if state is None:
             return self._forward_inference(self.batch(obs, None))[Key.ACTION_DIST_INPUTS], None
@@ -53,23 +57,37 @@ class ModuleNetwork:
 
     def values(self, obs: Tensor, state: Tensor | None) -> Tensor:
         if self._critic is not None:
-            return self._critic(module_input(self.spec, obs))[:, 0]
-        return self.module.compute_values(self.batch(obs if state is None else obs[:, None], state)).reshape(
-            -1
-        )
+            return self._critic(self.spec.module_input(obs))[:, 0]
+        batch = self.batch(obs if state is None else obs[:, None], state)
+        return self.module.compute_values(batch).reshape(-1)
 
-    def outputs_and_values(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """For training. With a state, `obs` is [B, T, size] and the state is each sequence's first."""
+    def outputs_and_values(self, columns: Columns) -> tuple[Tensor, Tensor]:
+        """For training: the masked distribution inputs, and the values."""
+        obs = columns["obs"]
         if self._actor is not None:
-            return self.outputs(obs, None)[0], self.values(obs, None)
-        batch = self.batch(obs, state)
-        result = self.forward_train(batch)
-        values = self.module.compute_values(batch, embeddings=result.get(Key.EMBEDDINGS))
-        return result[Key.ACTION_DIST_INPUTS], values.reshape(obs.shape[:-1])
+            inputs, values = self.outputs(obs, None)[0], self.values(obs, None)
+        else:
+            batch = self.batch(obs, columns.get("state"))
+            result = self.forward_train(batch)
+            inputs = result[Key.ACTION_DIST_INPUTS]
+            values = self.module.compute_values(batch, embeddings=result.get(Key.EMBEDDINGS))
+        return apply_mask(inputs, columns.get("action_mask")), values.reshape(obs.shape[:-1])
+
+    def training_batch(self, columns: Columns) -> dict[str, Any]:
+        """A minibatch as RLlib's modules and losses take it: [B, T, ...] with memory, else [rows, ...]."""
+        batch = dict(columns)
+        state = batch.pop("state", None)
+        if state is not None:
+            batch[Key.SEQ_LENS] = batch["loss_mask"].sum(dim=1)
+        elif "loss_mask" in batch:
+            batch = {key: values.flatten(0, 1) for key, values in batch.items()}
+        if "new_obs" in batch:
+            batch["new_obs"] = self.spec.module_input(batch["new_obs"])
+        return batch | self.batch(batch["obs"], state)
 
     def batch(self, obs: Tensor, state: Tensor | None) -> dict[str, Any]:
         """As the module takes it."""
-        batch: dict[str, Any] = {Key.OBS: module_input(self.spec, obs)}
+        batch: dict[str, Any] = {Key.OBS: self.spec.module_input(obs)}
         if state is not None:
             parts = state.split([math.prod(shape) for shape in self._state_shapes], dim=1)
             shaped = [
@@ -105,13 +123,19 @@ def _actor_of(module: Any) -> Callable[[Tensor], Tensor]:
     return gaussian
 
 
+def build_module(saved: SavedPolicy) -> Any:
+    """The policy's RLModule with its weights, on the CPU."""
+    with torch.random.fork_rng(devices=[]):
+        module = module_spec(saved.spec).build()
+    module.load_state_dict(to_tensors(saved.weights))
+    return module
+
+
 def make_policy(saved: SavedPolicy) -> Policy:
     """Ready to act, on the CPU."""
     spec = saved.spec
-    with torch.random.fork_rng(devices=[]):
-        network = ModuleNetwork(spec, module_spec(spec).build().eval().requires_grad_(False))
-    network.load(saved.weights)
-    policy = Policy(network, distribution_for(spec.algo, spec.agent.action), saved.moments)
+    network = ModuleNetwork(spec, build_module(saved).eval().requires_grad_(False))
+    policy = Policy(network, network.distribution, saved.moments)
     if spec.target:
         _require_known_outputs(policy, network)
     return policy

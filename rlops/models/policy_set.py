@@ -18,6 +18,7 @@ from rlops.sampling.policy import Moments
 FORMAT_VERSION = 1
 _DESCRIPTION = "policies.json"
 _TENSORS = "policies.pt"
+_MAX_CHANNELS_FIRST = 4
 
 
 @dataclass(frozen=True)
@@ -25,14 +26,29 @@ class PolicySpec:
     """All that it takes to build a policy's RLModule."""
 
     algo: str
+    """The module's family: a key of `modules.FAMILIES`."""
     agent: AgentSpec
     model_config: dict[str, Any]
     target: str | None = None
     """The user's own RLModule."""
 
+    def module_input(self, obs: torch.Tensor) -> torch.Tensor:
+        """[..., size] rows as the module takes them: floats, and images with their channels last."""
+        if obs.dtype == torch.uint8:
+            obs = obs / 255
+        box, is_cnn = self.agent.observation.box, "conv_filters" in self.model_config
+        if box is None or self.agent.task_inputs or not (is_cnn or self.target):
+            return obs
+        obs = obs.unflatten(-1, box.shape or (1,))
+        if is_cnn and len(box.shape) == 2:
+            return obs[..., None]
+        return obs.movedim(-3, -1) if is_cnn and box.shape[0] <= _MAX_CHANNELS_FIRST < box.shape[2] else obs
+
 
 @dataclass(frozen=True)
 class SavedPolicy:
+    """One policy as plain data: its spec, weights and observation statistics."""
+
     spec: PolicySpec
     weights: Arrays
     """The RLModule's state dict, without target networks."""
@@ -44,6 +60,8 @@ class SavedPolicy:
 
 @dataclass(frozen=True)
 class PolicySet:
+    """A run's policies by name, and which of them acts for each agent."""
+
     policies: dict[str, SavedPolicy]
     assignment: dict[str, str]
     """Each agent's policy."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from rlops.config.algos import OnPolicyConfig, ReplayConfig
 from rlops.config.policies import networks
 from rlops.config.schema import Config
 from rlops.errors import ConfigError, did_you_mean
@@ -20,48 +19,22 @@ def check_combinations(config: Config) -> None:
 
 
 def _networks(config: Config) -> Iterator[str]:
-    algo = config.algo.name
     for key, network in networks(config).items():
-        choice = f"{key}={network.name}" if key == "policy" else f"{key}.name={network.name}"
-        if network.name == "lstm" and isinstance(config.algo, ReplayConfig):
-            yield (
-                f"{choice} does not work with algo={algo}: it replays single steps, which carry no "
-                "recurrent state. Use algo=ppo or algo=appo, or policy=mlp."
-            )
-        if network.name == "cnn" and algo == "sac":
-            yield (
-                f"{choice} does not work with algo=sac: RLlib's SAC critics take only vectors. Use algo=ppo."
-            )
         if network.filters == []:
             yield f"{key}.filters=[] leaves no convolution. Give one or more, or use policy=mlp."
 
 
 def _algo(config: Config) -> Iterator[str]:
     algo = config.algo
-    if algo.num_learners > 1 and algo.name != "ppo":
+    yield from algo.limits(config)
+    if algo.learner and "learner_class" in algo.rllib:
+        yield "algo.learner and algo.rllib.learner_class both name the learner. Keep one."
+    if config.sampler == "rllib" and (algo.target or algo.losses):
+        key = f"algo={algo.target}" if algo.target else "algo.losses"
         yield (
-            f"algo.num_learners={algo.num_learners} does not work with algo={algo.name}: only PPO's batch is "
-            "divided among learners. Set it to 0 or 1, or use algo=ppo."
+            f"sampler=rllib does not work with {key}: it runs RLlib's stock algorithms and their updates. "
+            "Use sampler=array."
         )
-    if isinstance(algo, OnPolicyConfig):
-        if algo.minibatch_size > algo.train_batch_size:
-            yield (
-                f"algo.minibatch_size={algo.minibatch_size} is larger than "
-                f"algo.train_batch_size={algo.train_batch_size}. Lower the first or raise the second."
-            )
-        if algo.name == "ppo" and algo.minibatch_size % max(1, algo.num_learners):
-            yield (
-                f"algo.minibatch_size={algo.minibatch_size} does not divide among "
-                f"algo.num_learners={algo.num_learners}. Make it a multiple of {algo.num_learners}."
-            )
-    elif algo.replay_capacity < algo.train_batch_size:
-        yield (
-            f"algo.replay_capacity={algo.replay_capacity} cannot hold one batch of "
-            f"algo.train_batch_size={algo.train_batch_size}. Raise it."
-        )
-    epsilon = getattr(algo, "epsilon", 0)
-    if max([value for _, value in epsilon] if isinstance(epsilon, list) else [epsilon]) > 1:
-        yield f"algo.epsilon={epsilon} is a probability. Keep it between 0 and 1."
 
 
 def _strategy(config: Config) -> Iterator[str]:
@@ -107,12 +80,6 @@ def _overlap(config: Config) -> Iterator[str]:
     if parallel.name == "serial":
         yield (
             "parallel.overlap=true needs a second process, and parallel=serial has one. Use parallel=vector."
-        )
-    if isinstance(config.algo, ReplayConfig):
-        yield (
-            f"parallel.overlap=true does not work with algo={config.algo.name}, whose updates are "
-            "tied to the "
-            "steps sampled so far. Turn it off, or use algo=ppo or algo=appo."
         )
     if config.tasks.truncate:
         yield (

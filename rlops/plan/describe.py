@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from rlops.config.algos import OnPolicyConfig
 from rlops.config.schema import Config
 from rlops.config.secrets import redact_text
 from rlops.plan.model import Plan
@@ -86,18 +85,12 @@ def _model(config: Config, plan: Plan) -> Iterator[str]:
 
 
 def _batch(config: Config, plan: Plan) -> Iterator[str]:
-    algo = config.algo
     parts = " + ".join(
         f"{counted(workers, 'worker')} x {counted(plan.envs_per_worker, 'slot')} x {counted(length, 'step')}"
         for length, workers in Counter(plan.fragment_lengths).items()
     )
     yield f"{plan.steps_per_iteration} env steps per iteration = {parts}"
-    if isinstance(algo, OnPolicyConfig):
-        each = f", {algo.minibatch_size // algo.num_learners} per learner" if algo.num_learners > 1 else ""
-        yield f"{counted(algo.num_epochs, 'pass')} in minibatches of {algo.minibatch_size} rows{each}"
-    else:
-        updates = plan.steps_per_iteration * algo.training_intensity / algo.train_batch_size
-        yield f"then {counted(updates, 'update')} of {algo.train_batch_size} replayed rows"
+    yield config.algo.describe_updates(plan.steps_per_iteration)
     if plan.overlap:
         yield "the next batch is sampled while this one is learned from"
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-from rlops.config.algos import OnPolicyConfig
 from rlops.config.schema import Config
 from rlops.errors import ConfigError
 from rlops.plan.traits import ENV_PROCESS_STRATEGIES, is_batched, iteration_steps, shortest_fragment
@@ -14,6 +13,8 @@ _MOST_DEFAULT_ENV_PROCESSES = 256
 
 @dataclass(frozen=True)
 class Layout:
+    """The counts of workers, slots and env processes, and each worker's steps per iteration."""
+
     workers: int
     remote_workers: bool
     envs_per_worker: int
@@ -42,11 +43,7 @@ def _workers_and_slots(config: Config, cores: float) -> tuple[int, int]:
     most_slots = iteration_steps(config)[1] // shortest_fragment(config)
     fewest_slots = parallel.env_processes or (2 if parallel.name in ENV_PROCESS_STRATEGIES else 1)
     # Defaults keep fragments long enough to learn from, however many cores there are.
-    roomy = (
-        iteration_steps(config)[1] // SHORT_FRAGMENT
-        if isinstance(config.algo, OnPolicyConfig)
-        else most_slots
-    )
+    roomy = iteration_steps(config)[1] // SHORT_FRAGMENT if config.algo.on_policy else most_slots
     workers = parallel.workers or 1
     if parallel.workers is None and parallel.name == "workers":
         workers = max(1, min(max(2, min(int(cores), roomy)), most_slots // (parallel.envs_per_worker or 1)))

@@ -1,6 +1,5 @@
 """Refuse counts that cannot fit in memory, before anything is allocated for them."""
 
-from rlops.config.algos import DQNConfig, SACConfig
 from rlops.config.policies import networks
 from rlops.config.schema import Config
 from rlops.errors import ConfigError
@@ -29,7 +28,7 @@ def check_counts(config: Config) -> None:
         "algo.num_learners": (config.algo.num_learners, 1024),
         "algo.train_batch_size": (config.algo.train_batch_size, 10**8),
         key: (steps, 10**8),
-        "algo.replay_capacity": (getattr(config.algo, "replay_capacity", None), 10**9),
+        "algo.replay_capacity": (config.algo.replay_rows, 10**9),
     }
     for name, (value, limit) in limits.items():
         if value is not None and value > limit:
@@ -63,9 +62,8 @@ def check_memory(config: Config, plan: Plan, capacity: Capacity, one_machine: bo
         iteration_steps(config)[0]: plan.steps_per_iteration * _BYTES_PER_STEP,
         "policy.hidden": max(map(least_weights, networks(config).values())) * _BYTES_PER_WEIGHT,
     }
-    if isinstance(config.algo, DQNConfig | SACConfig):
-        kept = min(config.algo.replay_capacity, config.stop.env_steps or config.algo.replay_capacity)
-        needs["algo.replay_capacity"] = kept * _BYTES_PER_STEP
+    if rows := config.algo.replay_rows:
+        needs["algo.replay_capacity"] = min(rows, config.stop.env_steps or rows) * _BYTES_PER_STEP
     if (need := sum(needs.values())) > sum(memories):
         raise ConfigError(
             f"The plan needs at least {need / 1e9:.1f} GB of memory, and there is "

@@ -9,6 +9,8 @@ from rlops.errors import ConfigError
 
 @dataclass(frozen=True)
 class Node:
+    """One machine's resources."""
+
     cpus: float
     gpus: int = 0
     memory: int | None = None
@@ -17,10 +19,14 @@ class Node:
 
 @dataclass(frozen=True)
 class Capacity:
+    """The machines that a plan is made for."""
+
     nodes: tuple[Node, ...]
     """The driver runs on the first."""
     elastic: bool = False
     """More nodes can come: the cluster autoscales, or is made to fit the plan."""
+    running_ray: bool = False
+    """It is that of a Ray that the caller has started, which gives out no more CPUs than it has."""
 
     @property
     def cpus(self) -> float:
@@ -46,6 +52,8 @@ class Bundle:
 
 @dataclass(frozen=True)
 class Plan:
+    """Which process does what in a job, and what each one reserves."""
+
     strategy: str
     workers: int
     remote_workers: bool
@@ -102,4 +110,6 @@ def described_capacity(config: Config) -> Capacity | None:
 
 def is_one_machine(config: Config, capacity: Capacity) -> bool:
     """There, processes may outnumber cores; a cluster would leave them waiting for ever."""
-    return config.cluster.name == "local" and not config.cluster.nodes and not capacity.elastic
+    return config.cluster.name == "local" and not (
+        config.cluster.nodes or capacity.elastic or capacity.running_ray
+    )

@@ -85,6 +85,8 @@ Changes = dict[str, Any]
 
 @dataclass(frozen=True)
 class Placement:
+    """A layout with its GPU shares and processes, and whether they fit the capacity."""
+
     layout: Layout
     shares: Shares
     processes: Processes

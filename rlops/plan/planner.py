@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from rlops.config.algos import OnPolicyConfig
 from rlops.config.policies import networks
 from rlops.config.schema import Config
 from rlops.plan.combinations import check_combinations
@@ -103,7 +102,7 @@ def _batch_warnings(config: Config, plan: Plan) -> Iterator[str]:
             f"so an iteration has {plan.steps_per_iteration} steps."
         )
     shortest = min(plan.fragment_lengths)
-    if isinstance(config.algo, OnPolicyConfig) and shortest < SHORT_FRAGMENT:
+    if config.algo.on_policy and shortest < SHORT_FRAGMENT:
         yield (
             f"Each slot takes only {counted(shortest, 'step')} per batch, so advantages rest mostly "
             "on the value "

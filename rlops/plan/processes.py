@@ -14,6 +14,8 @@ WHOLE = 10_000
 
 @dataclass(frozen=True)
 class Demand:
+    """The CPUs and GPUs that one process reserves."""
+
     cpus: float
     gpus: float
 
@@ -22,7 +24,9 @@ def units(amount: float) -> int:
     return round(amount * WHOLE)
 
 
-class _Room:
+class _FreeResources:
+    """What is still free on one node."""
+
     def __init__(self, node: Node, count_cpus: bool) -> None:
         self.cpus = units(node.cpus) if count_cpus else float("inf")
         self.cards = [WHOLE] * node.gpus
@@ -48,13 +52,13 @@ def fits(
 
     `actors` says how many there are of each size.
     """
-    rooms = [_Room(node, count_cpus) for node in nodes]
-    if not rooms or rooms[0].take(units(driver.cpus), units(driver.gpus), 1):
+    free_by_node = [_FreeResources(node, count_cpus) for node in nodes]
+    if not free_by_node or free_by_node[0].take(units(driver.cpus), units(driver.gpus), 1):
         return False
     for count, demand in sorted(actors, key=lambda kind: (-kind[1].gpus, -kind[1].cpus)):
         cpus, gpus = units(demand.cpus), units(demand.gpus)
-        for room in rooms:
-            if not (count := room.take(cpus, gpus, count)):
+        for free in free_by_node:
+            if not (count := free.take(cpus, gpus, count)):
                 break
         if count:
             return False
@@ -76,6 +80,8 @@ class Shares:
 
 @dataclass(frozen=True)
 class Processes:
+    """The driver's demand, and the count and demand of each kind of Ray actor."""
+
     driver: Demand
     """Its CPUs are those of its child processes: its own work takes turns with the workers'."""
     actors: dict[Role, tuple[int, Demand]]

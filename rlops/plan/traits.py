@@ -2,7 +2,6 @@
 
 from itertools import pairwise
 
-from rlops.config.algos import DQNConfig, SACConfig
 from rlops.config.schema import EXAMPLES, Config, Example, PolicyConfig
 
 ENV_PROCESS_STRATEGIES = ("subprocess", "remote_envs")
@@ -26,13 +25,12 @@ def shares_model(config: Config) -> bool:
 
 def iteration_steps(config: Config) -> tuple[str, int]:
     """The key that sets the env steps of one iteration, and its value."""
-    if isinstance(config.algo, DQNConfig | SACConfig):
-        return "algo.steps_per_round", config.algo.steps_per_round
-    return "algo.train_batch_size", config.algo.train_batch_size
+    key = config.algo.steps_key
+    return f"algo.{key}", getattr(config.algo, key)
 
 
 def shortest_fragment(config: Config) -> int:
-    return config.algo.n_step if isinstance(config.algo, DQNConfig | SACConfig) else 1
+    return config.algo.shortest_rollout
 
 
 def least_weights(network: PolicyConfig) -> int:

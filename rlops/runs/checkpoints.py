@@ -5,10 +5,10 @@ A checkpoint is written under a hidden name and renamed. Its manifest holds a ch
 
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,17 +16,21 @@ from pathlib import Path
 from rlops.errors import ConfigError
 from rlops.runs.folder import RunFolder, require_format, write_json
 
+log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 _NAME = re.compile(r"step-(\d+)")
 
 
 class Damaged(Exception):
-    pass
+    """A checkpoint does not match its manifest."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A whole checkpoint on disk."""
+
     path: Path
     env_steps: int
     score: float | None
@@ -72,7 +76,7 @@ def find(run: RunFolder, which: str | int = "last") -> Checkpoint:
             _verify(candidate.path)
             return candidate
         except Damaged as damage:
-            print(f"rlops: passing over the damaged checkpoint {candidate.path}: {damage}", file=sys.stderr)
+            log.warning(f"passing over the damaged checkpoint {candidate.path}: {damage}")
     raise ConfigError(f"{run.path} has no whole checkpoint. Name another run, or train again.")
 
 

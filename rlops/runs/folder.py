@@ -1,4 +1,4 @@
-"""The layout of a run folder, and its result. A run's MLflow artifacts mirror it, so a download is one too."""
+"""The layout of a run folder, and its result. Its MLflow artifacts mirror it, so a download is one too."""
 
 import json
 import os
@@ -9,12 +9,13 @@ from typing import Any, Literal
 from rlops.errors import ConfigError
 from rlops.utils import write_atomically
 
+FORMAT_VERSION = 1
 RUNS_ROOT = Path("runs")
 
 
 @dataclass(frozen=True)
 class RunFolder:
-    """Nothing inside refers to the folder's own path, so it can be moved."""
+    """The paths in a run's folder. Nothing inside refers to the folder's own path, so it can be moved."""
 
     path: Path
 
@@ -78,11 +79,10 @@ def require_format(path: Path, found: object, newest: int) -> None:
         )
 
 
-FORMAT_VERSION = 1
-
-
 @dataclass
 class Result:
+    """How a run ended: the content of result.json."""
+
     status: Literal["finished", "failed", "stopped"] = "failed"
     reason: str = ""
     """The stop that was reached, or what went wrong."""

@@ -20,7 +20,7 @@ _STREAMS = ("stdout", "stderr")
 
 
 class SecretMasker:
-    """An env's traceback may quote a secret that it was given, with no name beside it."""
+    """Masks the secrets of configs in text: an env's traceback may quote one with no name beside it."""
 
     def __init__(self, *configs: Config) -> None:
         tree = dict(enumerate(map(asdict, configs)))
@@ -39,8 +39,8 @@ class SecretMasker:
         return redact_text(self.mask_known(text))
 
 
-class _Forgiving:
-    """The disk under a log file may fill up, and a pipe's reader or a terminal may go away."""
+class _GuardedStream:
+    """A stream that masks secrets and never raises: a disk may fill up, and a terminal may go away."""
 
     def __init__(self, stream: TextIO, masker: SecretMasker) -> None:
         self._stream = stream
@@ -68,7 +68,7 @@ class _Forgiving:
 def guard_output(masker: SecretMasker) -> None:
     """For the rest of this process's life."""
     for name in _STREAMS:
-        setattr(sys, name, _Forgiving(getattr(sys, name), masker))
+        setattr(sys, name, _GuardedStream(getattr(sys, name), masker))
 
 
 @contextmanager

@@ -6,7 +6,6 @@
 """
 
 import math
-import shlex
 import time
 from bisect import bisect_left
 from collections import defaultdict
@@ -15,11 +14,9 @@ from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
 
-from rlops.config.algos import OnPolicyConfig
 from rlops.config.schema import Config
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.traits import has_model, is_batched, iteration_steps, shares_model
-from rlops.runs.folder import Result
 
 _PHASES = {
     "env": "stepping the env",
@@ -132,29 +129,13 @@ def _remedy(config: Config, plan: Plan, phase: str) -> str:
             "" if is_batched(config) else ", or parallel=subprocess if the env mostly waits"
         )
     if phase == "learning":
-        if not isinstance(algo, OnPolicyConfig):
-            return (
-                f"algo.training_intensity={algo.training_intensity / 2:g}, or gpu=learner for a large network"
-            )
-        larger = f"algo.minibatch_size={min(algo.minibatch_size * 2, algo.train_batch_size)}"
-        first = larger if algo.minibatch_size < algo.train_batch_size else "a lower algo.num_epochs"
-        return (
-            f"{first}, {'' if plan.overlap else 'parallel.overlap=true, '}or gpu=learner for a large network"
-        )
+        overlap = "parallel.overlap=true, " if algo.on_policy and not plan.overlap else ""
+        return f"{algo.cheaper_updates()}, {overlap}or gpu=learner for a large network"
     if phase == "waiting":
         key, steps = iteration_steps(config)
         return f"{key}={2 * steps}, or fewer parallel.workers"
     wider = f"parallel.envs_per_worker={plan.envs_per_worker * 4}"
     return f"parallel=vector {wider}" if plan.strategy == "serial" else wider
-
-
-def next_steps(run: str, result: Result) -> str:
-    further = f" stop.env_steps={2 * result.env_steps} stop.return_mean=null stop.minutes=null"
-    return (
-        f"  Evaluate: python -m rlops.evaluate {shlex.quote(f'run={run}')}\n"
-        f"  Continue: python -m rlops.launch {shlex.quote(f'resume={run}')}"
-        f"{further if result.status == 'finished' else ''}"
-    )
 
 
 @dataclass(frozen=True)

@@ -1,41 +1,98 @@
 """When a worker counts as hung, how often it may be replaced, and how to break into the driver's own."""
 
+import ctypes
+import logging
 import math
-import signal
 import sys
 import threading
 import time
+import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 from typing import TypeVar
 
 from rlops.config.schema import Config, WatchdogConfig
 from rlops.errors import Failure
 from rlops.plan.model import Plan
-from rlops.runtime.sentry import Sentry
-from rlops.runtime.worker import stack_text
 
 T = TypeVar("T")
+Due = Callable[[], type[BaseException] | None]
+"""Gives the error that a watched call must raise now, if any."""
+
+log = logging.getLogger(__name__)
 
 _BUDGET_WINDOW_S = 600
 _RAISING_S = 30
 _SHORTEST_BUILD_S = 60
 _TICK_S = 0.25
-_TICKS_BETWEEN_SIGNALS = 8
-_DEAF_S = 10
+_TICKS_BETWEEN_INTERRUPTS = 8
+_UNINTERRUPTIBLE_S = 10
+
+
+class Stopped(BaseException):
+    """The job was asked to stop. Not an Exception, so that nothing on the way up takes it for a fault."""
+
+
+class Hung(BaseException):
+    """An env call took too long. Not an Exception, so that an env which catches those cannot swallow it."""
+
+
+class Host:
+    """What the process that hosts a job does for it. This one uses no signal, and never ends the process."""
+
+    stop_requested = False
+
+    def check(self) -> None:
+        """Called wherever the job's state is whole."""
+        if self.stop_requested:
+            raise Stopped
+
+    @contextmanager
+    def interruptible(self, due: Due) -> Iterator[Callable[[], None]]:
+        """Yields a function with which another thread raises `due()` in this one, once it runs Python."""
+        thread = ctypes.c_ulong(threading.get_ident())
+
+        def interrupt() -> None:
+            if error := due():
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(error))
+
+        yield interrupt
+
+    def expect_heartbeat(self, seconds: float | None) -> None:
+        """If this is not called again within `seconds`, native code has hung while holding the GIL."""
+
+    def abandon(self, reason: str) -> None:
+        """Called from another thread, when the job's own cannot be got back."""
+        log.warning(f"{reason}\nWith parallel=workers, such an env is replaced.")
+
+    def starting_ray(self) -> AbstractContextManager[None]:
+        """Around `ray.init`, which takes SIGTERM for itself."""
+        return nullcontext()
+
+    def quiet_ray(self, logs: Path) -> AbstractContextManager[None]:
+        """While this is entered, Ray's log goes to a file in `logs`."""
+        return nullcontext()
+
+    def deadline(self, seconds: float) -> AbstractContextManager[None]:
+        """Around the job's shutdown, which may hang."""
+        return nullcontext()
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
+    """How long an env may be silent before it counts as hung. None: for ever."""
+
     stall_s: float | None
     step_s: float | None
     """The longest silence while sampling."""
     build_s: float | None
 
     @classmethod
-    def of(cls, config: Config, plan: Plan) -> "Patience":
+    def of(cls, config: Config, plan: Plan) -> "Timeouts":
         if (stall_s := config.watchdog.stall_s) is None:
             return cls(None, None, None)
         # An env process is heard from only once it has stepped all of its slots.
@@ -75,94 +132,91 @@ class RestartBudget:
         # The same traceback need not be read twice.
         is_repeat, self._last = len(lines) > 1 and fault == self._last, fault
         detail = f"{lines[0]} {lines[-1].strip()}" if is_repeat else fault
-        print(
-            f"rlops: {self._worker} is restarting ({len(self._times)} of {self._limit}): {detail}",
-            file=sys.stderr,
-        )
+        log.warning(f"{self._worker} is restarting ({len(self._times)} of {self._limit}): {detail}")
 
     def recovered(self) -> None:
         self._raising_since = None
 
 
-class Hung(BaseException):
-    """Not an Exception, so that an env which catches those cannot swallow it."""
-
-
-class MainThreadWatch:
+class HangWatch:
     """Breaks into a call that hangs, or that is still running when the job must stop.
 
-    Time is counted in ticks, so a job that was suspended has not hung. No signal is sent to an env that is
-    only slow, since it would interrupt the system calls of native code.
+    Time is counted in ticks, so a job that was suspended has not hung. An env that is only slow is never
+    interrupted, since a signal would break the system calls of native code.
     """
 
-    def __init__(self, heartbeat: Callable[[], int], on_deaf: Callable[[str], None]) -> None:
-        """`on_deaf` gets the main thread's stack, if that stays hung whatever it is sent."""
+    def __init__(self, heartbeat: Callable[[], int], host: Host, timeouts: Timeouts) -> None:
+        """`heartbeat` gives a count that grows while the watched call gets on."""
         self._heartbeat = heartbeat
-        self._on_deaf = on_deaf
-        self._on_heartbeat: Callable[[], None] | None = None
+        self._host = host
+        self._timeouts = timeouts
+        self._thread = threading.get_ident()
+        self._interrupt: Callable[[], None] | None = None
         """Set while a call is watched."""
         self._limit_s: float | None = None
+        self._stoppable = True
         self._quiet_ticks = 0
+        self._where = ""
         self._closed = threading.Event()
-        self._sentry = Sentry()
-        threading.Thread(target=self._keep_watch, daemon=True).start()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._watcher.start()
 
-    def run(
-        self, call: Callable[[], T], limit_s: float | None, heartbeat: Callable[[], None] = lambda: None
-    ) -> T:
-        signal.signal(signal.SIGUSR2, self._break_in)
-        self._quiet_ticks, self._limit_s, self._on_heartbeat = 0, limit_s, heartbeat
-        self._tell_sentry()
-        try:
-            return call()
-        finally:
-            self._on_heartbeat = None
-            self._tell_sentry()
+    def run(self, call: Callable[[], T], limit_s: float | None, stoppable: bool = True) -> T:
+        self._quiet_ticks, self._limit_s, self._stoppable = 0, limit_s, stoppable
+        with self._host.interruptible(self._due) as self._interrupt:
+            self._tell_host()
+            try:
+                return call()
+            except Hung:
+                raise Hung(self._timeouts.hang(self._where)) from None
+            finally:
+                self._interrupt = None
+                self._tell_host()
 
     def close(self) -> None:
         self._closed.set()
-        self._sentry.close()
+        self._watcher.join(_TICK_S)
 
-    def _tell_sentry(self) -> None:
-        # This debugger pauses every thread.
-        limit_s = self._limit_s if self._on_heartbeat and "pydevd" not in sys.modules else None
-        self._sentry.expect_word_within(limit_s + _DEAF_S if limit_s else 0)
+    def _tell_host(self) -> None:
+        # The pydevd debugger pauses every thread.
+        limit_s = self._limit_s if self._interrupt and "pydevd" not in sys.modules else None
+        self._host.expect_heartbeat(limit_s and limit_s + _UNINTERRUPTIBLE_S)
 
     def _overdue_s(self) -> float:
         return self._quiet_ticks * _TICK_S - (self._limit_s or math.inf)
 
-    def _keep_watch(self) -> None:
-        main, beats, calm_ticks = threading.main_thread().ident or 0, -1, 0
+    def _due(self) -> type[BaseException] | None:
+        if self._interrupt and self._stoppable and self._host.stop_requested:
+            return Stopped
+        return Hung if self._interrupt and self._overdue_s() > 0 else None
+
+    def _watch(self) -> None:
+        beats, calm_ticks, abandoned = -1, 0, False
         while not self._closed.wait(_TICK_S):
-            heartbeat, before, beats = self._on_heartbeat, beats, self._heartbeat()
-            self._tell_sentry()
+            interrupt, before, beats = self._interrupt, beats, self._heartbeat()
+            self._tell_host()
             calm_ticks += 1
-            if heartbeat is None or beats != before:
-                self._quiet_ticks = 0
+            if interrupt is None or beats != before or _is_debugged(self._thread):
+                self._quiet_ticks, abandoned = 0, False
                 continue
             self._quiet_ticks += 1
-            if self._overdue_s() > _DEAF_S:
+            self._where = stack_text(sys._current_frames().get(self._thread))
+            if self._overdue_s() > _UNINTERRUPTIBLE_S and not abandoned:
+                abandoned = True
                 # Reporting the failure may take long.
-                self._sentry.close()
-                self._on_deaf(stack_text(sys._current_frames().get(main)))
+                self._host.expect_heartbeat(None)
+                self._host.abandon(f"The env cannot be interrupted: {self._timeouts.hang(self._where)}")
             # The pause lets the env's own clean-up run.
-            if calm_ticks >= _TICKS_BETWEEN_SIGNALS and (self._overdue_s() > 0 or _raises(heartbeat)):
+            if calm_ticks >= _TICKS_BETWEEN_INTERRUPTS and self._due():
                 calm_ticks = 0
-                signal.pthread_kill(main, signal.SIGUSR2)
-
-    def _break_in(self, _: int, frame: FrameType | None) -> None:
-        if sys.gettrace():
-            # Under a debugger, a pause is not a hang.
-            self._quiet_ticks = 0
-        elif self._on_heartbeat:
-            self._on_heartbeat()
-            if self._overdue_s() > 0:
-                raise Hung(stack_text(frame))
+                interrupt()
 
 
-def _raises(heartbeat: Callable[[], None]) -> bool:
-    try:
-        heartbeat()
-    except BaseException:
-        return True
-    return False
+def _is_debugged(thread: int) -> bool:
+    """Under a debugger, a pause is not a hang."""
+    frame = sys._current_frames().get(thread)
+    return frame is not None and any(each.f_trace for each, _ in traceback.walk_stack(frame))
+
+
+def stack_text(frame: FrameType | None) -> str:
+    return "".join(traceback.format_stack(frame, limit=4)).rstrip() if frame else ""

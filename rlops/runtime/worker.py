@@ -1,20 +1,20 @@
 """One sampling worker: an env, the policies and the sampler. It lives in the driver or in a Ray actor.
 
-Every order carries all that the worker must know, so a replacement needs no catching up.
+Every request carries all that the worker must know, so a replacement needs no catching up.
 """
 
 import sys
 import threading
-import traceback
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
-from types import FrameType
 from typing import Any
 
 import torch
 
+from rlops.algorithms.base import algorithm_of
 from rlops.config.policies import network_of
 from rlops.config.schema import Config
 from rlops.envs.build import EnvShard, Model
@@ -26,32 +26,62 @@ from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
 from rlops.runtime.pool import ProcessFault
 from rlops.runtime.services import Services, env_device, open_env
-from rlops.sampling.batches import Recipe, make_batch
+from rlops.runtime.watchdog import stack_text
+from rlops.sampling.batches import BatchBuilder
 from rlops.sampling.columns import Arrays, to_arrays
 from rlops.sampling.distributions import EpsilonGreedy
 from rlops.sampling.policy import Moments
 from rlops.sampling.sampler import Rollout, Sampler
 from rlops.sampling.tasks import TaskRequest
-from rlops.sampling.transitions import Episodes
+from rlops.sampling.transitions import Episodes, Transitions
 from rlops.utils import keep_freed_memory
+
+# RLlib's default, for a user's module that has memory of its own.
+_MAX_SEQ_LEN = 20
+
+EnvCall = tuple[str, tuple[Any, ...], dict[str, Any]]
+"""A method of the user's env, and its arguments."""
+
+
+class EnvCallLog:
+    """Callbacks' calls on the envs, kept for an env that replaces one: the last 100 of each method."""
+
+    def __init__(self) -> None:
+        self._by_method: dict[str, deque[tuple[int, EnvCall]]] = {}
+        self._count = 0
+
+    def add(self, call: EnvCall) -> None:
+        self._count += 1
+        self._by_method.setdefault(call[0], deque(maxlen=100)).append((self._count, call))
+
+    def in_order(self) -> list[EnvCall]:
+        return [call for _, call in sorted(each for calls in self._by_method.values() for each in calls)]
 
 
 class WorkerFault(Exception):
-    """The worker's env raised, hung or died. A new one may do better."""
+    """A worker's env raised, hung or died. A new one may do better."""
 
 
 @dataclass(frozen=True)
 class SampleRequest:
-    """The dicts are by policy, and hold those that learn."""
+    """What a worker needs for one rollout. The dicts are by policy, and hold those that learn."""
 
     weights: dict[str, Arrays]
     moments: dict[str, Moments | None]
     tasks: TaskRequest | None = None
     epsilon: float = 0
 
+    @classmethod
+    def of(cls, policies: PolicySet, tasks: TaskRequest | None, epsilon: float) -> "SampleRequest":
+        learning = {name: policies.policies[name] for name in policies.trained}
+        weights = {name: policy.weights for name, policy in learning.items()}
+        return cls(weights, {name: policy.moments for name, policy in learning.items()}, tasks, epsilon)
+
 
 @dataclass(frozen=True)
 class Fragment:
+    """One worker's part of an iteration's samples."""
+
     batches: dict[str, Any]
     """By policy: tensors from the driver's own worker, numpy from an actor."""
     moments: dict[str, Moments]
@@ -65,12 +95,15 @@ class Fragment:
 
 
 class Worker:
+    """An env, the policies and a sampler."""
+
     def __init__(
         self, config: Config, plan: Plan, index: int, epoch: tuple[int, int], services: Services
     ) -> None:
         """`epoch` is the run's count of launches and this worker's of replacements. Each gives new seeds."""
         keep_freed_memory()
         self._config = config
+        self._algorithm = algorithm_of(config)
         self._plan = plan
         self._index = index
         self._epoch = epoch
@@ -80,7 +113,8 @@ class Worker:
         self._sampler: Sampler | None = None
         self._rebuilds = 0
         self._thread = threading.get_ident()
-        self.beats = 0
+        self._beats = 0
+        self._env_calls = EnvCallLog()
         self.on_beat: Callable[[], None] = lambda: None
 
     def describe(self) -> tuple[list[AgentSpec], bool]:
@@ -88,23 +122,23 @@ class Worker:
         env = self._open()
         return env.agents, env.multi_agent
 
-    def equip(self, policy_set: PolicySet) -> None:
+    def set_policies(self, policy_set: PolicySet) -> None:
         self._policy_set = policy_set
         self._policies = {name: make_policy(saved) for name, saved in policy_set.policies.items()}
 
-    def sample(self, order: SampleRequest, steps: int) -> Fragment:
+    def sample(self, request: SampleRequest, steps: int) -> Fragment:
         started = perf_counter()
         self._thread = threading.get_ident()
         torch.set_num_threads(self._plan.worker_threads)
-        for name, weights in order.weights.items():
+        for name, weights in request.weights.items():
             policy = self._policies[name]
             assert isinstance(policy.network, ModuleNetwork)
             policy.network.load(weights)
-            policy.set_moments(order.moments[name])
+            policy.set_moments(request.moments[name])
             if isinstance(policy.distribution, EpsilonGreedy):
-                policy.distribution.epsilon = order.epsilon
+                policy.distribution.epsilon = request.epsilon
         try:
-            rollout = self._ready_sampler().sample(steps, order.tasks)
+            rollout = self._ready_sampler().sample(steps, request.tasks)
         except (ConfigError, Failure):
             raise
         except ProcessFault as fault:
@@ -113,19 +147,24 @@ class Worker:
         except Exception as error:
             self.discard_env()
             raise WorkerFault(f"its env raised:\n{user_traceback(error)}") from None
-        return self._fragment(rollout, order, started)
+        return self._fragment(rollout, request, started)
+
+    def call_envs(self, call: EnvCall) -> list[Any]:
+        results = self._open().call_method(*call)
+        self._env_calls.add(call)
+        return results
 
     def heartbeat(self) -> int:
         """It changes with every call of an env's own."""
         env = self._env
-        return self.beats + (env.calls if env else 0)
+        return self._beats + (env.calls if env else 0)
 
     def status(self) -> tuple[int, str]:
         """Called from another thread: a count that grows while the worker gets on, and where it is now."""
         return self.heartbeat(), stack_text(sys._current_frames().get(self._thread))
 
     def discard_env(self) -> None:
-        """The next order gets a new one, with new seeds."""
+        """The next request gets a new one, with new seeds."""
         self._rebuilds += 1
         self.close()
 
@@ -136,7 +175,7 @@ class Worker:
                 env.close()
 
     def _beat(self) -> None:
-        self.beats += 1
+        self._beats += 1
         self.on_beat()
 
     @property
@@ -148,7 +187,7 @@ class Worker:
             plan = self._plan
             self._thread = threading.get_ident()
             torch.set_num_threads(plan.worker_threads)
-            share = EnvShard(
+            shard = EnvShard(
                 slots=plan.envs_per_worker,
                 seed=self._seed,
                 first_slot=self._index * plan.envs_per_worker,
@@ -156,8 +195,10 @@ class Worker:
                 num_workers=plan.workers if plan.remote_workers else 0,
                 device=env_device(self._config, plan),
             )
-            self._model = self._model or self._services.worker_model(self._config, plan, share.device)
-            self._env = open_env(self._config, plan, share, self._services, self._model)
+            self._model = self._model or self._services.worker_model(self._config, plan, shard.device)
+            self._env = open_env(self._config, plan, shard, self._services, self._model)
+            for call in self._env_calls.in_order():
+                self._env.call_method(*call)
         return self._env
 
     def _ready_sampler(self) -> Sampler:
@@ -175,13 +216,14 @@ class Worker:
             )
         return self._sampler
 
-    def _fragment(self, rollout: Rollout, order: SampleRequest, started: float) -> Fragment:
+    def _fragment(self, rollout: Rollout, request: SampleRequest, started: float) -> Fragment:
         batches: dict[str, Any] = {}
         moments = {}
-        for name in order.weights:
+        for name in request.weights:
             transitions, policy = rollout.transitions[name], self._policies[name]
             if len(transitions.last):
-                batch = make_batch(transitions, policy, self._recipe(name))
+                with torch.no_grad():
+                    batch = self._algorithm.batch(self._batch_builder(name, transitions))
                 batches[name] = to_arrays(batch) if self._plan.remote_workers else batch
                 if policy.moments:
                     moments[name] = Moments.of(transitions.rows["obs"])
@@ -195,18 +237,15 @@ class Worker:
         seconds["total"] = perf_counter() - started
         return Fragment(batches, moments, masked, rollout.episodes, rollout.env_steps, seconds, gauges)
 
-    def _recipe(self, name: str) -> Recipe:
-        algo, network = self._config.algo, network_of(self._config, name)
-        has_memory = self._policies[name].network.initial_state is not None
-        return Recipe(
-            algo.name,
-            algo.gamma,
-            algo.reward_scale,
-            getattr(algo, "lambda_", 1),
-            getattr(algo, "n_step", 1),
-            network.kwargs.get("max_seq_len", network.max_seq_len or 20) if has_memory else None,
+    def _batch_builder(self, name: str, transitions: Transitions) -> BatchBuilder:
+        algo, policy, spec = self._algorithm, self._policies[name], self._policy_set.policies[name].spec
+        has_memory = policy.network.initial_state is not None
+        max_seq_len = self._max_seq_len(name) if has_memory else None
+        runs_user_code = (
+            algo.losses or algo.learner or algo.target or spec.target or "learner_class" in algo.rllib
         )
+        return BatchBuilder(transitions, policy, algo.reward_scale, max_seq_len, bool(runs_user_code))
 
-
-def stack_text(frame: FrameType | None) -> str:
-    return "".join(traceback.format_stack(frame, limit=4)).rstrip() if frame else ""
+    def _max_seq_len(self, name: str) -> int:
+        network = network_of(self._config, name)
+        return network.kwargs.get("max_seq_len", network.max_seq_len or _MAX_SEQ_LEN)

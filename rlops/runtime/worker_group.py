@@ -2,15 +2,17 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from rlops.algorithms.base import algorithm_of
+from rlops.algorithms.learner_group import Samples
 from rlops.config.schema import Config
 from rlops.envs.contract import AgentSpec
 from rlops.errors import ConfigError, Failure, user_traceback
@@ -18,71 +20,127 @@ from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
 from rlops.runs.output import SecretMasker, guard_output
 from rlops.runtime.services import Services
-from rlops.runtime.watchdog import Hung, MainThreadWatch, Patience, RestartBudget
-from rlops.runtime.worker import Fragment, SampleRequest, Worker, WorkerFault
+from rlops.runtime.watchdog import HangWatch, Host, Hung, RestartBudget, Timeouts
+from rlops.runtime.worker import EnvCall, EnvCallLog, Fragment, SampleRequest, Worker, WorkerFault
+from rlops.sampling.columns import concatenate, to_tensors
+from rlops.sampling.tasks import TaskRequest
+from rlops.sampling.transitions import merge_episodes
 
+_POLL_S = 0.2
 _CLOSE_S = 10
+_REMOTE_CLOSE_S = 2
 
 
 class WorkerGroup(ABC):
-    restarts = 0
+    """A job's sampling workers, which together give each iteration its steps."""
+
+    def __init__(self, config: Config, plan: Plan, host: Host) -> None:
+        self._config = config
+        self._algorithm = algorithm_of(config)
+        self._plan = plan
+        self._host = host
+        self._timeouts = Timeouts.of(config, plan)
+        self._in_flight: SampleRequest | None = None
+        self.restarts = 0
+
+    def sample(self, policies: PolicySet, env_steps: int, tasks: TaskRequest | None) -> Samples:
+        """One iteration's steps. With overlap, the next ones are under way when this returns."""
+        epsilon = self._algorithm.epsilon_at(env_steps)
+        request = self._in_flight or self._request(SampleRequest.of(policies, tasks, epsilon))
+        self._in_flight = None
+        samples = merge_fragments(self._collect(), policies)
+        samples.metrics["workers/restarts"] = self.restarts
+        for name, moments in request.moments.items():
+            # A batch from before any statistics existed only measures them.
+            if self._algorithm.on_policy and moments and not moments.count:
+                samples.batches.pop(name, None)
+        if self._plan.overlap:
+            self._in_flight = self._request(SampleRequest.of(samples.policies, tasks, epsilon))
+        return samples
 
     @abstractmethod
     def describe(self) -> tuple[list[AgentSpec], bool]:
         """Builds the envs. Returns their agents, and whether they are multi-agent envs."""
 
     @abstractmethod
-    def equip(self, policy_set: PolicySet) -> None: ...
+    def set_policies(self, policies: PolicySet) -> None: ...
 
     @abstractmethod
-    def request(self, order: SampleRequest) -> None:
-        """Ask for one iteration's steps."""
-
-    @abstractmethod
-    def collect(self) -> list[Fragment]:
-        """All of the steps that were asked for, whichever workers fail on the way."""
+    def call_envs(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Calls a method of every env. The results are in the order of the slots."""
 
     @abstractmethod
     def close(self) -> None: ...
 
+    @abstractmethod
+    def _request(self, request: SampleRequest) -> SampleRequest:
+        """Asks for one iteration's steps, and returns `request`."""
+
+    @abstractmethod
+    def _collect(self) -> list[Fragment]:
+        """All of the steps that were asked for, whichever workers fail on the way."""
+
+
+def merge_fragments(fragments: list[Fragment], policies: PolicySet) -> Samples:
+    batches, moments = {}, {}
+    for name in policies.trained:
+        if parts := [to_tensors(each.batches[name]) for each in fragments if name in each.batches]:
+            batches[name] = concatenate(parts)
+        if before := policies.policies[name].moments:
+            moments[name] = sum((each.moments[name] for each in fragments if name in each.moments), before)
+    masked = {name: True for fragment in fragments for name in fragment.masked}
+    seconds = {key: fmean(each.seconds[key] for each in fragments) for key in fragments[0].seconds}
+    seconds["other"] = seconds.pop("total") - seconds["env"] - seconds["inference"]
+    gauges = {key for fragment in fragments for key in fragment.gauges}
+    return Samples(
+        batches,
+        policies.with_changes("moments", moments).with_changes("masked", masked),
+        sum(fragment.env_steps for fragment in fragments),
+        merge_episodes([fragment.episodes for fragment in fragments]),
+        seconds,
+        {key: max(fragment.gauges.get(key, 0) for fragment in fragments) for key in gauges},
+    )
+
 
 class LocalWorkers(WorkerGroup):
-    def __init__(
-        self,
-        config: Config,
-        plan: Plan,
-        launch: int,
-        services: Services,
-        heartbeat: Callable[[], None],
-        abandon: Callable[[str], None],
-    ) -> None:
-        self._runner = Worker(config, plan, 0, (launch, 0), services)
-        self._runner.on_beat = self._on_heartbeat = heartbeat
-        self._steps = plan.fragment_lengths[0]
-        self._patience = Patience.of(config, plan)
+    """One worker, in the driver's own process."""
+
+    def __init__(self, config: Config, plan: Plan, launch: int, services: Services, host: Host) -> None:
+        super().__init__(config, plan, host)
+        self._worker = Worker(config, plan, 0, (launch, 0), services)
+        self._worker.on_beat = host.check
         self._budget = RestartBudget(config.watchdog, "The worker")
-        self._watch = MainThreadWatch(
-            self._runner.heartbeat,
-            lambda where: abandon(f"The env cannot be interrupted: {self._patience.hang(where)}"),
-        )
+        self._watch = HangWatch(self._worker.heartbeat, host, self._timeouts)
 
     def describe(self) -> tuple[list[AgentSpec], bool]:
         try:
-            return self._watch.run(self._runner.describe, self._patience.build_s, self._on_heartbeat)
+            return self._watch.run(self._worker.describe, self._timeouts.build_s)
         except Hung as hung:
-            raise Failure(f"The worker could not start: {self._patience.hang(str(hung))}") from None
+            raise Failure(f"The worker could not start: {hung}") from None
 
-    def equip(self, policy_set: PolicySet) -> None:
-        self._runner.equip(policy_set)
+    def set_policies(self, policies: PolicySet) -> None:
+        self._worker.set_policies(policies)
 
-    def request(self, order: SampleRequest) -> None:
-        self._order = order
+    def call_envs(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        try:
+            return self._watch.run(
+                partial(self._worker.call_envs, (name, args, kwargs)), self._timeouts.build_s
+            )
+        except Hung as hung:
+            raise Failure(f"call_envs({name!r}) failed: {hung}") from None
 
-    def collect(self) -> list[Fragment]:
-        sample = partial(self._runner.sample, self._order, self._steps)
+    def close(self) -> None:
+        self._discard_env()
+        self._watch.close()
+
+    def _request(self, request: SampleRequest) -> SampleRequest:
+        self._sample = partial(self._worker.sample, request, self._plan.fragment_lengths[0])
+        return request
+
+    def _collect(self) -> list[Fragment]:
         while True:
             try:
-                fragment = self._watch.run(sample, self._patience.step_s, self._on_heartbeat)
+                fragment = self._watch.run(self._sample, self._timeouts.step_s)
                 self._budget.recovered()
                 return [fragment]
             except WorkerFault as fault:
@@ -91,26 +149,20 @@ class LocalWorkers(WorkerGroup):
                 self._budget.spend(f"its env called sys.exit:\n{user_traceback(request)}", raised=True)
                 self._discard_env()
             except Hung as hung:
-                self._budget.spend(self._patience.hang(str(hung)))
+                self._budget.spend(str(hung))
                 self._discard_env()
             self.restarts += 1
 
-    def close(self) -> None:
-        self._discard_env()
-        self._watch.close()
-
     def _discard_env(self) -> None:
         with suppress(Hung):
-            self._watch.run(self._runner.discard_env, _CLOSE_S)
-
-
-_POLL_S = 0.2
-_REMOTE_CLOSE_S = 2
+            self._watch.run(self._worker.discard_env, _CLOSE_S, stoppable=False)
 
 
 # The second thread answers the watchdog while the first one samples.
 @ray.remote(concurrency_groups={"watchdog": 1})
 class WorkerActor(Worker):
+    """A worker in a Ray actor."""
+
     def __init__(self, config: Config, *arguments: Any) -> None:
         guard_output(SecretMasker(config))
         super().__init__(config, *arguments)
@@ -119,13 +171,17 @@ class WorkerActor(Worker):
     def status(self) -> tuple[int, str]:
         return super().status()
 
-    def start(self, policy_set: PolicySet) -> None:
+    def start(self, policies: PolicySet, env_calls: list[EnvCall]) -> None:
         self.describe()
-        self.equip(policy_set)
+        self.set_policies(policies)
+        for call in env_calls:
+            self.call_envs(call)
 
 
 @dataclass
-class _Worker:
+class _ActorState:
+    """What the driver knows of one remote worker."""
+
     index: int
     budget: RestartBudget
     actor: Any = None
@@ -140,17 +196,15 @@ class _Worker:
 
 
 class RemoteWorkers(WorkerGroup):
-    def __init__(
-        self, config: Config, plan: Plan, launch: int, services: Services, heartbeat: Callable[[], None]
-    ) -> None:
-        self._config = config
-        self._plan = plan
+    """Workers in Ray actors. While a lost one is replaced, the others take its steps."""
+
+    def __init__(self, config: Config, plan: Plan, launch: int, services: Services, host: Host) -> None:
+        super().__init__(config, plan, host)
         self._launch = launch
         self._services = services
-        self._on_heartbeat = heartbeat
-        self._patience = Patience.of(config, plan)
+        self._env_calls = EnvCallLog()
         self._workers = [
-            _Worker(i, RestartBudget(config.watchdog, f"Worker {i + 1}")) for i in range(plan.workers)
+            _ActorState(i, RestartBudget(config.watchdog, f"Worker {i + 1}")) for i in range(plan.workers)
         ]
         self._unassigned = 0
         for worker in self._workers:
@@ -160,21 +214,33 @@ class RemoteWorkers(WorkerGroup):
     def describe(self) -> tuple[list[AgentSpec], bool]:
         return self._gather(self._descriptions)[0]
 
-    def equip(self, policy_set: PolicySet) -> None:
-        self._policy_set = ray.put(policy_set)
-        self._gather([worker.actor.equip.remote(self._policy_set) for worker in self._workers])
+    def set_policies(self, policies: PolicySet) -> None:
+        self._policies = ray.put(policies)
+        self._gather([worker.actor.set_policies.remote(self._policies) for worker in self._workers])
 
-    def request(self, order: SampleRequest) -> None:
-        self._order = ray.put(order)
+    def call_envs(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        call = (name, args, kwargs)
+        replies = [worker.actor.call_envs.remote(call) for worker in self._workers]
+        results: list[Any] = []
+        for worker, reply in zip(self._workers, replies, strict=True):
+            while (answer := self._await_reply(worker, reply)) is None:
+                reply = worker.actor.call_envs.remote(call)
+            results += answer
+        self._env_calls.add(call)
+        return results
+
+    def _request(self, request: SampleRequest) -> SampleRequest:
+        self._shared_request = ray.put(request)
         self._admit_replacements()
         if any(worker.starting for worker in self._workers):
             self._unassigned = sum(self._plan.fragment_lengths)
-            self._deal()
+            self._reassign()
         else:
             for worker, steps in zip(self._workers, self._plan.fragment_lengths, strict=True):
                 self._assign(worker, steps)
+        return request
 
-    def collect(self) -> list[Fragment]:
+    def _collect(self) -> list[Fragment]:
         fragments: list[tuple[int, Fragment]] = []
         idle_since = time.monotonic()
         # With overlap they have sampled unwatched while the learner worked.
@@ -182,7 +248,7 @@ class RemoteWorkers(WorkerGroup):
             if worker.jobs:
                 worker.moved_at = idle_since
         while self._unassigned or any(worker.jobs for worker in self._workers):
-            self._on_heartbeat()
+            self._host.check()
             owners = {job: worker for worker in self._workers for job in worker.jobs}
             if owners:
                 ready, _ = ray.wait(list(owners), num_returns=len(owners), timeout=_POLL_S)
@@ -195,7 +261,7 @@ class RemoteWorkers(WorkerGroup):
             self._admit_replacements()
             self._watch()
             if self._unassigned:
-                self._deal()
+                self._reassign()
         return [fragment for _, fragment in sorted(fragments, key=lambda each: each[0])]
 
     def close(self) -> None:
@@ -206,7 +272,7 @@ class RemoteWorkers(WorkerGroup):
         for worker in self._workers:
             ray.kill(worker.actor)
 
-    def _spawn(self, worker: _Worker) -> None:
+    def _spawn(self, worker: _ActorState) -> None:
         actor = WorkerActor.options(**self._services.options("worker", worker.index))  # type: ignore[attr-defined]
         epoch = (self._launch, worker.replacements)
         worker.actor = actor.remote(self._config, self._plan, worker.index, epoch, self._services)
@@ -217,36 +283,52 @@ class RemoteWorkers(WorkerGroup):
         for worker in self._workers:
             worker.moved_at = time.monotonic()
         while waiting:
-            self._on_heartbeat()
+            self._host.check()
             ready, waiting = ray.wait(waiting, timeout=_POLL_S)
             try:
                 results.update({call: _result(call) for call in ready})
             except WorkerFault as fault:
                 raise Failure(f"A worker could not start: {fault}") from None
             for worker, call in zip(self._workers, calls, strict=True):
-                if call in waiting and self._is_hung(worker, self._patience.build_s):
-                    raise Failure(f"A worker could not start: {self._patience.hang(worker.status[1])}")
+                if call in waiting and self._is_hung(worker, self._timeouts.build_s):
+                    raise Failure(f"A worker could not start: {self._timeouts.hang(worker.status[1])}")
         return [results[call] for call in calls]
 
-    def _assign(self, worker: _Worker, steps: int) -> None:
-        worker.jobs[worker.actor.sample.remote(self._order, steps)] = steps
+    def _await_reply(self, worker: _ActorState, reply: Any) -> list[Any] | None:
+        """None if the worker was lost on the way, and has been replaced."""
+        since = worker.moved_at = time.monotonic()
+        while not ray.wait([reply], timeout=_POLL_S)[0]:
+            self._host.check()
+            if self._is_hung(worker, self._timeouts.build_s):
+                self._replace(worker, self._timeouts.hang(worker.status[1]))
+                return None
+            if worker.starting and worker.status[0] < 0:
+                self._await_replacement(since)
+        try:
+            return _result(reply)
+        except _WorkerDied as death:
+            self._replace(worker, str(death))
+            return None
+
+    def _assign(self, worker: _ActorState, steps: int) -> None:
+        worker.jobs[worker.actor.sample.remote(self._shared_request, steps)] = steps
         worker.moved_at = time.monotonic()
 
-    def _deal(self) -> None:
+    def _reassign(self) -> None:
         ready = [worker for worker in self._workers if not worker.starting]
         for position, worker in enumerate(ready):
             if steps := self._unassigned // (len(ready) - position):
                 self._unassigned -= steps
                 self._assign(worker, steps)
 
-    def _receive(self, worker: _Worker, job: Any) -> Fragment | None:
+    def _receive(self, worker: _ActorState, job: Any) -> Fragment | None:
         try:
             fragment = _result(job)
-        except _Died as death:
+        except _WorkerDied as death:
             self._replace(worker, str(death))
             return None
         except WorkerFault as fault:
-            # The process is sound, and builds a new env for its next order.
+            # The process is sound, and builds a new env for its next request.
             worker.budget.spend(str(fault), raised=True)
             self.restarts += 1
             self._assign(worker, worker.jobs.pop(job))
@@ -257,11 +339,11 @@ class RemoteWorkers(WorkerGroup):
 
     def _watch(self) -> None:
         for worker in self._workers:
-            limit_s = self._patience.build_s if worker.starting else self._patience.step_s
+            limit_s = self._timeouts.build_s if worker.starting else self._timeouts.step_s
             if (worker.jobs or worker.starting) and self._is_hung(worker, limit_s):
-                self._replace(worker, self._patience.hang(worker.status[1]))
+                self._replace(worker, self._timeouts.hang(worker.status[1]))
 
-    def _is_hung(self, worker: _Worker, limit_s: float | None) -> bool:
+    def _is_hung(self, worker: _ActorState, limit_s: float | None) -> bool:
         now = time.monotonic()
         if not limit_s or now - worker.moved_at < _POLL_S:
             return False
@@ -279,9 +361,9 @@ class RemoteWorkers(WorkerGroup):
         has_run = bool(worker.jobs) or worker.status[0] >= 0
         return has_run and now - worker.moved_at > limit_s
 
-    def _replace(self, worker: _Worker, fault: str) -> None:
+    def _replace(self, worker: _ActorState, fault: str) -> None:
         # A signal that killed the worker may have killed Ray too, and then every call to it blocks.
-        self._on_heartbeat()
+        self._host.check()
         ray.kill(worker.actor)
         self._unassigned += sum(worker.jobs.values())
         worker.jobs, worker.ping, worker.status = {}, None, (-1, "")
@@ -289,7 +371,7 @@ class RemoteWorkers(WorkerGroup):
         worker.replacements += 1
         self.restarts += 1
         self._spawn(worker)
-        worker.starting = worker.actor.start.remote(self._policy_set)
+        worker.starting = worker.actor.start.remote(self._policies, self._env_calls.in_order())
 
     def _admit_replacements(self) -> None:
         for worker in self._workers:
@@ -309,8 +391,8 @@ class RemoteWorkers(WorkerGroup):
             )
 
 
-class _Died(WorkerFault):
-    pass
+class _WorkerDied(WorkerFault):
+    """A worker's process is gone."""
 
 
 def _result(call: Any) -> Any:
@@ -323,4 +405,4 @@ def _result(call: Any) -> Any:
         raise Failure(f"A worker raised:\n{error.traceback_str}") from None
     except RayError as error:
         reason = "ran out of memory" if "memory" in type(error).__name__.lower() else "died"
-        raise _Died(f"its process {reason}.") from None
+        raise _WorkerDied(f"its process {reason}.") from None

@@ -1,4 +1,4 @@
-"""From transitions to the columns that each kind of learner takes. It runs on the workers, in bulk."""
+"""From transitions to the columns that an algorithm learns from. It runs on the workers, in bulk."""
 
 from dataclasses import dataclass
 
@@ -10,53 +10,89 @@ from rlops.sampling.distributions import Scored
 from rlops.sampling.policy import Policy
 from rlops.sampling.transitions import Transitions, estimate_advantages
 
-VTRACE_STEPS = 32
-"""How far V-trace looks ahead for a policy without memory."""
-
 # So likely under the behaviour policy that V-trace gives the step no weight, and takes its value as it is.
 _BOOTSTRAP_LOGP = 50.0
 
 
 @dataclass(frozen=True)
-class Recipe:
-    algo: str
-    gamma: float
+class BatchBuilder:
+    """One policy's R new transitions, and the batches that can be made of them."""
+
+    transitions: Transitions
+    policy: Policy
     reward_scale: float = 1
-    lambda_: float = 1
-    n_step: int = 1
     max_seq_len: int | None = None
     """Of a policy with memory."""
+    with_outcomes: bool = False
+    """A user's loss may read rewards, terminateds and new_obs, so every batch gets them."""
 
+    def with_advantages(self, gamma: float, lambda_: float) -> Columns:
+        """With GAE advantages and value targets: [R, ...], or [B, max_seq_len, ...] with memory."""
+        transitions, policy = self.transitions, self.policy
+        rows, last, ends = transitions.rows, transitions.last, transitions.ends
+        batch = self._on_policy_rows()
+        values = _values(policy, batch["obs"], rows.get("state"))
+        end_values = _values(policy, policy.normalize(ends["next_obs"]), ends.get("next_state"))
+        end_values = end_values.masked_fill(rows["terminateds"][last], 0)
+        rewards = rows["rewards"] * self.reward_scale
+        advantages = estimate_advantages(rewards, values, last, end_values, gamma, lambda_)
+        batch |= {"advantages": advantages, "value_targets": advantages + values}
+        batch["action_dist_inputs"] = rows["action_dist_inputs"]
+        if "state" in rows:
+            assert self.max_seq_len
+            return _Sequences(transitions, self.max_seq_len).pad(batch, self.max_seq_len)
+        return batch
 
-@torch.no_grad()
-def make_batch(transitions: Transitions, policy: Policy, recipe: Recipe) -> Columns:
-    make = {"ppo": _ppo_batch, "appo": _vtrace_batch}.get(recipe.algo, _replay_batch)
-    return make(transitions, policy, recipe)
+    def vtrace_sequences(self, steps: int) -> Columns:
+        """[B, steps + 1, ...], each followed by the observation that it bootstraps from.
 
+        A policy with memory has sequences of its own `max_seq_len`.
+        """
+        steps = self.max_seq_len or steps
+        sequences = _Sequences(self.transitions, steps)
+        batch = sequences.pad(self._on_policy_rows() | self._rewards(), steps + 1)
+        lengths = batch["loss_mask"].sum(dim=1)
+        following = self.transitions.following("obs", sequences.first_rows + lengths - 1)
+        batch["obs"][torch.arange(len(lengths), device=lengths.device), lengths] = self.policy.normalize(
+            following
+        )
+        batch["action_logp"].masked_fill_(~batch["loss_mask"], _BOOTSTRAP_LOGP)
+        return batch
 
-def _on_policy_rows(transitions: Transitions, policy: Policy) -> Columns:
-    rows = transitions.rows
-    assert isinstance(policy.distribution, Scored)
-    logp, _ = policy.distribution.logp_and_entropy(rows["action_dist_inputs"], rows["actions"])
-    kept = {name: rows[name] for name in ("actions", "action_mask") if name in rows}
-    return kept | {"obs": policy.normalize(rows["obs"]), "action_logp": logp}
+    def n_step_transitions(self, gamma: float, n_step: int) -> Columns:
+        """[R, ...]. Observations stay raw, since the statistics change while they wait in a buffer."""
+        transitions, rows = self.transitions, self.transitions.rows
+        spans = transitions.remaining().clamp(max=n_step)
+        final = torch.arange(len(spans), device=spans.device) + spans - 1
+        rewards = torch.zeros_like(rows["rewards"])
+        for ahead in range(n_step):
+            rewards += gamma**ahead * rows["rewards"].roll(-ahead) * (ahead < spans)
+        batch = {
+            "obs": rows["obs"],
+            "actions": rows["actions"],
+            "rewards": rewards * self.reward_scale,
+            "n_step": spans,
+            "terminateds": rows["terminateds"][final],
+            "new_obs": transitions.following("obs", final),
+        }
+        if "action_mask" in rows:
+            batch["next_action_mask"] = transitions.following("action_mask", final)
+        return batch
 
+    def _on_policy_rows(self) -> Columns:
+        rows, policy = self.transitions.rows, self.policy
+        assert isinstance(policy.distribution, Scored)
+        logp, _ = policy.distribution.logp_and_entropy(rows["action_dist_inputs"], rows["actions"])
+        batch: Columns = {name: rows[name] for name in ("actions", "action_mask") if name in rows}
+        batch |= {"obs": policy.normalize(rows["obs"]), "action_logp": logp}
+        if self.with_outcomes:
+            following = self.transitions.following("obs", torch.arange(len(logp), device=logp.device))
+            batch |= self._rewards() | {"new_obs": policy.normalize(following)}
+        return batch
 
-def _ppo_batch(transitions: Transitions, policy: Policy, recipe: Recipe) -> Columns:
-    """[R, ...], or [B, max_seq_len, ...] for a policy with memory."""
-    rows, last, ends = transitions.rows, transitions.last, transitions.ends
-    batch = _on_policy_rows(transitions, policy)
-    values = _values(policy, batch["obs"], rows.get("state"))
-    end_values = _values(policy, policy.normalize(ends["next_obs"]), ends.get("next_state"))
-    end_values = end_values.masked_fill(rows["terminateds"][last], 0)
-    rewards = rows["rewards"] * recipe.reward_scale
-    advantages = estimate_advantages(rewards, values, last, end_values, recipe.gamma, recipe.lambda_)
-    batch |= {"advantages": advantages, "value_targets": advantages + values}
-    batch["action_dist_inputs"] = rows["action_dist_inputs"]
-    if "state" in rows:
-        assert recipe.max_seq_len
-        return _Sequences(transitions, recipe.max_seq_len).pad(batch, recipe.max_seq_len)
-    return batch
+    def _rewards(self) -> Columns:
+        rows = self.transitions.rows
+        return {"rewards": rows["rewards"] * self.reward_scale, "terminateds": rows["terminateds"]}
 
 
 def _values(policy: Policy, obs: Tensor, state: Tensor | None) -> Tensor:
@@ -66,44 +102,8 @@ def _values(policy: Policy, obs: Tensor, state: Tensor | None) -> Tensor:
     return torch.cat(list(map(policy.network.values, blocks, states)))
 
 
-def _vtrace_batch(transitions: Transitions, policy: Policy, recipe: Recipe) -> Columns:
-    """[B, steps + 1, ...]. After each sequence comes the observation that it bootstraps from."""
-    steps = recipe.max_seq_len or VTRACE_STEPS
-    rows = _on_policy_rows(transitions, policy)
-    rows["rewards"] = transitions.rows["rewards"] * recipe.reward_scale
-    rows["terminateds"] = transitions.rows["terminateds"]
-    sequences = _Sequences(transitions, steps)
-    batch = sequences.pad(rows, steps + 1)
-    lengths = batch["loss_mask"].sum(dim=1)
-    following = transitions.following("obs", sequences.first_rows + lengths - 1)
-    batch["obs"][torch.arange(len(lengths), device=lengths.device), lengths] = policy.normalize(following)
-    batch["action_logp"].masked_fill_(~batch["loss_mask"], _BOOTSTRAP_LOGP)
-    return batch
-
-
-def _replay_batch(transitions: Transitions, policy: Policy, recipe: Recipe) -> Columns:
-    """[R, ...]. Observations stay raw, since the statistics go on changing while they wait in the buffer."""
-    rows = transitions.rows
-    spans = transitions.remaining().clamp(max=recipe.n_step)
-    final = torch.arange(len(spans), device=spans.device) + spans - 1
-    rewards = torch.zeros_like(rows["rewards"])
-    for ahead in range(recipe.n_step):
-        rewards += recipe.gamma**ahead * rows["rewards"].roll(-ahead) * (ahead < spans)
-    batch = {
-        "obs": rows["obs"],
-        "actions": rows["actions"],
-        "rewards": rewards * recipe.reward_scale,
-        "n_step": spans,
-        "terminateds": rows["terminateds"][final],
-        "new_obs": transitions.following("obs", final),
-    }
-    if "action_mask" in rows:
-        batch["next_action_mask"] = transitions.following("action_mask", final)
-    return batch
-
-
 class _Sequences:
-    """Pieces cut into sequences of at most `steps` rows."""
+    """Transitions cut into sequences of at most `steps` rows, none of which crosses an episode's end."""
 
     def __init__(self, transitions: Transitions, steps: int) -> None:
         self._place = transitions.positions() % steps

@@ -22,7 +22,7 @@ def apply_mask(inputs: Tensor, mask: Tensor | None) -> Tensor:
 
 
 class Distribution(ABC):
-    """`inputs` is [..., width], with the mask applied."""
+    """A way to choose actions. `inputs` is [..., width], with the mask applied."""
 
     width: int
 
@@ -34,7 +34,7 @@ class Distribution(ABC):
 
 
 class Scored(Distribution):
-    """What a policy gradient needs as well."""
+    """A distribution that also gives what a policy gradient needs."""
 
     @abstractmethod
     def logp_and_entropy(self, inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]: ...
@@ -44,6 +44,8 @@ class Scored(Distribution):
 
 
 class Categorical(Scored):
+    """One of several choices. The inputs are logits."""
+
     def __init__(self, choices: int) -> None:
         self.width = choices
 
@@ -70,6 +72,8 @@ def _log_probabilities(logits: Tensor) -> Tensor:
 
 
 class MultiCategorical(Scored):
+    """Several independent choices. The inputs are their logits, side by side."""
+
     def __init__(self, choices: list[int]) -> None:
         self.width = sum(choices)
         self._choices = choices
@@ -95,7 +99,7 @@ class MultiCategorical(Scored):
 
 
 class Gaussian(Scored):
-    """The inputs are the means, then the logarithms of the standard deviations."""
+    """A diagonal Gaussian. The inputs are the means, then the logarithms of the standard deviations."""
 
     def __init__(self, size: int) -> None:
         self.width = 2 * size
@@ -120,9 +124,15 @@ class Gaussian(Scored):
 
 
 class SquashedGaussian(Distribution):
+    """A diagonal Gaussian passed through tanh."""
+
     def __init__(self, size: int) -> None:
         self.width = 2 * size
         self._gaussian = Gaussian(size)
+
+    @classmethod
+    def of(cls, action: ActionCodec) -> "SquashedGaussian":
+        return cls(spaces.flatdim(action.space))
 
     def greedy(self, inputs: Tensor) -> Tensor:
         return self._gaussian.greedy(inputs).tanh()
@@ -132,11 +142,15 @@ class SquashedGaussian(Distribution):
 
 
 class EpsilonGreedy(Distribution):
-    """The inputs are action values."""
+    """The best action, or a random legal one with chance `epsilon`. The inputs are action values."""
 
     def __init__(self, choices: int, epsilon: float = 0.05) -> None:
         self.width = choices
         self.epsilon = epsilon
+
+    @classmethod
+    def of(cls, action: ActionCodec) -> "EpsilonGreedy":
+        return cls(action.choices[0])
 
     def greedy(self, inputs: Tensor) -> Tensor:
         return inputs.argmax(dim=-1)
@@ -153,11 +167,3 @@ def scored_distribution(action: ActionCodec) -> Scored:
     if action.choices:
         return MultiCategorical(action.choices)
     return Gaussian(spaces.flatdim(action.space))
-
-
-def distribution_for(algo: str, action: ActionCodec) -> Distribution:
-    if algo == "dqn":
-        return EpsilonGreedy(action.choices[0])
-    if algo == "sac":
-        return SquashedGaussian(spaces.flatdim(action.space))
-    return scored_distribution(action)

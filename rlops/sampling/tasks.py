@@ -24,22 +24,26 @@ class TaskRequest:
 
 
 class TaskSampler:
+    """A worker's draws of a task for each new episode."""
+
     def __init__(self, first_turns: np.ndarray, seed: int) -> None:
         """Slots start their turns at different tasks, so that every batch holds all of them."""
         self._turns = first_turns.copy()
         self._random = np.random.default_rng(seed)
 
-    def deal(self, order: TaskRequest, slots: np.ndarray) -> np.ndarray:
-        if order.weights is not None:
+    def deal(self, request: TaskRequest, slots: np.ndarray) -> np.ndarray:
+        if request.weights is not None:
             return self._random.choice(
-                order.tasks, len(slots), p=np.divide(order.weights, sum(order.weights))
+                request.tasks, len(slots), p=np.divide(request.weights, sum(request.weights))
             )
         turns = self._turns[slots]
         self._turns[slots] += 1
-        return np.array(order.tasks)[turns % len(order.tasks)]
+        return np.array(request.tasks)[turns % len(request.tasks)]
 
 
 class TaskSchedule:
+    """The driver's choice of the tasks in play, from the step count and the returns."""
+
     def __init__(self, config: TasksConfig) -> None:
         self._config = config
         self._names = list(config.pool)
@@ -47,7 +51,7 @@ class TaskSchedule:
         """Of a curriculum."""
         self._level_returns: deque[float] = deque(maxlen=config.window)
 
-    def order(self, env_steps: int) -> TaskRequest | None:
+    def request(self, env_steps: int) -> TaskRequest | None:
         config, everything = self._config, tuple(range(len(self._names)))
         match config.name:
             case "round_robin":

@@ -1,1 +1,1 @@
-"""The job: its loop, checkpoints and watchdog."""
+"""The Trainer, its callbacks, and the job around them."""

@@ -27,7 +27,7 @@ def run_name(config: Config) -> str:
 def claim_folder(config: Config) -> Iterator[RunFolder]:
     """If the job is refused, no trace of it stays."""
     source = _source(config)
-    folder = RunFolder(Path(config.run.dir) if config.run.dir else source or _new_path(config))
+    folder = RunFolder(Path(config.run.dir) if config.run.dir else source or new_run_path(config))
     made = [path for path in (folder.path, *folder.path.parents) if not os.path.exists(path)]
     lock = FileLock(folder.lock)
     try:
@@ -99,6 +99,6 @@ def _fill(folder: RunFolder, config: Config, source: Path | None) -> None:
         download_run(config.resume, config.tracking.uri, folder.path)
 
 
-def _new_path(config: Config) -> Path:
+def new_run_path(config: Config) -> Path:
     words = re.sub(r"[^\w.-]+", "-", run_name(config))[:60]
     return RUNS_ROOT.absolute() / f"{time.strftime('%Y%m%d-%H%M%S')}-{words}-{secrets.token_hex(2)}"

@@ -1,43 +1,49 @@
-"""A job's engine in this process, with no tracking and no Ray."""
+"""A Trainer in this process, with no tracking and no checkpoints."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+from rlops import Callback
 from rlops.config.loading import load_config
 from rlops.plan.model import Capacity, Node
 from rlops.plan.planner import make_plan
-from rlops.training.progress import Progress
-from rlops.training.session import open_session
-from rlops.training.signals import StopRequest
+from rlops.runs.folder import RunFolder
+from rlops.runtime.watchdog import Host
+from rlops.training.callbacks import TaskScheduling
+from rlops.training.trainer import Trainer
 
 
-class Job:
-    def __init__(self, config, engine):
-        self.config, self.engine = config, engine
-        self.progress = Progress(config, engine.policy_set)
+class Once(Callback):
+    def on_iteration(self, trainer, metrics):
+        trainer.stop()
 
+
+class BareTrainer(Trainer):
     def iterate(self):
-        steps = self.progress.env_steps
-        iteration = self.engine.iterate(steps, self.progress.schedule.order(steps))
-        self.progress.add(iteration, 1e-6)
-        return iteration
+        """One iteration's curves."""
+        self.stop_reason = None
+        self.fit([TaskScheduling(), Once()])
+        return self.metrics
 
     def train(self):
         """The mean return at the config's stop."""
-        while not self.progress.stop_reached():
-            self.iterate()
+        self.stop_reason = self.progress.stop_reached()
+        self.fit([TaskScheduling()])
         return self.progress.returns.mean
 
     @property
     def learner(self):
-        return self.engine.learner_group._learner
+        return self.learners.call(lambda learner: learner)
 
     def batch(self, policy="agent"):
-        self.engine._request()
-        return self.engine._runners.collect()[0].batches[policy]
+        return self.workers.sample(self.policies, 0, None).batches[policy]
 
 
 @contextmanager
+def trainer_of(config, plan, folder):
+    with ExitStack() as cleanup:
+        yield BareTrainer(config, plan, RunFolder(folder), Host(), cleanup)
+
+
 def job_of(folder, *args):
     config = load_config(list(args))
-    with open_session(config, make_plan(config, Capacity((Node(1),))), folder, StopRequest()) as session:
-        yield Job(config, session.engine)
+    return trainer_of(config, make_plan(config, Capacity((Node(1),))), folder)

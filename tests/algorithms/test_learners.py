@@ -4,7 +4,7 @@ from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.utils.torch_utils import clip_gradients
 from torch.nn.utils import parameters_to_vector
 
-from rlops.algorithms.learners.state import weights_of
+from rlops.algorithms.learner import weights_of
 from tests.algorithms.rigs import job_of
 from tests.sampling.rigs import zoo
 
@@ -46,7 +46,9 @@ def test_ppo_has_the_stock_learners_loss_and_gradients(tmp_path, args):
             batch=stock_batch,
             fwd_out=module.forward_train(stock_batch),
         )
-        ours = learner.row_losses(MODULE, batch, report=False)[0][batch.get("loss_mask", ...)].mean()
+        ours = job.config.algo.row_losses(learner, MODULE, batch, report=False)[0][
+            batch.get("loss_mask", ...)
+        ].mean()
         torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-5)
         gradients = [torch.autograd.grad(loss, list(module.parameters())) for loss in (ours, stock)]
         torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4)
@@ -64,13 +66,15 @@ def test_a_lagging_batch_is_weighted_and_clipped_around_the_current_policy(tmp_p
         ratios = (now.logp(batch["actions"]) - batch["action_logp"]).exp()[real]
         assert ratios.min() < 0.8 and ratios.max() > 1.2
 
-        surrogates = -learner.row_losses(MODULE, learner.caught_up(MODULE, batch), report=True)[1][0]
+        surrogates = -job.config.algo.row_losses(
+            learner, MODULE, job.config.algo.reweighted(learner, MODULE, batch), report=True
+        )[1][0]
         expected = batch["advantages"][real] * ratios.clamp(max=2)
         torch.testing.assert_close(surrogates[real], expected, rtol=1e-3, atol=1e-3)
 
         def reported_kl(overlap):
-            learner.config.learner_config_dict["overlap"] = overlap
-            return learner.learn({MODULE: batch}, 0, 256, seed=0).metrics[MODULE]["kl"]
+            learner.overlap = overlap
+            return learner.learn({MODULE: batch}, 0, 256, seed=0).curves[MODULE]["kl"]
 
         assert reported_kl(True) < 1e-5 < 0.01 < reported_kl(False)
 
@@ -83,13 +87,13 @@ def test_a_gradient_step_equals_rllibs_clipping_and_torchs_adam(tmp_path, clip_b
         twins = [each.detach().clone() for each in parameters]
         adam = torch.optim.Adam(twins, lr=job.config.algo.lr)
         for scale in (1, 30, 0.001):
-            loss = scale * learner.row_losses(MODULE, batch, report=False)[0].mean()
+            loss = scale * job.config.algo.row_losses(learner, MODULE, batch, report=False)[0].mean()
             gradients = dict(enumerate(torch.autograd.grad(loss, parameters, retain_graph=True)))
             clip_gradients(gradients, grad_clip=0.01, grad_clip_by=clip_by)
             for twin, gradient in zip(twins, gradients.values(), strict=True):
                 twin.grad = gradient
             adam.step()
-            learner._descend(MODULE, loss)
+            learner.step(MODULE, loss)
         torch.testing.assert_close(parameters, twins)
 
 
@@ -155,4 +159,4 @@ def test_sacs_targets_move_by_tau_at_each_update(tmp_path):
 
 def test_schedules_follow_env_steps(tmp_path):
     with job_of(tmp_path, *SMALL, "algo.num_epochs=1", "algo.lr=[[0,0.001],[1024,0]]") as job:
-        assert [job.iterate().metrics["learner/lr"] for _ in range(2)] == pytest.approx([0.00075, 0.0005])
+        assert [job.iterate()["learner/lr"] for _ in range(2)] == pytest.approx([0.00075, 0.0005])

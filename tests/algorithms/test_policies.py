@@ -76,7 +76,7 @@ def test_masks_are_obeyed_while_the_best_legal_action_is_learned(tmp_path, args)
     stops = ("stop.env_steps=15000", "stop.return_mean=3.6", "watchdog.max_restarts=0")
     with job_of(tmp_path, zoo("Picky"), *args, *stops) as job:
         assert job.train() >= 3.6
-        assert job.engine.policy_set.policies["agent"].masked
+        assert job.policies.policies["agent"].masked
 
 
 def test_tictactoe_trains_with_no_illegal_move(tmp_path):
@@ -93,15 +93,13 @@ def test_a_frozen_opponent_comes_from_an_earlier_run_and_stays_as_it_was(tmp_pat
     earlier = RunFolder(tmp_path / "earlier")
     with job_of(tmp_path, "env=multi_agent", "algo=dqn", "env.normalize_obs=true") as job:
         job.iterate()
-        saved = checkpoints.save(
-            earlier, 1, None, lambda folder: write_policy_set(job.engine.policy_set, folder)
-        )
+        saved = checkpoints.save(earlier, 1, None, lambda folder: write_policy_set(job.policies, folder))
     earlier.config.touch()
     red = read_policy_set(saved.path).policies["red"]
     opponent = (f"+policies.blue.load={earlier.path}", "+policies.blue.load_policy=red")
     with job_of(tmp_path, "env=multi_agent", *QUICK, *opponent, "+policies.blue.frozen=true") as job:
-        assert {key.split("/")[1] for key in job.iterate().metrics if key.startswith("learner/")} == {"red"}
-        blue = job.engine.policy_set.policies["blue"]
+        assert {key.split("/")[1] for key in job.iterate() if key.startswith("learner/")} == {"red"}
+        blue = job.policies.policies["blue"]
         np.testing.assert_equal(blue.weights, red.weights)
         assert (blue.spec.algo, blue.moments.count) == ("dqn", red.moments.count)
     with (
@@ -115,17 +113,9 @@ def test_each_policy_can_have_its_own_network(tmp_path):
     args = ("+policies.red.network.name=lstm", "+policies.blue.network.hidden=[7]")
     with job_of(tmp_path, "env=multi_agent", *QUICK, *args) as job:
         job.iterate()
-        red, blue = (job.engine.policy_set.policies[name].weights for name in ("red", "blue"))
+        red, blue = (job.policies.policies[name].weights for name in ("red", "blue"))
         assert any("lstm" in key for key in red) and not any("lstm" in key for key in blue)
         assert blue["pi.net.mlp.0.weight"].shape == (5, 7)
-
-
-def test_a_callback_on_results_is_called(tmp_path):
-    with job_of(
-        tmp_path, *QUICK, f"+algo.rllib.on_train_result={__name__}:note_result", "stop.env_steps=512"
-    ) as job:
-        job.train()
-    assert CALLS == [256, 512]
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,7 @@ from rlops.plan.model import Capacity, Node
 from rlops.runtime.pool import ProcessFault
 from rlops.runtime.reservation import reserve
 from rlops.runtime.services import env_device, open_env, open_services
-from rlops.training.session import open_session
-from rlops.training.signals import StopRequest
+from tests.algorithms.rigs import trainer_of
 from tests.runtime.support import DRIFT, DUEL, ENVS, NETWORK, TASKS, WALK, planned, play, reports, until
 
 NODES = (Node(4, gpus=2),)
@@ -93,16 +92,16 @@ def test_workers_train_on_one_copy_that_comes_back_after_a_kill(tmp_path):
     settings = f"+env.model.kwargs.reports={tmp_path} +env.model.kwargs.ballast_mb=400"
     layout = "parallel=workers parallel.workers=2 algo.train_batch_size=512 algo.num_epochs=1"
     config, plan = planned(DRIFT, NETWORK, SHARED, settings, layout)
-    with open_session(config, plan, tmp_path, StopRequest()) as session:
-        model, states = session.services.model(config, plan, "cpu"), torch.ones(3, 4)
-        assert session.engine.iterate(0, None).env_steps == 512
+    with trainer_of(config, plan, tmp_path) as trainer:
+        model, states = trainer.services.model(config, plan, "cpu"), torch.ones(3, 4)
+        assert trainer.iterate()["env_steps"] == 512
         (host,) = reports(tmp_path, "model")
         assert large_blocks(400) == [host["pid"]]
         before = model(states)
 
         os.kill(host["pid"], signal.SIGKILL)
-        iteration = session.engine.iterate(512, None)
-        assert (iteration.env_steps, iteration.metrics["workers/restarts"]) == (512, 0)
+        iteration = trainer.iterate()
+        assert (iteration["env_steps"], iteration["workers/restarts"]) == (1024, 0)
         assert len(reports(tmp_path, "model")) == 2
         torch.testing.assert_close(model(states), before, rtol=0, atol=0)
     torch.testing.assert_close(before, build_model(planned(DRIFT, NETWORK)[0], "cpu")(states))

@@ -13,13 +13,12 @@ import ray
 from ray.cluster_utils import Cluster
 from ray.util import placement_group_table
 
-from rlops.algorithms.learners.state import weights_of
+from rlops.algorithms.learner import weights_of
 from rlops.backends.local import private_ray_environment
 from rlops.envs.build import EnvShard
 from rlops.plan.model import Node
 from rlops.runtime.services import open_env, open_services
-from rlops.training.session import open_session
-from rlops.training.signals import StopRequest
+from tests.algorithms.rigs import trainer_of
 from tests.runtime.support import NETWORK, WALK, is_gone, planned, reports, until
 
 NODES = (Node(2), Node(2, gpus=1), Node(2, gpus=1))
@@ -74,25 +73,25 @@ def test_a_second_workers_env_actors_take_its_own_bundles(gpu_nodes, tmp_path):
     assert len(reports(tmp_path, "closed")) == 2
 
 
-def trained(session):
+def trained(trainer):
     for steps in (0, 64):
-        assert session.engine.iterate(steps, None).env_steps == 64
-    return session.engine.policy_set.policies
+        assert trainer.iterate()["env_steps"] == steps + 64
+    return trainer.policies.policies
 
 
 def test_two_learners_train_as_one_in_their_own_bundles(gpu_nodes, tmp_path):
     config, plan = planned(WALK, SMALL, "algo.num_learners=2 parallel.threads=2", nodes=NODES)
-    with open_session(config, plan, tmp_path, StopRequest()) as session:
-        ((name, first),) = session.engine.policy_set.policies.items()
-        together = trained(session)[name].weights
-        learners = session.engine.learner_group
+    with trainer_of(config, plan, tmp_path) as trainer:
+        ((name, first),) = trainer.policies.policies.items()
+        together = trained(trainer)[name].weights
+        learners = trainer.learners.group
         places = learners.foreach_learner(lambda _: ray.get_runtime_context().get_node_id())
-        assert sorted(each.get() for each in places) == sorted(nodes_of("learner", session.services))
+        assert sorted(each.get() for each in places) == sorted(nodes_of("learner", trainer.services))
         each_learners = [each.get()["policy_0"] for each in learners.foreach_learner(weights_of)]
-        session.engine.write_state(tmp_path)
-        session.engine.read_state(tmp_path, 128)
-    with open_session(*planned(WALK, SMALL), tmp_path, StopRequest()) as session:
-        alone = trained(session)[name].weights
+        trainer.learners.write_state(tmp_path)
+        trainer.learners.read_state(tmp_path, 128)
+    with trainer_of(*planned(WALK, SMALL), tmp_path) as trainer:
+        alone = trained(trainer)[name].weights
     np.testing.assert_equal(*each_learners)
     assert all(not np.array_equal(alone[key], first.weights[key]) for key in alone if "weight" in key)
     for key in alone:
@@ -102,12 +101,10 @@ def test_two_learners_train_as_one_in_their_own_bundles(gpu_nodes, tmp_path):
 def test_workers_and_their_children_get_the_gpus_of_their_nodes(gpu_nodes, tmp_path):
     layout = "parallel=subprocess parallel.workers=2 parallel.env_processes=2 gpu=env algo.num_learners=1"
     config, plan = planned(WALK, SMALL, layout, f"+env.kwargs.reports={tmp_path}", nodes=NODES)
-    with open_session(config, plan, tmp_path, StopRequest()) as session:
-        assert set(nodes_of("worker", session.services)) == gpu_nodes
-        trained(session)
-        (place,) = session.engine.learner_group.foreach_learner(
-            lambda _: ray.get_runtime_context().get_node_id()
-        )
+    with trainer_of(config, plan, tmp_path) as trainer:
+        assert set(nodes_of("worker", trainer.services)) == gpu_nodes
+        trained(trainer)
+        (place,) = trainer.learners.group.foreach_learner(lambda _: ray.get_runtime_context().get_node_id())
         assert place.get() not in gpu_nodes
     built = reports(tmp_path, "env")
     assert {(each["worker"], each["slot"]) for each in built} == {(1, 0), (1, 1), (2, 0), (2, 1)}

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.sampling.batches import Recipe, make_batch
+from rlops.sampling.batches import BatchBuilder
 from rlops.sampling.policy import Moments, Normalizer
 from rlops.sampling.transitions import estimate_advantages
 from tests.sampling.rigs import env_of, rows_of, rule_policy, sampler_of, zoo
@@ -35,7 +35,9 @@ def test_advantages_equal_the_textbook_recursion_across_fragment_ends(memory):
             obs, _, reward, following, terminated = rows[index]
             delta = 2 * reward + GAMMA * value(following, memory) * (not terminated) - value(obs, memory)
             expected.insert(0, delta + GAMMA * LAMBDA * expected[0] * continues(rows, index))
-        batch = make_batch(transitions, rule_policy(memory), Recipe("ppo", GAMMA, 2, LAMBDA, max_seq_len=4))
+        batch = BatchBuilder(transitions, rule_policy(memory), 2, max_seq_len=4).with_advantages(
+            GAMMA, LAMBDA
+        )
         real = batch.get("loss_mask", ...)
         assert batch["advantages"][real].tolist() == pytest.approx(expected[:-1], abs=1e-4)
         targets = [advantage + value(row[0], memory) for advantage, row in zip(expected, rows, strict=False)]
@@ -62,7 +64,7 @@ def test_with_lambda_one_an_advantage_is_the_discounted_return_less_the_value(le
 def test_replay_rows_sum_rewards_within_their_episode(n_step):
     for transitions in fragments():
         rows = rows_of(transitions)
-        batch = make_batch(transitions, rule_policy(), Recipe("dqn", GAMMA, n_step=n_step))
+        batch = BatchBuilder(transitions, rule_policy()).n_step_transitions(GAMMA, n_step)
         for first in range(len(rows)):
             final = first
             while final - first + 1 < n_step and continues(rows, final):
@@ -75,7 +77,7 @@ def test_replay_rows_sum_rewards_within_their_episode(n_step):
 
 def test_a_vtrace_sequence_ends_with_the_observation_it_bootstraps_from():
     transitions = fragments(memory=True)[-1]
-    batch = make_batch(transitions, rule_policy(True), Recipe("appo", GAMMA, max_seq_len=4))
+    batch = BatchBuilder(transitions, rule_policy(True), max_seq_len=4).vtrace_sequences(32)
     assert batch["obs"][batch["loss_mask"]].tolist() == transitions.rows["obs"].tolist()
     for obs, real, state in zip(batch["obs"], batch["loss_mask"], batch["state"], strict=True):
         count = int(real.sum())

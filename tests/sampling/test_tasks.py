@@ -17,13 +17,13 @@ def schedule_of(name, **keys):
 
 def play(schedule, task, *returns):
     schedule.observe(episodes_of([([each], 1, task) for each in returns]))
-    return schedule.order(0).tasks[0]
+    return schedule.request(0).tasks[0]
 
 
 def test_schedules_that_choose_per_episode_offer_every_task():
-    assert schedule_of("none").order(0) is None
-    assert schedule_of("round_robin").order(10**9) == TaskRequest((0, 1, 2))
-    assert schedule_of("weighted", weights={"c": 3, "a": 0}).order(0) == TaskRequest((0, 1, 2), (0, 1, 3))
+    assert schedule_of("none").request(0) is None
+    assert schedule_of("round_robin").request(10**9) == TaskRequest((0, 1, 2))
+    assert schedule_of("weighted", weights={"c": 3, "a": 0}).request(0) == TaskRequest((0, 1, 2), (0, 1, 3))
 
 
 @settings(derandomize=True, max_examples=50, deadline=None)
@@ -33,7 +33,7 @@ def test_phases_follow_the_steps_written_out_one_by_one(lengths, again, truncate
     schedule = schedule_of("phases", steps=steps, repeat=again, truncate=truncate)
     once = [task for task, length in enumerate(lengths) for _ in range(length)]
     expected = islice(cycle(once) if again else chain(once, repeat(2)), 60)
-    assert [schedule.order(step) for step in range(60)] == [
+    assert [schedule.request(step) for step in range(60)] == [
         TaskRequest((each,), None, truncate) for each in expected
     ]
 
@@ -41,7 +41,7 @@ def test_phases_follow_the_steps_written_out_one_by_one(lengths, again, truncate
 def test_the_last_phase_needs_no_length_and_one_number_serves_for_all():
     for steps in (5, {"a": 5, "b": 5}):
         schedule = schedule_of("phases", steps=steps, repeat=False)
-        assert [schedule.order(step).tasks[0] for step in (4, 5, 9, 10, 10**12)] == [0, 1, 1, 2, 2]
+        assert [schedule.request(step).tasks[0] for step in (4, 5, 9, 10, 10**12)] == [0, 1, 1, 2, 2]
 
 
 def test_a_curriculum_moves_on_a_full_window_of_its_own_task():

@@ -35,7 +35,6 @@ def test_it_is_a_new_ray_on_loopback_that_reports_to_nobody(starts, tmp_path):
     assert (start.address, start.include_dashboard) == ("local", False)
     assert start.environment["RAY_USAGE_STATS_ENABLED"] == "0"
     assert start.environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
-    assert start.environment["RAY_AUTH_MODE"] == "token" and len(start.environment["RAY_AUTH_TOKEN"]) == 64
     assert "type: local" in start.bootstrap
     assert not Path(start._temp_dir).exists()
 

@@ -122,9 +122,9 @@ def test_it_trains(tmp_path, choice, request):
     if choice[1] in ("workers", "remote_envs"):
         request.getfixturevalue("local_ray")
     with job_of(tmp_path, *overrides(*choice), "watchdog.max_restarts=0") as job:
-        before = job.engine.policy_set
+        before = job.policies
         assert job.train() > 0
-        for name, policy in job.engine.policy_set.policies.items():
+        for name, policy in job.policies.policies.items():
             assert any(
                 (policy.weights[key] != each).any() for key, each in before.policies[name].weights.items()
             )

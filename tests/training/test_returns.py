@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.training.returns import WINDOW, RecentReturns
+from rlops.training.progress import WINDOW, RecentReturns
 from tests.training.episodes import episodes_of
 
 AGENTS = {"red_0": "red", "red_1": "red", "blue": "blue"}

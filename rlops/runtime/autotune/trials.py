@@ -11,12 +11,10 @@ from typing import Any
 
 import psutil
 
-from rlops.algorithms.algorithm import ArrayAlgorithm
-from rlops.config.algos import OnPolicyConfig
+from rlops.algorithms.learner_group import ArrayLearners
 from rlops.config.schema import Config
 from rlops.envs.adapters.arrays import ArrayEnv
 from rlops.envs.build import Model, build_model
-from rlops.envs.contract import AgentSpec
 from rlops.models.assignment import new_policy_set
 from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
@@ -25,7 +23,7 @@ from rlops.runtime.advice import Timing
 from rlops.runtime.pool import ProcessFault, ProcessPool, encode_call, encode_result
 from rlops.runtime.services import Services
 from rlops.runtime.worker import Fragment, SampleRequest, Worker, WorkerFault
-from rlops.runtime.worker_group import WorkerGroup
+from rlops.runtime.worker_group import merge_fragments
 from rlops.sampling.tasks import TaskSchedule
 
 
@@ -118,7 +116,9 @@ class _TrialServices(Services):
         return self.timed
 
 
-class _TrialRunner(Worker):
+class _TrialWorker(Worker):
+    """A worker that can say whether its env is batched."""
+
     def is_batched(self) -> bool:
         return isinstance(self._open(), ArrayEnv)
 
@@ -127,29 +127,23 @@ def _sample(
     config: Config, plan: Plan, index: int, seconds: float, wait_for_all: Callable[[], None]
 ) -> Sample:
     services = _TrialServices()
-    runner = _TrialRunner(config, plan, index, (0, 0), services)
+    worker = _TrialWorker(config, plan, index, (0, 0), services)
     try:
-        policy_set = new_policy_set(config, *runner.describe(), _no_earlier_run)
-        runner.equip(policy_set)
-        policies = {name: policy_set.policies[name] for name in policy_set.trained}
-        order = SampleRequest(
-            {name: each.weights for name, each in policies.items()},
-            {name: each.moments for name, each in policies.items()},
-            TaskSchedule(config.tasks).order(0),
-            epsilon=0.5,
-        )
+        policy_set = new_policy_set(config, *worker.describe(), _no_earlier_run)
+        worker.set_policies(policy_set)
+        request = SampleRequest.of(policy_set, TaskSchedule(config.tasks).request(0), epsilon=0.5)
         steps = shortest_fragment(config)
-        runner.sample(order, steps)
+        worker.sample(request, steps)
         wait_for_all()
         timing, fragment = _time_fragments(
-            partial(runner.sample, order), services.timed, steps, plan.fragment_lengths[index], seconds
+            partial(worker.sample, request), services.timed, steps, plan.fragment_lengths[index], seconds
         )
         memory = psutil.Process().memory_full_info().uss
-        return Sample(replace(timing, memory=memory, batched=runner.is_batched()), policy_set, fragment)
+        return Sample(replace(timing, memory=memory, batched=worker.is_batched()), policy_set, fragment)
     except WorkerFault as fault:
         raise ProcessFault(str(fault)) from None
     finally:
-        runner.close()
+        worker.close()
 
 
 def _time_fragments(
@@ -189,37 +183,16 @@ def _no_earlier_run(run: str) -> PolicySet:
     raise AssertionError("a trial's policies load nothing")
 
 
-class _Replay(WorkerGroup):
-    """Gives the same fragment as often as fills a batch."""
-
-    def __init__(self, fragment: Fragment, steps: int) -> None:
-        self._fragments = [fragment] * max(1, round(steps / max(1, fragment.env_steps)))
-
-    def describe(self) -> tuple[list[AgentSpec], bool]:
-        raise NotImplementedError
-
-    def equip(self, policy_set: PolicySet) -> None: ...
-
-    def request(self, order: SampleRequest) -> None: ...
-
-    def collect(self) -> list[Fragment]:
-        return self._fragments
-
-    def close(self) -> None: ...
-
-
 def _learn(config: Config, plan: Plan, sample: Sample, logs: Path, wait_for_all: Callable[[], None]) -> float:
-    algo, repeats = config.algo, 1.0 / max(1, config.algo.num_learners)
-    if isinstance(algo, OnPolicyConfig):
-        repeats *= algo.num_epochs
-        algo = replace(algo, num_learners=0, num_epochs=1)
-    else:
-        algo = replace(algo, num_learners=0, num_steps_sampled_before_learning_starts=0)
-    steps = plan.steps_per_iteration
-    engine = ArrayAlgorithm(
-        replace(config, algo=algo), plan, _Replay(sample.fragment, steps), sample.policy_set, logs
-    )
+    algo, repeats = config.algo.for_timing()
+    learners = ArrayLearners(replace(config, algo=algo), plan, sample.policy_set)
+    copies = max(1, round(plan.steps_per_iteration / max(1, sample.fragment.env_steps)))
+    samples = merge_fragments([sample.fragment] * copies, sample.policy_set)
     wait_for_all()
-    # The first iteration warms up, and with env.normalize_obs it only measures the observations.
-    seconds = [engine.iterate(index * steps, None).seconds["learning"] for index in range(3)]
+    seconds = []
+    for index in range(3):
+        started = time.perf_counter()
+        learners.learn(samples, index * samples.env_steps)
+        seconds.append(time.perf_counter() - started)
+    # The first iteration warms up.
     return min(seconds[1:]) * repeats

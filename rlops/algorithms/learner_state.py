@@ -1,0 +1,67 @@
+"""What a learner knows, as plain tensors and numbers. These work on any of RLlib's torch learners."""
+
+from typing import Any
+
+import torch
+import tree
+from ray.rllib.algorithms.appo.appo_learner import APPOLearner
+from ray.rllib.core.learner.learner import Learner
+
+from rlops.algorithms.learner import as_timesteps, target_pairs
+from rlops.sampling.columns import Arrays, to_tensors
+
+# RLlib's own state leaves these out. Each is a dict by module, on the learners that have it.
+_COEFFICIENTS = {"kl_coeff": "curr_kl_coeffs_per_module", "log_alpha": "curr_log_alpha"}
+
+
+def set_weights(learner: Learner, weights: dict[str, Arrays]) -> None:
+    for module_id, module in learner.module.items():
+        module.unwrapped().load_state_dict(to_tensors(weights[module_id]), strict=False)
+
+
+def start_from(learner: Learner, weights: dict[str, Arrays], threads: int) -> None:
+    """The target networks start from the same weights."""
+    torch.set_num_threads(threads)
+    set_weights(learner, weights)
+    for module in learner.module.values():
+        for main, target in target_pairs(module):
+            target.load_state_dict(main.state_dict())
+
+
+def snapshot(learner: Learner) -> dict[str, Any]:
+    """All but the weights that `weights_of` gives."""
+    state: dict[str, Any] = {}
+    for module_id, module in learner.module.items():
+        optimizers = learner.get_optimizers_for_module(module_id)
+        state[module_id] = {
+            "optimizers": {kind: optimizer.state_dict()["state"] for kind, optimizer in optimizers},
+            "targets": [dict(target.state_dict()) for _, target in target_pairs(module)],
+            "target_updated_at": int(getattr(learner, "last_update_ts_by_mid", {}).get(module_id, 0)),
+        }
+        for key, attribute in _COEFFICIENTS.items():
+            if hasattr(learner, attribute):
+                state[module_id][key] = getattr(learner, attribute)[module_id].detach()
+    return tree.map_structure(lambda each: each.cpu() if isinstance(each, torch.Tensor) else each, state)
+
+
+def restore(learner: Learner, state: dict[str, Any], env_steps: int) -> None:
+    """Learning rates and other settings stay as the config has them now."""
+    if isinstance(learner, APPOLearner):
+        # APPO keeps the time of its last target update private, and sets it by making one.
+        updated_at = max(saved["target_updated_at"] for saved in state.values())
+        APPOLearner.after_gradient_based_update(learner, timesteps=as_timesteps(updated_at))
+    for module_id, module in learner.module.items():
+        saved = state[module_id]
+        for kind, optimizer in learner.get_optimizers_for_module(module_id):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizers"].get(kind, {})})
+        for (_, target), weights in zip(target_pairs(module), saved["targets"], strict=True):
+            target.load_state_dict(weights)
+        if hasattr(learner, "last_update_ts_by_mid"):
+            learner.last_update_ts_by_mid[module_id] = saved["target_updated_at"]
+        for key, attribute in _COEFFICIENTS.items():
+            # A KL coefficient of 0 was never adapted: the penalty was off.
+            if key in saved and (key != "kl_coeff" or saved[key] > 0):
+                getattr(learner, attribute)[module_id].data.copy_(saved[key])
+        if hasattr(learner, "entropy_coeff_schedulers_per_module"):
+            learner.entropy_coeff_schedulers_per_module[module_id].update(timestep=env_steps)
+    Learner.after_gradient_based_update(learner, timesteps=as_timesteps(env_steps))

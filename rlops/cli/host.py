@@ -1,0 +1,139 @@
+"""What the process does for a job: signals, Ray's log, and ending at once when the job cannot stop."""
+
+import faulthandler
+import logging
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+
+from rlops.cli.supervisor import Supervisor
+from rlops.runtime.watchdog import Due, Host
+
+_GRACE_S = 120
+# A process manager may signal both the process and its group.
+_ECHO_S = 1
+_RAY_LOGGERS = ("ray", "ray.rllib", "ray.tune", "ray.train")
+
+
+class BorrowedHost(Host):
+    """A process that belongs to the caller of the Python API. Whatever a job changes in it is put back."""
+
+    @contextmanager
+    def interruptible(self, due: Due) -> Iterator[Callable[[], None]]:
+        """On the main thread a signal is used, since that also breaks a sleep or a system call."""
+        if threading.current_thread() is not threading.main_thread():
+            with super().interruptible(due) as interrupt:
+                yield interrupt
+            return
+
+        def raise_if_due(*_: object) -> None:
+            if error := due():
+                raise error
+
+        thread = threading.get_ident()
+        with _keeping_handler(signal.SIGUSR2):
+            signal.signal(signal.SIGUSR2, raise_if_due)
+            yield lambda: signal.pthread_kill(thread, signal.SIGUSR2)
+
+    @contextmanager
+    def starting_ray(self) -> Iterator[None]:
+        with _keeping_handler(signal.SIGTERM):
+            yield
+
+    @contextmanager
+    def quiet_ray(self, logs: Path) -> Iterator[None]:
+        handler = logging.FileHandler(logs / "ray.log", encoding="utf-8", delay=True)
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        with ExitStack() as undo:
+            undo.callback(handler.close)
+            undo.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", module=r"ray\.")
+            for logger in map(logging.getLogger, _RAY_LOGGERS):
+                undo.callback(vars(logger).update, handlers=logger.handlers, propagate=logger.propagate)
+                logger.handlers, logger.propagate = [handler], False
+            yield
+
+
+class CommandHost(BorrowedHost):
+    """The process of a command. SIGTERM and Ctrl-C become a request, obeyed where the job can save."""
+
+    def __init__(self, supervisor: Supervisor) -> None:
+        self.exit_code: int | None = None
+        """Set by the first signal."""
+        self._supervisor = supervisor
+        self._asked_at = 0.0
+        self._give_up: Callable[[str], None] = self._exit_now
+
+    def listen(self, give_up: Callable[[str], None]) -> None:
+        """`give_up` records the job's end and exits. It is called from another thread, with the reason."""
+        self._give_up = give_up
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, self._on_signal)
+        # A closed terminal stops the job too, unless nohup has said otherwise.
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
+            signal.signal(signal.SIGHUP, self._on_signal)
+
+    def abandon(self, reason: str) -> None:
+        self._give_up(reason)
+
+    def expect_heartbeat(self, seconds: float | None) -> None:
+        """faulthandler's thread needs no GIL. The supervisor kills the job at its second dump in a row."""
+        if seconds:
+            self._supervisor.send("heartbeat", seconds)
+            faulthandler.dump_traceback_later(seconds / 2, repeat=True, file=self._supervisor.pipe)
+        else:
+            faulthandler.cancel_dump_traceback_later()
+
+    @contextmanager
+    def starting_ray(self) -> Iterator[None]:
+        try:
+            with super().starting_ray():
+                yield
+        except SystemExit as request:
+            # While Ray starts, its own handler answers SIGTERM by exiting.
+            if request.code == signal.SIGTERM:
+                self._on_signal(signal.SIGTERM)
+            raise
+
+    @contextmanager
+    def deadline(self, seconds: float) -> Iterator[None]:
+        timer = self._give_up_after(seconds, f"Ending the job's processes, after {seconds} seconds' wait.")
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def _on_signal(self, number: int, _: FrameType | None = None) -> None:
+        if self.exit_code is None:
+            self.exit_code, self.stop_requested, self._asked_at = 128 + number, True, time.monotonic()
+            self._give_up_after(_GRACE_S, f"The job did not stop within {_GRACE_S} seconds of the signal.")
+        elif number == signal.SIGINT and time.monotonic() - self._asked_at > _ECHO_S:
+            self._exit_now("Ended at once.")
+
+    def _give_up_after(self, seconds: float, reason: str) -> threading.Timer:
+        timer = threading.Timer(seconds, self._give_up, [reason])
+        timer.daemon = True
+        timer.start()
+        return timer
+
+    def _exit_now(self, reason: str) -> None:
+        with suppress(OSError):
+            os.write(2, f"rlops: {reason} Earlier checkpoints are whole.\n".encode())
+        os._exit(self.exit_code or 1)
+
+
+@contextmanager
+def _keeping_handler(number: int) -> Iterator[None]:
+    handler = signal.getsignal(number)
+    try:
+        yield
+    finally:
+        # None is a handler that native code has set, which Python cannot set again.
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(number, handler)

@@ -1,0 +1,231 @@
+"""One training job from its config to its result: the run folder, Ray, tracking and the trainer."""
+
+import logging
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from rlops.config.schema import Config
+from rlops.config.stored import flatten, save_config
+from rlops.config.targets import load_target
+from rlops.errors import ConfigError, Failure, did_you_mean, user_traceback
+from rlops.plan.describe import describe_plan
+from rlops.plan.model import Capacity, Plan
+from rlops.plan.planner import make_plan
+from rlops.runs import checkpoints
+from rlops.runs.folder import Result, write_result
+from rlops.runs.output import SecretMasker
+from rlops.runtime.watchdog import Host
+from rlops.tracking.destination import check_destination
+from rlops.tracking.provenance import provenance_tags, write_package_versions
+from rlops.tracking.tracker import Tracker
+from rlops.training.callback import Callback
+from rlops.training.workspace import claim_folder, run_name
+from rlops.utils import quick_imports, write_atomically
+
+if TYPE_CHECKING:
+    from rlops.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+_RUN_ID_WAIT_S = 30
+_SHUTDOWN_S = 60
+_DEAD_RAY_S = 5
+_RESERVE_BYTES = 128 * 1024
+
+
+class Backend(Protocol):
+    """The place where a job runs."""
+
+    def capacity(self) -> Capacity:
+        """What the job may plan for."""
+
+    def ray(self, plan: Plan, logs: Path) -> AbstractContextManager[None]:
+        """Keeps this process connected to Ray. Entered only if the plan needs it."""
+
+
+class Job:
+    """One launch of a run. However it ends, result.json and MLflow say how."""
+
+    def __init__(
+        self, config: Config, backend: Backend, host: Host, callbacks: Sequence[Callback] = ()
+    ) -> None:
+        self._backend = backend
+        self._host = host
+        self._callbacks = callbacks
+        self._capacity = backend.capacity()
+        self._masker = SecretMasker(config)
+        self._begun = False
+        self._reporting = threading.Lock()
+        """Never released: the run is reported once, by its own thread or by one that gives up on it."""
+        self.config = config
+        self.plan = make_plan(config, self._capacity)
+        self.trainer: Trainer | None = None
+        self.result: Result | None = None
+        self.error: BaseException | None = None
+
+    def run(self) -> Result:
+        """Raises only a ConfigError, from before training began. That leaves no trace."""
+        with claim_folder(self.config) as self.folder:
+            self.tracker = Tracker(self.folder, self.config.tracking)
+            check_destination(self.tracker.uri, self.config.tracking.experiment)
+            # A run may have ended before its first save.
+            has_checkpoint = any(self.folder.checkpoints.glob("step-*"))
+            self._resumed = checkpoints.find(self.folder) if has_checkpoint else None
+            log.info(describe_plan(self.config, self.plan))
+            with self.tracker.warming_up(), ExitStack() as cleanup:
+                try:
+                    result = Result("finished", self._train(cleanup))
+                except BaseException as error:
+                    if isinstance(error, ConfigError) and not self._begun:
+                        raise ConfigError(self._masker(str(error))) from None
+                    self.error = error
+                    known = isinstance(error, ConfigError | Failure)
+                    result = self._cut_short(str(error) if known else user_traceback(error))
+                self._settle(result)
+                self._shut_down(cleanup)
+                self._report(result)
+        return result
+
+    def abandon(self, reason: str) -> Result:
+        """Records the run's end from another thread, when its own cannot be got back."""
+        result = self.result or self._settle(self._cut_short(reason))
+        self._report(result)
+        return result
+
+    def _train(self, cleanup: ExitStack) -> str:
+        users = [*load_callbacks(self.config), *self._callbacks]
+        if self.plan.strategy == "auto":
+            from rlops.runtime.autotune import choose_layout
+
+            self.config = choose_layout(self.config, self._capacity, self.folder.logs, self._host.check)
+            self.plan = make_plan(self.config, self._capacity)
+            log.info(describe_plan(self.config, self.plan))
+        if self.plan.needs_ray or self.config.sampler == "rllib":
+            with self._host.starting_ray():
+                cleanup.enter_context(self._backend.ray(self.plan, self.folder.logs))
+        # Only now: torch and RLlib take seconds to import. The first optimiser would import dynamo.
+        with quick_imports():
+            import torch._dynamo  # noqa: F401
+
+            from rlops.training.callbacks import all_callbacks
+            from rlops.training.trainer import Trainer
+
+        self._host.check()
+        cleanup.enter_context(self._host.quiet_ray(self.folder.logs))
+        self.trainer = Trainer(self.config, self.plan, self.folder, self._host, cleanup, self._resumed)
+        callbacks = all_callbacks(self.trainer, self.tracker, users)
+        self._begin()
+        if self.config.resume:
+            log.info(f"Resuming at step {self.trainer.env_steps:,}.")
+        return self.trainer.fit(callbacks)
+
+    def _begin(self) -> None:
+        config, folder = self.config, self.folder
+        stored = replace(config, resume=None)
+        resume_step = (self._resumed.env_steps if self._resumed else 0) if config.resume else None
+        try:
+            folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))
+            write_atomically(folder.plan, describe_plan(config, self.plan) + "\n")
+            write_package_versions(folder.packages)
+            save_config(stored, folder.config)
+            self.tracker.begin(run_name(config), flatten(stored), provenance_tags(), resume_step=resume_step)
+        except OSError as error:
+            folder.reserve.unlink(missing_ok=True)
+            raise ConfigError(
+                f"run.dir={folder.path} cannot be written: {error.strerror}. Free some space, or move it."
+            ) from None
+        self._begun = True
+        folder.result.unlink(missing_ok=True)
+        for path in (folder.config, folder.plan, folder.packages):
+            self.tracker.log_artifact(path)
+        if config.resume:
+            self.tracker.remove_artifact(folder.result)
+
+    @property
+    def _was_stopped(self) -> bool:
+        return self._host.stop_requested or isinstance(self.error, KeyboardInterrupt)
+
+    def _cut_short(self, reason: str) -> Result:
+        # A signal to the whole process group also kills workers, and that is no failure.
+        return Result("stopped", "a signal") if self._was_stopped else Result("failed", self._masker(reason))
+
+    def _settle(self, result: Result) -> Result:
+        """Writes the result before anything that may take long, since a SIGKILL may be on its way."""
+        if not self._begun:
+            self._begin()
+        self.result = result
+        checkpoint = self.trainer.checkpoint if self.trainer else self._resumed
+        result.checkpoint = str(checkpoint.path) if checkpoint else None
+        result.env_steps = checkpoint.env_steps if checkpoint else 0
+        result.mlflow_run_id = self.tracker.run_id
+        if self.trainer and (progress := self.trainer.progress).seconds:
+            result.env_steps = progress.env_steps
+            result.env_steps_per_s = progress.env_steps / progress.seconds
+            result.return_mean = progress.returns.mean
+            result.agent_returns = progress.returns.by_agent
+            result.task_returns = progress.returns.by_task
+        self.folder.reserve.unlink(missing_ok=True)
+        self._write(result)
+        return result
+
+    def _shut_down(self, cleanup: ExitStack) -> None:
+        """The outcome is decided, and trouble in taking things down does not change it."""
+        # A signal to the whole process group has killed a local Ray, which then never answers.
+        ray_may_be_dead = self._was_stopped and self.plan.needs_ray and self.config.cluster.name == "local"
+        try:
+            with self._host.deadline(_DEAD_RAY_S if ray_may_be_dead else _SHUTDOWN_S):
+                cleanup.close()
+        except Exception as error:
+            if not self._was_stopped:
+                log.warning(f"while shutting down:\n{user_traceback(error)}")
+
+    def _report(self, result: Result) -> None:
+        self._reporting.acquire()
+        self.tracker.hurry()
+        if result.mlflow_run_id is None:
+            result.mlflow_run_id = self.tracker.wait_for_run_id(_RUN_ID_WAIT_S)
+            self._write(result)
+        self.tracker.set_tags({"rlops.reason": result.reason})
+        for path in (self.folder.metrics, self.folder.result):
+            self.tracker.log_artifact(path)
+        self.tracker.close(result.status)
+
+    def _write(self, result: Result) -> None:
+        try:
+            write_result(self.folder, result)
+        except OSError as error:
+            log.warning(f"{self.folder.result} could not be written: {error.strerror}.")
+
+
+def load_callbacks(config: Config) -> list[Callback]:
+    return [
+        as_callback(load_target(target, f"callbacks.{index}"), f"callbacks has {target}")
+        for index, target in enumerate(config.callbacks)
+    ]
+
+
+def as_callback(given: object, where: str) -> Callback:
+    """An instance, from a subclass of Callback or an instance of one. `where` begins each message."""
+    if isinstance(given, type) and issubclass(given, Callback):
+        try:
+            given = given()
+        except Exception as error:
+            raise ConfigError(
+                f"{where}, which cannot be made without arguments:\n{user_traceback(error)}"
+            ) from None
+    if not isinstance(given, Callback):
+        raise ConfigError(
+            f"{where}, which is not an rlops.Callback. Subclass that, or give an RLlib callback as "
+            "+algo.rllib.callbacks=path/file.py:Name."
+        )
+    hooks = [name for name in vars(Callback) if name.startswith("on_")]
+    if unknown := [name for name in dir(type(given)) if name.startswith("on_") and name not in hooks]:
+        raise ConfigError(
+            f"{where}, whose {unknown[0]} would never be called. {did_you_mean(unknown[0], hooks)}"
+        )
+    return given

@@ -1,0 +1,206 @@
+"""The training loop."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from rlops.algorithms.learner_group import ArrayLearners, Learners, Samples
+from rlops.algorithms.stock import StockAlgorithm
+from rlops.config.schema import Config
+from rlops.envs.build import EnvShard, build_env
+from rlops.envs.contract import AgentSpec
+from rlops.errors import ConfigError, user_traceback
+from rlops.models.assignment import new_policy_set, require_fit
+from rlops.models.policy_set import PolicySet, read_policy_set
+from rlops.plan.model import Plan
+from rlops.runs import checkpoints
+from rlops.runs.checkpoints import Checkpoint
+from rlops.runs.folder import RunFolder
+from rlops.runtime.services import Services, open_services
+from rlops.runtime.watchdog import Host
+from rlops.runtime.worker_group import LocalWorkers, RemoteWorkers, WorkerGroup
+from rlops.sampling.tasks import TaskRequest
+from rlops.tracking.fetch import open_run
+from rlops.training.callback import Callback
+from rlops.training.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+class Trainer:
+    """Samples, learns and calls the callbacks, until a stop is reached.
+
+    A user's callback may rely on `config`, `dir`, `env_steps`, `iteration`, `modules`, `log`, `stop` and
+    `call_envs`. The other attributes are for rlops's own callbacks.
+    """
+
+    workers: WorkerGroup | StockAlgorithm
+    learners: Learners
+    policies: PolicySet
+
+    def __init__(
+        self,
+        config: Config,
+        plan: Plan,
+        folder: RunFolder,
+        host: Host,
+        cleanup: ExitStack,
+        checkpoint: Checkpoint | None = None,
+    ) -> None:
+        """Starts the workers and learners, which `cleanup` stops. Ray is running if the plan needs it."""
+        self.config = config
+        self.plan = plan
+        self.folder = folder
+        self.host = host
+        self.checkpoint = checkpoint
+        """The newest one."""
+        self.callbacks: Sequence[Callback] = ()
+        self.metrics: dict[str, float] = {}
+        """This iteration's curves."""
+        self.tasks: TaskRequest | None = None
+        self._modules_are_shared = False
+        (self._start_stock if config.sampler == "rllib" else self._start_array)(cleanup)
+        self.progress = Progress(config, self.policies)
+        if checkpoint:
+            self.learners.read_state(checkpoint.path, checkpoint.env_steps)
+            self.progress.read(checkpoint.path)
+        self.stop_reason = self.progress.stop_reached()
+
+    def fit(self, callbacks: Sequence[Callback]) -> str:
+        """Returns the stop that was reached."""
+        self.callbacks = callbacks
+        try:
+            self.emit("on_start")
+            self.progress.start_clock()
+            while self.stop_reason is None:
+                self.host.check()
+                samples = self.workers.sample(self.policies, self.env_steps, self.tasks)
+                sampled_at = time.perf_counter()
+                self.policies, metrics = self.learners.learn(samples, self.env_steps)
+                self._record(samples, metrics, time.perf_counter() - sampled_at)
+                self.emit("on_iteration", self.metrics)
+        except BaseException as error:
+            self._emit_to_all("on_error", error)
+            self._emit_to_all("on_end")
+            raise
+        if errors := self._emit_to_all("on_end", report=False):
+            raise errors[0]
+        return self.stop_reason
+
+    @property
+    def env_steps(self) -> int:
+        return self.progress.env_steps
+
+    @property
+    def iteration(self) -> int:
+        """How many are done, over all launches."""
+        return self.progress.iterations
+
+    @property
+    def dir(self) -> Path:
+        return self.folder.path
+
+    @property
+    def modules(self) -> dict[str, Any]:
+        """The RLModule of each policy that learns, by name. Changes to its weights reach the workers."""
+        self._modules_are_shared = True
+        return self.learners.modules(self.policies)
+
+    def log(self, metrics: Mapping[str, Any]) -> None:
+        """Adds numbers to this iteration's curves. One that is not finite is left out of the records."""
+        for name, value in metrics.items():
+            if name in ("env_steps", "format_version"):
+                raise ValueError(f"trainer.log: {name} is a column of metrics.jsonl. Use another name.")
+            try:
+                self.metrics[str(name)] = float(value)
+            except (TypeError, ValueError, RuntimeError):
+                raise TypeError(
+                    f"trainer.log: {name} is {value!r:.60}. Log one number for each name."
+                ) from None
+
+    def stop(self, reason: str = "trainer.stop()") -> None:
+        """Finishes the run after this iteration, with a checkpoint. `reason` goes in result.json."""
+        self.stop_reason = self.stop_reason or str(reason)
+
+    def call_envs(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Calls a method of every training env, wherever it lives. The results are in the slots' order."""
+        return self.workers.call_envs(name, args, kwargs)
+
+    def emit(self, hook: str, *arguments: Any) -> None:
+        for callback in self.callbacks:
+            self._call(callback, hook, *arguments)
+
+    def _emit_to_all(self, hook: str, *arguments: Any, report: bool = True) -> list[Exception]:
+        """One callback's error must not keep the others from saving or closing."""
+        errors: list[Exception] = []
+        for callback in self.callbacks:
+            try:
+                self._call(callback, hook, *arguments)
+            except Exception as error:
+                if report or errors:
+                    log.warning(f"{type(callback).__name__}.{hook} raised:\n{user_traceback(error)}")
+                errors.append(error)
+        return errors
+
+    def _call(self, callback: Callback, hook: str, *arguments: Any) -> None:
+        method = getattr(callback, hook)
+        if getattr(method, "__func__", None) is getattr(Callback, hook):
+            return
+        method(self, *arguments)
+        may_edit = hook not in ("on_error", "on_end") and not type(callback).__module__.startswith("rlops.")
+        if self._modules_are_shared and may_edit:
+            self.adopt_edits()
+
+    def adopt_edits(self) -> None:
+        self.policies = self.learners.with_edits(self.policies, self.env_steps)
+
+    def _record(self, samples: Samples, metrics: dict[str, float], learning_s: float) -> None:
+        seconds = samples.seconds and samples.seconds | {"learning": learning_s}
+        self.metrics = (
+            samples.metrics | metrics | self.progress.add(samples.env_steps, samples.episodes, seconds)
+        )
+        self.stop_reason = self.progress.stop_reached()
+
+    def _start_array(self, cleanup: ExitStack) -> None:
+        config, plan = self.config, self.plan
+        self.services = cleanup.enter_context(open_services(config, plan, self.host.check))
+        # RLlib's learners remove the placement group, which kills all that is in it, so they stop last.
+        last = cleanup.enter_context(ExitStack())
+        kind = RemoteWorkers if plan.remote_workers else LocalWorkers
+        self.workers = workers = kind(config, plan, self._launch, self.services, self.host)
+        cleanup.callback(workers.close)
+        self.policies = self._first_policies(*workers.describe())
+        workers.set_policies(self.policies)
+        reservation = self.services.reservation
+        self.learners = ArrayLearners(config, plan, self.policies, reservation and reservation.group)
+        last.callback(self.learners.close)
+
+    def _start_stock(self, cleanup: ExitStack) -> None:
+        self.services = Services()
+        probe = build_env(self.config, EnvShard(1, self.config.seed))
+        probe.close()
+        self.policies = self._first_policies(probe.agents, probe.multi_agent)
+        stock = StockAlgorithm(self.config, self.plan, self._launch, self.policies, self.folder.logs)
+        self.workers = self.learners = stock
+        cleanup.callback(stock.close)
+
+    @property
+    def _launch(self) -> int:
+        """Gives every resume seed streams of its own."""
+        return self.checkpoint.env_steps if self.checkpoint else 0
+
+    def _first_policies(self, agents: list[AgentSpec], multi_agent: bool) -> PolicySet:
+        def policies_of(run: str) -> PolicySet:
+            return read_policy_set(checkpoints.find(open_run(run, self.config.tracking.uri)).path)
+
+        if self.checkpoint is None:
+            return new_policy_set(self.config, agents, multi_agent, policies_of)
+        policies = read_policy_set(self.checkpoint.path, self.config)
+        require_fit(policies, agents)
+        if [agent.name for agent in agents] != list(policies.assignment):
+            names = ", ".join(policies.assignment)
+            raise ConfigError(f"Cannot resume: the env must have the run's agents, in order: {names}.")
+        return policies
