@@ -4,11 +4,14 @@ import os
 import signal
 import sys
 import warnings
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from rlops.backends.local import QUIET_RAY
 from rlops.cli.reporting import TerminalReporter, print_comparison, print_evaluation, print_export
+from rlops.config.loading import load_config
 from rlops.config.overrides import parse_command_line
+from rlops.config.stored import ACTING_SECTIONS, load_saved_config
+from rlops.config.targets import code_targets, is_object_target
 from rlops.errors import ConfigError
 from rlops.evaluation import compare_runs, evaluate_run, export_run
 from rlops.evaluation.inputs import CompareOptions, EvaluateOptions, given, parse_options
@@ -106,8 +109,6 @@ def _prepare_process(threads: int) -> None:
 def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> int:
     from rlops.backends import ray_jobs
     from rlops.cli.cluster import run_until_signal
-    from rlops.config.loading import load_config
-    from rlops.config.stored import load_saved_config
     from rlops.tracking.fetch import open_run, run_id_of
 
     if options.out:
@@ -121,17 +122,16 @@ def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> 
         )
     config = load_saved_config(folder.config, overrides, needs=())
     config = replace(config, tracking=replace(config.tracking, uri=given(overrides, "tracking.uri")))
-    named = {
-        "hook": options.hook,
-        "env.target": config.env.target,
-        "env.model.target": config.env.model.target,
-        "policy.target": config.policy.target,
-        **{
-            f"policies.{name}.network.target": each.network.get("target")
-            for name, each in config.policies.items()
-        },
-    }
-    targets = {key: target for key, target in named.items() if target}
+    # The job needs only the code that acts, and not training's losses or callbacks.
+    targets = code_targets({name: asdict(config)[name] for name in ACTING_SECTIONS})
+    for key, target in targets.items():
+        if is_object_target(target):
+            raise ConfigError(
+                f"{key}={target} was a Python object, which a cluster cannot import. "
+                f"Put it in a file, and give {key}=path/file.py:Name."
+            )
+    if options.hook:
+        targets["hook"] = options.hook
     sent = [
         str(each)
         for each in parse_command_line(args).overrides

@@ -195,6 +195,17 @@ class Stuck(Mix):
         time.sleep(300)
 
 
+class Talkative(Mix):
+    """Prints its password when it is closed."""
+
+    def __init__(self, password=None):
+        super().__init__()
+        self.password = password
+
+    def close(self):
+        print("logging out with", self.password)
+
+
 CALLS = []
 
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -13,12 +14,14 @@ import rlops
 from rlops import evaluate
 from rlops.backends import ray_jobs
 from rlops.backends.remote import MlflowRoute
+from rlops.config.stored import load_saved_config, save_config
+from rlops.errors import ConfigError
 from rlops.evaluation.comparison import group_runs
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
 from tests.commands import ROOT, TINY, Command, points_of, result_of, train
 from tests.config.support import load
-from tests.evaluation.support import random_policies, rows_of, save_run, summary_of
+from tests.evaluation.support import ENVS, random_policies, rows_of, save_run, summary_of
 from tests.tracking.stores import client_for, history
 
 
@@ -170,3 +173,17 @@ def test_a_cluster_is_sent_the_run_id_the_code_and_no_key_of_this_machine(traine
     ((module, args, config, targets, cpus),) = sent
     assert (module, args) == ("rlops.evaluate", [f"run={result_of(trained)['mlflow_run_id']}", "workers=3"])
     assert config.cluster.detach and targets == {"hook": hook} and cpus == 3
+
+
+def test_a_cluster_is_sent_no_code_that_only_training_needs_and_no_object(trained, tmp_path, monkeypatch):
+    sent = []
+    monkeypatch.setattr(ray_jobs, "route", lambda config: MlflowRoute(None, None))
+    monkeypatch.setattr(ray_jobs, "submit_command", lambda *call: sent.append(call) or 0)
+    run = RunFolder(shutil.copytree(trained / "run", tmp_path / "run"))
+    config = load_saved_config(run.config, [f"env.target={ENVS}:Mix", f"+algo.losses.extra={ENVS}:note"])
+    save_config(config, run.config)
+    assert evaluate.main([f"run={run.path}", "cluster=ray"]) == 0
+    assert sent[0][3] == {"env.target": f"{ENVS}:Mix"}
+    save_config(replace(config, env=replace(config.env, target="<object>:Mix")), run.config)
+    with pytest.raises(ConfigError, match="a cluster cannot import"):
+        evaluate.main([f"run={run.path}", "cluster=ray"])

@@ -14,9 +14,11 @@ import pytest
 import torch
 from threadpoolctl import threadpool_info
 
+from rlops.config.targets import ObjectTarget, given_objects
 from rlops.errors import ConfigError
 from rlops.evaluation import evaluate_run, export_run
 from tests.commands import Command
+from tests.evaluation.envs import Noisy
 from tests.evaluation.support import ENVS, random_policies, rows_of, save_run, summary_of
 from tests.tracking.stores import fresh_store
 
@@ -71,14 +73,20 @@ def test_it_gives_the_commands_episodes_from_any_thread_and_changes_nothing(args
 
 
 @pytest.mark.parametrize("fork", [True, False])
-def test_workers_call_a_hook_that_has_no_import_path(args, tmp_path, monkeypatch, fork):
+def test_workers_get_an_env_and_a_hook_that_have_no_import_path(args, tmp_path, monkeypatch, fork):
+    class Tagged(Noisy):
+        factor = 3
+
+    def evaluate():
+        target = ObjectTarget.of(Tagged)
+        line = [*args, f"env.target={target}", "episodes=4", "workers=2", f"out={tmp_path}"]
+        with given_objects({"env.target": target}):
+            return evaluate_run(line, lambda env, step: {"paid": env.factor * step.reward})
+
     monkeypatch.setattr("rlops.evaluation.pool.can_fork", lambda: fork)
-    factor, line = 3, [*args, "episodes=4", "workers=2", f"out={tmp_path}"]
     with ThreadPoolExecutor() as executor:
-        summary = executor.submit(
-            evaluate_run, line, lambda env, step: {"paid": factor * step.reward}
-        ).result()
-    assert summary["hook"]["paid"]["sum"] == pytest.approx(factor * summary["return_mean"])
+        summary = executor.submit(evaluate).result()
+    assert summary["hook"]["paid"]["sum"] == pytest.approx(3 * summary["return_mean"])
 
 
 def test_an_export_returns_its_folder_and_changes_nothing(args, tmp_path, capfd):

@@ -41,6 +41,13 @@ def test_a_workers_death_fails_the_evaluation_and_its_folder_can_be_used_again(t
     assert [run.info.status for run in runs] == ["FINISHED", "FAILED"]
 
 
+def test_a_worker_masks_the_configs_secrets_and_closes_its_env(tmp_path):
+    save_run(tmp_path / "run", *random_policies(f"env.target={ENVS}:Talkative"))
+    line = ("run=run", "episodes=2", "workers=2", "+env.kwargs.password=hunter2hunter2")
+    stdout = Command("evaluate", tmp_path, *line).wait().stdout
+    assert stdout.count("logging out with") == 2 and "hunter2" not in stdout
+
+
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_no_process_outlives_the_command(tmp_path, number, code):
     save_run(tmp_path / "run", *random_policies(f"env.target={ENVS}:Stuck +env.kwargs.folder={tmp_path}"))
