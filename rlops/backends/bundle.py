@@ -20,9 +20,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rlops.backends.request import REQUEST_FILE, JobRequest
+from rlops.config.instantiation import TARGET, with_colon
 from rlops.config.schema import Config, RemoteCluster
 from rlops.config.stored import to_dict
-from rlops.config.targets import absolute, require_file, split_target
+from rlops.config.targets import absolute, code_targets, is_object_target, require_file, split_target
+from rlops.config.tree import KeyPath, Tree, dotted, map_leaves
 from rlops.config.yaml_files import CONF_DIR
 from rlops.errors import ConfigError
 from rlops.runs import checkpoints
@@ -72,19 +74,20 @@ class CodeUpload:
     def add_target(self, target: str, key: str) -> str:
         """Take the code that `target` needs, and return the target as the nodes know it."""
         source, name = split_target(target, key)
+        if is_object_target(target):
+            raise ConfigError(
+                f"{key}: {name} was defined in a script, a notebook or a function, so a cluster's nodes "
+                f"cannot import it. Put it at the top level of a file, and import it from there "
+                f"or give it as path/file.py:{name}. Or use cluster=local."
+            )
         if not source.endswith(".py"):
-            self._add_module(source)
+            self.add_module(source)
             return target
         file = require_file(target, key)
         root = self._cwd if file.is_relative_to(self._cwd) else _top_folder(file)
         place = self._add_folder(root) / file.relative_to(root).as_posix()
         self.files[str(place)] = file
         return f"./{place}:{name}"
-
-    def add_env_id(self, env_id: str | None) -> None:
-        """Gymnasium imports the module of an id such as `module:Name-v0`."""
-        if env_id and ":" in env_id:
-            self._add_module(env_id.partition(":")[0])
 
     def add_run(self, run: RunFolder) -> str:
         """Take a run with its last and best checkpoints, and return its path on the nodes."""
@@ -110,7 +113,7 @@ class CodeUpload:
         self.sources.append(source)
         return self._places.setdefault(source, PurePosixPath(f"_uploads/{len(self._places)}"))
 
-    def _add_module(self, module: str) -> None:
+    def add_module(self, module: str) -> None:
         """An installed module is left to the image or cluster.pip."""
         top = module.partition(".")[0]
         if top == "rlops":
@@ -159,21 +162,25 @@ def job_name(config: Config, cluster: RemoteCluster) -> str:
     return cluster.job_name or f"{'-'.join(['rlops', *words])[:36].rstrip('-')}-{secrets.token_hex(3)}"
 
 
-def add_targets(config: Config, code: CodeUpload) -> dict[str, Any]:
-    """Add the code that the config names, and return the config as data with the nodes' names for it."""
-    tree = to_dict(config)
-    holders = {"env": tree["env"], "env.model": tree["env"]["model"], "policy": tree["policy"]}
-    holders |= {f"policies.{name}.network": entry["network"] for name, entry in tree["policies"].items()}
-    for key, holder in holders.items():
-        if holder.get("target"):
-            holder["target"] = code.add_target(holder["target"], f"{key}.target")
-    code.add_env_id(config.env.id)
-    return tree
+def add_targets(tree: Tree, code: CodeUpload) -> Tree:
+    """Add the code that a config's data names to `code`, and return the data with its paths on the nodes."""
+    targets = code_targets(tree)
+
+    def on_nodes(path: KeyPath, value: Any) -> Any:
+        if dotted(path) in targets or (path[-1] == TARGET and "kwargs" in path):
+            return code.add_target(with_colon(str(value)), dotted(path))
+        return value
+
+    moved = map_leaves(on_nodes, tree)
+    # Gymnasium imports the module of an id such as `module:Name-v0`.
+    if ":" in (env_id := tree["env"]["id"] or ""):
+        code.add_module(env_id.partition(":")[0])
+    return moved
 
 
-def portable_config(config: Config, code: CodeUpload, mlflow: str | None) -> dict[str, Any]:
+def portable_config(config: Config, code: CodeUpload, mlflow: str | None) -> Tree:
     """The config as data that means the same on every node. What it refers to is added to `code`."""
-    tree = add_targets(config, code)
+    tree = add_targets(to_dict(config), code)
     for holder, name in [(tree, "resume"), *((entry, "load") for entry in tree["policies"].values())]:
         if holder[name] and os.path.isdir(holder[name]):
             run = RunFolder(Path(holder[name]))

@@ -25,6 +25,7 @@ from rlops.backends.remote import (
 from rlops.backends.request import ENTRYPOINT, JobRequest
 from rlops.config.schema import Config, RayCluster
 from rlops.config.secrets import redact_text
+from rlops.config.stored import to_dict
 from rlops.errors import EXIT_FAILED, ConfigError, Failure
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, described_capacity
@@ -110,14 +111,14 @@ def start(config: Config, key: str) -> tuple[RayJobHandle, str | None] | None:
 
 
 def submit_command(module: str, args: list[str], config: Config, targets: dict[str, str], cpus: int) -> int:
-    """Run `module`'s `main` on `cpus` cores of one node, with the code of `targets` and of `env.id`.
+    """Run `module`'s `main` on `cpus` cores of one node, with the code of `targets` and of the env.
 
     `targets` are added to `args` as key=target, with the paths that they have on the nodes.
     """
     cluster = _section(config)
     code = bundle.CodeUpload(cluster.include, cluster.exclude)
     moved = [f"{key}={code.add_target(target, key)}" for key, target in targets.items()]
-    code.add_env_id(config.env.id)
+    bundle.add_targets({"env": to_dict(config)["env"]}, code)
     api = _connect_and_check_versions(cluster)
     live = _live_capacity(api, config)
     if not live.elastic and cpus > (largest := max((node.cpus for node in live.nodes), default=0)):

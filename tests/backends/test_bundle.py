@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from rlops.backends import bundle
 from rlops.backends.bundle import CodeUpload
 from rlops.backends.request import REQUEST_FILE, JobRequest
 from rlops.config.loading import load_config
+from rlops.config.targets import ObjectTarget
+from rlops.config.tree import dotted, leaves
 from rlops.errors import ConfigError
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
@@ -68,6 +71,51 @@ def test_code_outside_the_working_folder_goes_too(user, tmp_path, monkeypatch):
     assert tree["policy"]["target"] == "./_uploads/0/nets/deep/big.py:Big"
     nets = {f"_uploads/0/nets/{name}" for name in ("__init__.py", "deep/__init__.py", "deep/big.py")}
     assert set(code.files) == {*nets, "games/__init__.py", "games/chess.py"}
+
+
+@pytest.mark.parametrize(
+    ("setting", "key"),
+    [
+        ("callbacks=[{}]", "callbacks.0"),
+        ("+algo.rllib.callbacks={}", "algo.rllib.callbacks"),
+        ("+algo.rllib.callbacks=[{}]", "algo.rllib.callbacks.0"),
+        ("+algo.losses.aux={}", "algo.losses.aux"),
+        ("algo.learner={}", "algo.learner"),
+        ("algo={}", "algo.target"),
+        ("+env.kwargs.part._target_={}", "env.kwargs.part._target_"),
+    ],
+)
+def test_every_key_that_names_code_has_its_file_uploaded_and_its_path_rewritten(user, tmp_path, setting, key):
+    source = "from rlops.algorithms.ppo import PPO\n\n\nclass Mine(PPO):\n    pass\n"
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/mine.py").write_text(source)
+    tree, code = portable(setting.format(f"{tmp_path}/lib/mine.py:Mine"))
+    assert {dotted(path): value for path, value in leaves(tree)}[key] == "./_uploads/0/lib/mine.py:Mine"
+    assert code.files == {"_uploads/0/lib/mine.py": tmp_path / "lib/mine.py"}
+    assert str(tmp_path) not in json.dumps(tree)
+
+
+def test_a_file_of_weights_goes_alone_even_if_git_ignores_it(user, tmp_path):
+    write(tmp_path, "project/models/red.pt", "elsewhere/blue.pt", "elsewhere/unused.pt")
+    (user / ".gitignore").write_text("*.pt\n")
+    subprocess.run(["git", "init", "-q"], check=True)
+    loads = ("+policies.red.load=models/red.pt", f"+policies.blue.load={tmp_path}/elsewhere/blue.pt")
+    tree, code = portable("env=multi_agent", *loads)
+    assert {name: entry["load"] for name, entry in tree["policies"].items()} == {
+        "red": "./models/red.pt",
+        "blue": "./_uploads/0/blue.pt",
+    }
+    assert set(code.files) == {"models/red.pt", "_uploads/0/blue.pt"}
+
+
+def test_a_class_with_no_import_path_is_refused(user):
+    class Maze:
+        pass
+
+    config = load_config(["cluster=ray"])
+    config = replace(config, env=replace(config.env, target=ObjectTarget.of(Maze)))
+    with pytest.raises(ConfigError, match=r"env.target: Maze was defined in a script.*path/file.py:Maze"):
+        bundle.portable_config(config, CodeUpload([], []), None)
 
 
 def test_a_run_folder_goes_by_id_if_the_cluster_has_it_and_else_with_two_checkpoints(user):

@@ -109,6 +109,34 @@ def test_a_users_env_trains_and_is_evaluated_by_its_run_id(cluster, tmp_path):
     assert "comes to 4 cores on one node" in refused and "has 2. Lower workers" in refused
 
 
+_CALLBACKS = """
+import rlops
+from ray.rllib.callbacks.callbacks import RLlibCallback
+
+
+class Episodes(RLlibCallback):
+    def on_episode_end(self, *, episode, metrics_logger, **_):
+        metrics_logger.log_value("last_step", episode.t, window=10)
+
+
+class Answer(rlops.Callback):
+    def on_iteration(self, trainer, metrics):
+        trainer.log({"answer": 42})
+"""
+
+
+def test_callbacks_from_outside_the_project_run_on_the_driver_and_the_workers(cluster, tmp_path):
+    (file := tmp_path / "lib/watch.py").parent.mkdir()
+    file.write_text(_CALLBACKS)
+    callbacks = (f"+algo.rllib.callbacks={file}:Episodes", f"callbacks=[{file}:Answer]")
+    workers = ("sampler=rllib", "parallel=workers", "parallel.workers=1")
+    cluster.run(*LAUNCH, "cluster=ray", *TINY, *workers, *callbacks, f"run.dir={tmp_path}/run")
+    run = cluster.mlflow.check_finished(read_result(tmp_path / "run")["mlflow_run_id"])
+    assert run["params"]["algo.rllib.callbacks"].endswith("_uploads/1/lib/watch.py:Episodes")
+    assert run["metrics"]["answer"] == 42
+    assert [value for key, value in run["metrics"].items() if key.endswith("last_step")] == [10]
+
+
 class Relay(socketserver.ThreadingTCPServer):
     """Passes connections on to `port` while `open` is set."""
 
