@@ -27,8 +27,8 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 @contextmanager
-def temporary_environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
+def temporary_environment(variables: Mapping[str, str], also_restore: Sequence[str] = ()) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in (*variables, *also_restore)}
     os.environ.update(variables)
     try:
         yield

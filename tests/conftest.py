@@ -1,6 +1,8 @@
 import os
 import signal
 
+import pytest
+
 from rlops.backends.local import QUIET_RAY
 from rlops.cli.process import log_to_terminal
 from rlops.tracking.destination import mlflow_environment
@@ -14,3 +16,13 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # nohup and a shell's background jobs ignore these, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """An empty working folder with an MLflow store, for tests of the Python API."""
+    from tests.tracking.stores import fresh_store
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", fresh_store(tmp_path / "mlflow"))
+    return tmp_path

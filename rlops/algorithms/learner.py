@@ -5,7 +5,6 @@ network costs more than the arithmetic. `learn` takes its place.
 """
 
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace

@@ -52,6 +52,8 @@ def rllib_config(config: Config, plan: Plan, **more: Any) -> AlgorithmConfig:
     """`more` is what the sampler in use needs set. The user's `algo.rllib` comes last."""
     algorithm = algorithm_of(config)
     result = load_target(algorithm.rllib_config, "algo")()
+    # RLlib's checks name this class in a log line, and its plain AlgorithmConfig has none.
+    result.algo_class = result.algo_class or type(algorithm)
     settings = algorithm.rllib_settings(config.sampler == "rllib") | {
         "grad_clip_by": "global_norm",
         "num_gpus_per_learner": plan.learner_gpu,

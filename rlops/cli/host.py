@@ -47,10 +47,20 @@ class BorrowedHost(Host):
             yield
 
     @contextmanager
-    def quiet_ray(self, logs: Path) -> Iterator[None]:
+    def training(self, logs: Path) -> Iterator[None]:
+        import torch
+
+        from rlops.evaluation.evaluator import preserve_random_state
+
         handler = logging.FileHandler(logs / "ray.log", encoding="utf-8", delay=True)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         with ExitStack() as undo:
+            # RLlib's learner seeds the global generators, and makes torch deterministic.
+            undo.enter_context(preserve_random_state())
+            undo.callback(torch.set_num_threads, torch.get_num_threads())
+            undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+            for flag in ("deterministic", "benchmark"):
+                undo.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
             undo.callback(handler.close)
             undo.enter_context(warnings.catch_warnings())
             warnings.filterwarnings("ignore", module=r"ray\.")

@@ -1,8 +1,8 @@
 """The `algo` section. Its class is the algorithm's own: one of rlops/algorithms/, or the user's."""
 
 from collections.abc import Iterator
-from dataclasses import field
-from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
+from dataclasses import field, fields
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform, get_type_hints
 
 from rlops.config.targets import Target, load_target
 from rlops.config.types import Count, Fraction, Positive, PositiveSchedule, Whole, section
@@ -46,6 +46,9 @@ class AlgoConfig:
     """The keys that shape the network."""
 
     def __init_subclass__(cls) -> None:
+        # A new default for an inherited key keeps that key's checks, and counts without an annotation too.
+        inherited = get_type_hints(cls.__mro__[1], include_extras=True)
+        cls.__annotations__ |= {key.name: inherited[key.name] for key in fields(cls) if key.name in vars(cls)}
         section(cls)
 
     def __reduce__(self) -> tuple[Any, ...]:

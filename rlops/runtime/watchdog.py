@@ -73,8 +73,8 @@ class Host:
         """Around `ray.init`, which takes SIGTERM for itself."""
         return nullcontext()
 
-    def quiet_ray(self, logs: Path) -> AbstractContextManager[None]:
-        """While this is entered, Ray's log goes to a file in `logs`."""
+    def training(self, logs: Path) -> AbstractContextManager[None]:
+        """Around training, once torch and RLlib are imported. Ray's log belongs in the folder `logs`."""
         return nullcontext()
 
     def deadline(self, seconds: float) -> AbstractContextManager[None]:

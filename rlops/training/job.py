@@ -116,7 +116,7 @@ class Job:
             from rlops.training.trainer import Trainer
 
         self._host.check()
-        cleanup.enter_context(self._host.quiet_ray(self.folder.logs))
+        cleanup.enter_context(self._host.training(self.folder.logs))
         self.trainer = Trainer(self.config, self.plan, self.folder, self._host, cleanup, self._resumed)
         callbacks = all_callbacks(self.trainer, self.tracker, users)
         self._begin()

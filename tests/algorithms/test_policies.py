@@ -13,7 +13,6 @@ from tests.algorithms.rigs import job_of
 from tests.sampling.rigs import zoo
 
 QUICK = ("algo.train_batch_size=256", "algo.minibatch_size=128", "algo.num_epochs=4", "algo.lr=0.003")
-CALLS = []
 
 
 class Linear(TorchRLModule, ValueFunctionAPI):
@@ -30,10 +29,6 @@ class Linear(TorchRLModule, ValueFunctionAPI):
 class PerStep(RLlibCallback):
     def on_episode_step(self, **kwargs):
         pass
-
-
-def note_result(*, result, **kwargs):
-    CALLS.append(result["num_env_steps_sampled_lifetime"])
 
 
 def test_memory_solves_what_an_mlp_cannot(tmp_path):

@@ -1,0 +1,227 @@
+"""The Python API: train from a script or a notebook, and open a run."""
+
+import json
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rlops.backends.local import CallersRayBackend, LocalBackend
+from rlops.cli.borrowed import borrowed_process
+from rlops.cli.host import BorrowedHost
+from rlops.cli.launch import config_for
+from rlops.config.composition import group_options
+from rlops.config.overrides import overrides_from_dict, parse_command_line
+from rlops.config.schema import Config
+from rlops.config.targets import ObjectTarget, given_objects, is_code_key
+from rlops.config.tree import KeyPath, dotted
+from rlops.errors import EXIT_REFUSED, ConfigError, Failure
+from rlops.evaluation import evaluate_run, export_run
+from rlops.evaluation.inputs import given
+from rlops.runs.folder import RunFolder, read_result
+from rlops.tracking import fetch
+from rlops.training.callback import Callback
+from rlops.training.job import Job, as_callback
+from rlops.training.workspace import new_run_path
+
+if TYPE_CHECKING:
+    import pandas
+
+    from rlops.evaluation.loaded_policy import LoadedPolicy
+
+Overrides = str | Mapping[str, Any] | Sequence[str]
+
+# Runs in one process take turns: they would share its random generators, its threads and its Ray.
+_training = threading.RLock()
+
+
+class TrainingError(Failure):
+    """Training began and failed. `run` has what was saved; it is None if a cluster's job left nothing."""
+
+    def __init__(self, message: str, run: "Run | None" = None) -> None:
+        super().__init__(message)
+        self.run = run
+
+
+class Run:
+    """A run's folder, with the classes and overrides that it was opened or trained with."""
+
+    def __init__(self, folder: RunFolder, settings: "_Settings") -> None:
+        self._folder = folder
+        self._settings = settings
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.dir)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.dir)
+
+    @property
+    def dir(self) -> Path:
+        return self._folder.path
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """result.json."""
+        if not self._folder.result.is_file():
+            raise ConfigError(f"{self.dir} has no result.json: the run is still going, or was killed.")
+        return read_result(self._folder)
+
+    @property
+    def metrics(self) -> "pandas.DataFrame":
+        """A row for each point, with `env_steps` and a column for each curve."""
+        import pandas
+
+        points: dict[int, dict[str, float]] = {}
+        for line in self._folder.metrics.read_bytes().splitlines() if self._folder.metrics.exists() else ():
+            # A kill may have left half a line.
+            with suppress(ValueError):
+                point = json.loads(line)
+                del point["format_version"]
+                points.setdefault(point["env_steps"], {}).update(point)
+        return pandas.DataFrame(list(points.values()) or {"env_steps": []})
+
+    def policy(
+        self, checkpoint: str | int = "last", *, stochastic: bool = False, seed: int | None = None
+    ) -> "LoadedPolicy":
+        """As `load_policy`."""
+        with self._settings.applied() as args:
+            from rlops.evaluation.loaded_policy import load_policy
+
+            return load_policy(self.dir, checkpoint, stochastic=stochastic, seed=seed, overrides=args)
+
+    def evaluate(
+        self,
+        *overrides: Overrides,
+        env: Any = None,
+        hook: Callable[..., Any] | str | None = None,
+        **options: Any,
+    ) -> dict[str, Any]:
+        """Takes the options of `python -m rlops.evaluate`, and returns its summary."""
+        named = options | {"run": self.dir} | ({"hook": hook} if isinstance(hook, str) else {})
+        with self._settings.extended([*overrides, named], env).applied() as args:
+            return evaluate_run(args, hook=None if isinstance(hook, str) else hook)
+
+    def export(self, out: str | os.PathLike[str] | None = None, **options: Any) -> Path:
+        """Takes the options of `python -m rlops.export`, and returns the folder."""
+        named = options | {"run": self.dir} | ({"out": Path(out)} if out else {})
+        with self._settings.extended([named]).applied() as args:
+            return export_run(args)
+
+
+def train(*overrides: Overrides, env: Any = None, callbacks: Sequence[Callback | type[Callback]] = ()) -> Run:
+    """Trains as `python -m rlops.launch` does, with the same overrides as strings or in a nested dict.
+
+    `env` is a class or a factory. Ctrl-C saves a checkpoint, and is then raised again.
+    """
+    listed = callbacks if isinstance(callbacks, Sequence) else [callbacks]
+    instances = [as_callback(each, f"callbacks has {each!r}") for each in listed]
+    settings = _Settings().extended(overrides, env)
+    # The saved config has the rest, and some of it would not suit evaluation.
+    for_run = _Settings((), settings.objects)
+    with _training, settings.applied() as args:
+        config = config_for(args)
+        _require_one_run(config, args, instances)
+        if config.cluster.name != "local":
+            return _train_on_cluster(config, for_run)
+        ray_is_running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+        job = Job(
+            config, CallersRayBackend() if ray_is_running else LocalBackend(), BorrowedHost(), instances
+        )
+        result = job.run()
+    run = Run(job.folder, for_run)
+    if isinstance(job.error, KeyboardInterrupt):
+        saved = f"It is saved in {run.dir}." if result.checkpoint else "It had learned nothing yet."
+        job.error.add_note(f"rlops: the run has stopped. {saved}")
+        raise job.error
+    if result.status == "failed":
+        raise TrainingError(result.reason, run) from (None if isinstance(job.error, Failure) else job.error)
+    return run
+
+
+def open_run(run: str | os.PathLike[str], *overrides: Overrides, env: Any = None) -> Run:
+    """`run` is a run folder or an MLflow run id. The rest says where things are now, as in `train`."""
+    settings = _Settings().extended(overrides, env)
+    with settings.applied() as args:
+        folder = fetch.open_run(os.fspath(run), given(args, "tracking.uri"))
+    return Run(RunFolder(folder.path.absolute()), settings)
+
+
+def _require_one_run(config: Config, args: list[str], callbacks: Sequence[Callback]) -> None:
+    command = "Use python -m rlops.launch for that."
+    if parse_command_line(args).sweep:
+        raise ConfigError(f"-m makes many runs, and rlops.train returns one. Call it in a loop. {command}")
+    if config.dry_run or getattr(config.cluster, "detach", False):
+        key = "dry_run" if config.dry_run else "cluster.detach"
+        raise ConfigError(f"{key}=true leaves no finished run for rlops.train to return. {command}")
+    if config.cluster.name == "local" and config.cluster.nodes:
+        raise ConfigError("cluster.nodes describes a cluster, and cluster=local runs here. Drop it.")
+    if config.cluster.name != "local" and callbacks:
+        raise ConfigError(
+            f"cluster={config.cluster.name} cannot be sent callback objects. Put the classes in a file, and "
+            "set callbacks=[path/file.py:Name]."
+        )
+
+
+def _train_on_cluster(config: Config, settings: "_Settings") -> Run:
+    from rlops.backends.submit import submit
+
+    folder = RunFolder(Path(config.run.dir or new_run_path(config)))
+    code, result = submit(replace(config, run=replace(config.run, dir=str(folder.path))))
+    run = Run(folder, settings) if result else None
+    if run and not code:
+        return run
+    reason = result["reason"] if result else "The job left no result. python -m rlops.cluster shows its log."
+    raise ConfigError(reason) if code == EXIT_REFUSED else TrainingError(reason, run)
+
+
+class _Settings:
+    """A call's overrides as a command line, and the Python objects that some of their keys stand for."""
+
+    def __init__(self, args: Sequence[str] = (), objects: Mapping[str, ObjectTarget] | None = None) -> None:
+        self.args = list(args)
+        self.objects = dict(objects or {})
+
+    def extended(self, overrides: Sequence[Overrides], env: Any = None) -> "_Settings":
+        result = _Settings(self.args, self.objects)
+        for each in [*overrides, *([] if env is None else [{_env_key(env): env}])]:
+            if isinstance(each, Mapping):
+                result.args += overrides_from_dict(result._with_targets(each, ()))
+            elif all(isinstance(arg, str) for arg in (each if isinstance(each, Sequence) else [each])):
+                result.args += [each] if isinstance(each, str) else each
+            else:
+                raise ConfigError(f"{each!r} is not an override. Write 'algo.lr=1e-3', a dict, or env=MyEnv.")
+        return result
+
+    @contextmanager
+    def applied(self) -> Iterator[list[str]]:
+        with borrowed_process(), given_objects(self.objects):
+            yield self.args
+
+    def _with_targets(self, value: Any, path: KeyPath) -> Any:
+        """`value` with each class or function replaced by its target."""
+        if isinstance(value, Mapping):
+            return {name: self._with_targets(item, (*path, name)) for name, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._with_targets(item, (*path, index)) for index, item in enumerate(value)]
+        key = dotted(path).lstrip("+")
+        if not callable(value) or not (is_code_key(key) or key in ("env", "algo")):
+            return value
+        target = ObjectTarget.of(value)
+        self.objects[f"{key}.target" if key in ("env", "algo") else key] = target
+        return {"target": str(target)} if key == "env" else str(target)
+
+
+def _env_key(env: Any) -> str:
+    if isinstance(env, str):
+        return "env" if env in group_options("env") else "env.target" if ".py:" in env else "env.id"
+    if not callable(env) or (hasattr(env, "step") and not isinstance(env, type)):
+        raise ConfigError(
+            f"env is one {type(env).__name__}, and each slot needs an env of its own. Give its class, or a "
+            "function that makes one."
+        )
+    return "env.target"
