@@ -28,7 +28,7 @@ _ON_DEMAND_JOBS = 8
 
 
 @dataclass(frozen=True)
-class Reservation:
+class TrialResources:
     """The CPUs and GPUs that one job of a sweep holds, in Ray's units."""
 
     cpus: int
@@ -44,11 +44,11 @@ class ResourcePool:
         self._capacity = capacity
         self._local = local
         self._max_jobs = max_jobs or (_ON_DEMAND_JOBS if capacity.elastic else math.inf)
-        self._held: list[Reservation] = []
+        self._held: list[TrialResources] = []
 
-    def reserve(self, plan: Plan) -> Reservation | None:
+    def reserve(self, plan: Plan) -> TrialResources | None:
         """None if the job has to wait. A job that would be alone never does."""
-        wanted = self._reservation_for(plan)
+        wanted = self._resources_for(plan)
         held = [*self._held, wanted]
         fits = self._capacity.elastic or (
             sum(each.cpus for each in held) <= units(self._capacity.cpus)
@@ -59,16 +59,16 @@ class ResourcePool:
         self._held = held
         return wanted
 
-    def release(self, reservation: Reservation) -> None:
-        self._held.remove(reservation)
+    def release(self, resources: TrialResources) -> None:
+        self._held.remove(resources)
 
-    def _reservation_for(self, plan: Plan) -> Reservation:
+    def _resources_for(self, plan: Plan) -> TrialResources:
         cpus = sum(units(bundle.cpus) for bundle in plan.bundles)
         gpus = sum(units(bundle.gpus) for bundle in plan.bundles) + units(plan.driver_gpus)
         if not self._local:
-            return Reservation(cpus + units(driver_reservation(plan).cpus), gpus)
+            return TrialResources(cpus + units(driver_reservation(plan).cpus), gpus)
         count = math.ceil(gpus / WHOLE)
-        return Reservation(max(cpus, units(plan.driver_cpus)), count * WHOLE, self._free_devices()[:count])
+        return TrialResources(max(cpus, units(plan.driver_cpus)), count * WHOLE, self._free_devices()[:count])
 
     def _free_devices(self) -> tuple[str, ...]:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -85,7 +85,7 @@ class Trial:
     config: Config
     plan: Plan
     log_file: Path
-    reservation: Reservation | None = None
+    resources: TrialResources | None = None
     process: subprocess.Popen[bytes] | None = None
     exit_code: int | None = None
     result: dict[str, Any] = field(default_factory=dict)
@@ -97,9 +97,9 @@ class Trial:
         stopped = self.exit_code in (EXIT_STOPPED, 128 + signal.SIGINT, -signal.SIGTERM)
         return "finished" if self.exit_code == 0 else "stopped" if stopped else "failed"
 
-    def start(self, reservation: Reservation) -> None:
-        self.reservation = reservation
-        devices = {"CUDA_VISIBLE_DEVICES": ",".join(reservation.devices)} if reservation.devices else {}
+    def start(self, resources: TrialResources) -> None:
+        self.resources = resources
+        devices = {"CUDA_VISIBLE_DEVICES": ",".join(resources.devices)} if resources.devices else {}
         with self.log_file.open("wb") as output:
             self.process = subprocess.Popen(
                 [sys.executable, "-u", "-m", "rlops.cli.trial"],
@@ -153,9 +153,9 @@ def run_trials(trials: list[Trial], pool: ResourcePool) -> bool:
 def _run_to_end(trials: list[Trial], pool: ResourcePool) -> None:
     waiting = [trial for trial in trials if not trial.process]
     while any(trial.exit_code is None for trial in trials):
-        while waiting and (reservation := pool.reserve(waiting[0].plan)):
-            waiting.pop(0).start(reservation)
+        while waiting and (resources := pool.reserve(waiting[0].plan)):
+            waiting.pop(0).start(resources)
         time.sleep(_POLL_S)
         for trial in trials:
-            if trial.poll() and trial.reservation:
-                pool.release(trial.reservation)
+            if trial.poll() and trial.resources:
+                pool.release(trial.resources)

@@ -86,7 +86,7 @@ def test_code_outside_the_working_folder_goes_too(user, tmp_path, monkeypatch):
     ],
 )
 def test_every_key_that_names_code_has_its_file_uploaded_and_its_path_rewritten(user, tmp_path, setting, key):
-    source = "from rlops.algorithms.ppo import PPO\n\n\nclass Mine(PPO):\n    pass\n"
+    source = "from rlops.algorithms.base import Algorithm\n\n\nclass Mine(Algorithm):\n    pass\n"
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib/mine.py").write_text(source)
     tree, code = portable(setting.format(f"{tmp_path}/lib/mine.py:Mine"))
