@@ -123,6 +123,8 @@ class ColumnLearner(TorchLearner):
         total = self.compute_losses(fwd_out={module_id: masked}, batch={module_id: batch})[module_id]
         for name, function in self._extra_losses.items():
             total = total + self.add_term(module_id, name, function(network.module, batch, outputs), batch)
+        if self.is_extended(module_id):
+            self.log(module_id, {"total_loss": total.detach()})
         return total
 
     def add_term(self, module_id: str, name: str, value: Any, batch: Mapping[str, Any]) -> Tensor:

@@ -39,10 +39,6 @@ class Services:
         # Env processes build their own.
         return None if plan.env_processes else build_model(config, device)
 
-    def metrics(self) -> dict[str, float]:
-        """Since the last call."""
-        return self.shared_model.metrics() if self.shared_model else {}
-
 
 @contextmanager
 def open_services(config: Config, plan: Plan, heartbeat: Callable[[], None]) -> Iterator[Services]:

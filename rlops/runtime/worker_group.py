@@ -45,7 +45,7 @@ class WorkerGroup(ABC):
 
     def sample(self, policies: PolicySet, env_steps: int, tasks: TaskRequest | None) -> Samples:
         """One iteration's steps. With overlap, the next ones are under way when this returns."""
-        epsilon = self._algorithm.epsilon_at(env_steps)
+        epsilon = 0 if self._algorithm.on_policy else self._algorithm.epsilon_at(env_steps)
         request = self._in_flight or self._request(SampleRequest.of(policies, tasks, epsilon))
         self._in_flight = None
         samples = merge_fragments(self._collect(), policies)

@@ -175,7 +175,8 @@ class Tracking(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         self._checkpoints = set(trainer.folder.checkpoints.glob("step-*"))
-        _drop_points_after(trainer.folder.metrics, trainer.env_steps)
+        self._file = trainer.folder.metrics
+        _drop_points_after(self._file, trainer.env_steps)
         self._write_point(trainer)
 
     def on_iteration(self, trainer: Trainer, metrics: dict[str, float]) -> None:
@@ -187,7 +188,7 @@ class Tracking(Callback):
     def on_checkpoint(self, trainer: Trainer, path: Path) -> None:
         self._write_point(trainer)
         self._tracker.log_artifact(path)
-        self._tracker.log_artifact(trainer.folder.metrics)
+        self._tracker.log_artifact(self._file)
         before, self._checkpoints = self._checkpoints, set(path.parent.glob("step-*"))
         for pruned in before - self._checkpoints:
             self._tracker.remove_artifact(pruned)
@@ -200,7 +201,8 @@ class Tracking(Callback):
         if (since := trainer.progress.since_last_point).env_steps:
             point |= {f"time/{phase}": share for phase, share in since.shares().items()}
             point["env_steps_per_s"] = since.env_steps / since.wall
-            point |= trainer.services.metrics()
+            if model := trainer.services.shared_model:
+                point |= model.metrics()
             trainer.progress.since_last_point, self._written = Stopwatch(), {"env_steps"}
         point = {
             name: value for name, value in point.items() if name not in self._written and math.isfinite(value)
@@ -211,7 +213,7 @@ class Tracking(Callback):
         self._tracker.log_metrics(point, trainer.env_steps)
         line = {"format_version": METRICS_FORMAT_VERSION, "env_steps": trainer.env_steps, **point}
         # A full disk is reported by the next checkpoint.
-        with suppress(OSError), trainer.folder.metrics.open("a", encoding="utf-8") as file:
+        with suppress(OSError), self._file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, default=float) + "\n")
 
 

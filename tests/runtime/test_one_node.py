@@ -68,7 +68,7 @@ def test_single_envs_in_actors_share_one_model(tmp_path):
     config, plan = planned(WALK, TASKS, NETWORK, REMOTE, SHARED, settings)
     with open_services(config, plan, nothing) as services:
         found = play(worker_env(config, plan, services), tasks=2)
-        metrics = services.metrics()
+        metrics = services.shared_model.metrics()
         with pytest.raises(AttributeError, match=r"can only call its model, so there is no model\.eval"):
             services.model(config, plan, "cpu").eval()
         with pytest.raises(ProcessFault, match=r"(?s)the shared model raised.*envs.py.*shapes cannot be"):
