@@ -10,6 +10,7 @@ from typing import Any
 _MODULES = {
     "train": "rlops.api",
     "open_run": "rlops.api",
+    "load_policy": "rlops.api",
     "Run": "rlops.api",
     "TrainingError": "rlops.api",
     "ConfigError": "rlops.errors",
@@ -18,7 +19,6 @@ _MODULES = {
     "OnPolicyAlgorithm": "rlops.algorithms.base",
     "BatchedEnv": "rlops.envs.batched",
     "BatchedMultiAgentEnv": "rlops.envs.batched",
-    "load_policy": "rlops.evaluation.loaded_policy",
 }
 __all__ = list(_MODULES)
 

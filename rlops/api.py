@@ -21,7 +21,7 @@ from rlops.config.targets import ObjectTarget, given_objects, is_code_key
 from rlops.config.tree import KeyPath, dotted
 from rlops.errors import EXIT_REFUSED, ConfigError, Failure
 from rlops.evaluation import evaluate_run, export_run
-from rlops.evaluation.inputs import given
+from rlops.evaluation.inputs import POLICY_SECTIONS, given, open_saved_run
 from rlops.runs.folder import RunFolder, read_result
 from rlops.tracking import fetch
 from rlops.training.callback import Callback
@@ -90,8 +90,6 @@ class Run:
     ) -> "LoadedPolicy":
         """As `load_policy`."""
         with self._settings.applied() as args:
-            from rlops.evaluation.loaded_policy import load_policy
-
             return load_policy(self.dir, checkpoint, stochastic=stochastic, seed=seed, overrides=args)
 
     def evaluate(
@@ -149,6 +147,26 @@ def open_run(run: str | os.PathLike[str], *overrides: Overrides, env: Any = None
     with settings.applied() as args:
         folder = fetch.open_run(os.fspath(run), given(args, "tracking.uri"))
     return Run(RunFolder(folder.path.absolute()), settings)
+
+
+def load_policy(
+    run: str | os.PathLike[str],
+    checkpoint: str | int = "last",
+    *,
+    stochastic: bool = False,
+    seed: int | None = None,
+    overrides: Sequence[str] = (),
+) -> "LoadedPolicy":
+    """`run` is a run folder or an MLflow run id, and `checkpoint` is last, best or an env step.
+
+    `seed` seeds stochastic actions. `overrides` can say where things are now: tracking.uri, policy.target.
+    """
+    with borrowed_process():
+        from rlops.evaluation.loaded_policy import LoadedPolicy
+        from rlops.models.policy_set import read_policy_set
+
+        saved = open_saved_run(os.fspath(run), checkpoint, overrides, POLICY_SECTIONS)
+        return LoadedPolicy(read_policy_set(saved.checkpoint.path, saved.config), stochastic, seed)
 
 
 def _require_one_run(config: Config, args: list[str], callbacks: Sequence[Callback]) -> None:

@@ -1,8 +1,7 @@
 """`rlops.load_policy`: a saved policy for people who write their own loop."""
 
 import logging
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,26 +10,9 @@ from torch import Tensor
 
 from rlops.envs.contract import MISFITS, SINGLE_AGENT
 from rlops.errors import did_you_mean
-from rlops.evaluation.inputs import POLICY_SECTIONS, open_saved_run
 from rlops.models.network import make_policy
-from rlops.models.policy_set import PolicySet, SavedPolicy, read_policy_set
+from rlops.models.policy_set import PolicySet, SavedPolicy
 from rlops.sampling.policy import Policy
-
-
-def load_policy(
-    run: str | os.PathLike[str],
-    checkpoint: str | int = "last",
-    *,
-    stochastic: bool = False,
-    seed: int | None = None,
-    overrides: Sequence[str] = (),
-) -> "LoadedPolicy":
-    """`run` is a run folder or an MLflow run id, and `checkpoint` is last, best or an env step.
-
-    `seed` seeds stochastic actions. `overrides` can say where things are now: tracking.uri, policy.target.
-    """
-    saved = open_saved_run(os.fspath(run), checkpoint, overrides, POLICY_SECTIONS)
-    return LoadedPolicy(read_policy_set(saved.checkpoint.path, saved.config), stochastic, seed)
 
 
 def restore_policy(saved: SavedPolicy) -> Policy:

@@ -194,7 +194,7 @@ class Sampler:
     def _restart(self, request: TaskRequest | None) -> None:
         env = self._env
         if request:
-            drawn = self._task_sampler.deal(request, self._slots if env.tasks_per_slot else self._slots[:1])
+            drawn = self._task_sampler.draw(request, self._slots if env.tasks_per_slot else self._slots[:1])
             self._tasks = np.resize(drawn, env.slots)
         seed = derive_seed(self._seed, 0, 0, self._restarts) if self._restarts else self._seed
         self._stepper.restart(slot_seeds(seed, self._first_slot, env.slots), self._tasks if request else None)
@@ -207,7 +207,7 @@ class Sampler:
             stepper.reset(slots, None)
         elif self._env.tasks_per_slot:
             self._tasks = self._tasks.copy()
-            self._tasks[slots] = self._task_sampler.deal(request, slots)
+            self._tasks[slots] = self._task_sampler.draw(request, slots)
             stepper.reset(slots, self._tasks[slots])
         elif request.tasks == (self._tasks[0],) and np.count_nonzero(stepper.parked) == len(slots):
             stepper.reset(slots, self._tasks[slots])

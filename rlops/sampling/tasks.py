@@ -31,7 +31,7 @@ class TaskSampler:
         self._turns = first_turns.copy()
         self._random = np.random.default_rng(seed)
 
-    def deal(self, request: TaskRequest, slots: np.ndarray) -> np.ndarray:
+    def draw(self, request: TaskRequest, slots: np.ndarray) -> np.ndarray:
         if request.weights is not None:
             return self._random.choice(
                 request.tasks, len(slots), p=np.divide(request.weights, sum(request.weights))
