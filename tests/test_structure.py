@@ -37,7 +37,9 @@ def test_a_steady_iteration_runs_through_few_files(project):
             note = lambda frame, *_: files.add(Path(frame.f_code.co_filename))  # noqa: E731
             sys.setprofile(note if trainer.iteration == 2 else None)
 
-    rlops.train("env=single", "stop.env_steps=6144", "run.log_every_s=600", callbacks=[Trace()])
+    rlops.train(
+        "env=single", "stop.env_steps=6144", "run.log_every_s=0", callbacks=[Trace(), rlops.ProgressBar()]
+    )
     own = sorted(str(path.relative_to(ROOT)) for path in files if path in SOURCES)
     assert "rlops/sampling/sampler.py" in own
     assert len(own) <= 25, own

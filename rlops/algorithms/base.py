@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from rlops.sampling.batches import BatchBuilder
     from rlops.sampling.columns import Columns
 
+_COMMON_CURVES = ("kl", "kl_coeff", "explained_variance", "lr", "total_loss")
+
 
 class Algorithm(AlgoConfig):
     """An RL algorithm. Its fields are the `algo` keys, so an instance is immutable."""

@@ -17,7 +17,7 @@ from rlops.algorithms.learner import ColumnLearner, LearnerResult, learner_class
 from rlops.algorithms.replay import ReplayBuffers
 from rlops.algorithms.settings import rllib_config, users_learner
 from rlops.config.schema import Config
-from rlops.envs.seeding import derive_seed
+from rlops.envs.contract import derive_seed
 from rlops.errors import ConfigError, Failure
 from rlops.models.network import build_module
 from rlops.models.policy_set import PolicySet, load_tensors, save_tensors

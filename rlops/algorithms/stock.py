@@ -17,8 +17,7 @@ from rlops.algorithms.learner_group import Learners, Samples, learner_curves
 from rlops.algorithms.settings import logged_by_user, rllib_config, users_learner
 from rlops.config.schema import Config
 from rlops.envs.build import EnvShard, build_env
-from rlops.envs.contract import SINGLE_AGENT
-from rlops.envs.seeding import derive_seed
+from rlops.envs.contract import SINGLE_AGENT, derive_seed
 from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.models.modules import module_spec
 from rlops.models.policy_set import PolicySet, PolicySpec

@@ -20,6 +20,8 @@ SINGLE_AGENT = "agent"
 """The name of a single-agent env's only agent."""
 MISFITS = (ValueError, RuntimeError, LookupError, TypeError)
 """What encoding raises when a value does not fit its space."""
+# Seeds stay below 2**31, which every seeding function takes.
+_SEED_RANGE = 2**30
 
 
 class AgentSpec:
@@ -161,6 +163,16 @@ class LocalEnv(SlotEnv):
             if agent.task_inputs and tasks is not None:
                 columns = agent.task_columns(torch.as_tensor(tasks, device=obs.device))
                 obs[torch.as_tensor(slots, device=obs.device), agent.observation.size :] = columns
+
+
+def derive_seed(*parts: int) -> int:
+    # SeedSequence pads with zeros, so without the length (1,) and (1, 0) would be equal.
+    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0] % _SEED_RANGE)
+
+
+def slot_seeds(seed: int, first_slot: int, count: int) -> np.ndarray:
+    """Consecutive over all workers, as Gymnasium's vector envs make theirs from one number."""
+    return seed + first_slot + np.arange(count)
 
 
 def misfit(what: str, value: Any, expected: object, error: Exception) -> Failure:

@@ -1,4 +1,4 @@
-"""Seeds that never overlap between slots, and random numbers that belong to one slot."""
+"""Random numbers for envs: the global generators, and a stream for each slot."""
 
 import math
 import random
@@ -6,19 +6,7 @@ import random
 import numpy as np
 import torch
 
-# Seeds stay below 2**31, which every seeding function takes.
-_SEED_RANGE = 2**30
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-
-
-def derive_seed(*parts: int) -> int:
-    # SeedSequence pads with zeros, so without the length (1,) and (1, 0) would be equal.
-    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1)[0] % _SEED_RANGE)
-
-
-def slot_seeds(seed: int, first_slot: int, count: int) -> np.ndarray:
-    """Consecutive over all workers, as Gymnasium's vector envs make theirs from one number."""
-    return seed + first_slot + np.arange(count)
 
 
 def seed_globals(seed: int) -> None:

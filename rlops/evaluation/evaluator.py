@@ -20,8 +20,8 @@ from rlops.config.schema import Config
 from rlops.envs.adapters.arrays import ArrayEnv
 from rlops.envs.adapters.gym_vector import GymVectorEnv
 from rlops.envs.build import EnvShard, Model, WrongSlotCount, build_env
-from rlops.envs.contract import LocalEnv
-from rlops.envs.seeding import derive_seed, seed_globals
+from rlops.envs.contract import LocalEnv, derive_seed
+from rlops.envs.seeding import seed_globals
 from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.evaluation.hooks import Hook, HookRecorder, Step, load_hook
 from rlops.evaluation.inputs import MAX_STEPS

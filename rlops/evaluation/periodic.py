@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from rlops.config.schema import Config
 from rlops.envs.build import Model
-from rlops.envs.seeding import derive_seed
+from rlops.envs.contract import derive_seed
 from rlops.errors import ConfigError
 from rlops.evaluation.evaluator import (
     Evaluator,

@@ -18,8 +18,7 @@ from rlops.algorithms.base import algorithm_of
 from rlops.config.policies import network_of
 from rlops.config.schema import Config
 from rlops.envs.build import EnvShard, Model
-from rlops.envs.contract import AgentSpec, SlotEnv
-from rlops.envs.seeding import derive_seed
+from rlops.envs.contract import AgentSpec, SlotEnv, derive_seed
 from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.models.network import ModuleNetwork, make_policy
 from rlops.models.policy_set import PolicySet

@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlops.envs.contract import SlotEnv
-from rlops.envs.seeding import derive_seed, slot_seeds
+from rlops.envs.contract import SlotEnv, derive_seed, slot_seeds
 from rlops.errors import Failure
 from rlops.sampling.columns import Columns
 from rlops.sampling.policy import Decision, MultiAgentPolicy, Policy, PolicyGroup, PolicyInput

@@ -20,8 +20,7 @@ from rlops.config.secrets import redact_text
 from rlops.envs.adapters.apis import adapter_class
 from rlops.envs.batched import BatchedEnv, BatchedMultiAgentEnv
 from rlops.envs.build import EnvShard, Model, build_env, build_model, make_user_env
-from rlops.envs.contract import LocalEnv
-from rlops.envs.seeding import slot_seeds
+from rlops.envs.contract import LocalEnv, slot_seeds
 from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.plan.combinations import check_combinations
 from rlops.plan.traits import counted

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from rlops.envs.batched import Slots
-from rlops.envs.contract import LocalEnv
-from rlops.envs.seeding import seed_globals, slot_seeds
+from rlops.envs.contract import LocalEnv, slot_seeds
+from rlops.envs.seeding import seed_globals
 from rlops.evaluation.checker.harness import CheckReport, EnvUnderTest, RandomRunner, Trace, of_slot, same
 
 _OTHER_SEED = 10_007
