@@ -45,14 +45,7 @@ class Algorithm(AlgoConfig):
                 f"algo.num_learners={self.num_learners} does not work with algo={self.name}: only PPO's "
                 "batch is divided among learners. Set it to 0 or 1, or use algo=ppo."
             )
-        for name in self.losses.keys() & {
-            *self.curves,
-            "kl",
-            "kl_coeff",
-            "explained_variance",
-            "lr",
-            "total_loss",
-        }:
+        for name in self.losses.keys() & {*self.curves, *_COMMON_CURVES}:
             yield f"algo.losses.{name} would hide the curve learner/{name}. Give the loss another name."
 
     def model_config(self, agent: AgentSpec, network: PolicyConfig) -> dict[str, Any]:
