@@ -6,11 +6,11 @@ python -m benchmarks.gpu
 import time
 
 import torch
+from rlops.models.dense import dense
 from torch import nn
 
 from benchmarks.envs import NetworkEnv
 from rlops.envs.adapters.arrays import NativeEnv
-from rlops.models.dense import dense
 from rlops.sampling.batches import BatchBuilder
 from rlops.sampling.distributions import Categorical
 from rlops.sampling.policy import Policy

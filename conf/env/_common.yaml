@@ -3,6 +3,9 @@ target: null  # your class or factory, as pkg.module:Name or path/file.py:Name; 
 kwargs: {}  # passed to the env, such as +env.kwargs.size=8
 normalize_obs: false  # keep a running mean and variance, merged exactly across workers
 max_episode_steps: null  # truncate episodes at this length; null: the env's own limit
+wrappers: []  # applied in order, such as [{_target_: gymnasium.wrappers.ClipReward, max_reward: 1}]
+frame_stack: 1  # the policy sees this many of the latest observations
+drop_keys: []  # parts of a Dict observation to leave out; a nested one is written a.b
 model:  # the env's network, handed to the env as `model`
   target: null  # a factory that returns a torch module
   kwargs: {}  # passed to the factory

@@ -19,6 +19,8 @@ _FIXED = {
     "algo.name": "the checkpoint holds that algorithm's networks and optimiser",
     "env.name": "the policy was trained on that kind of env",
     "env.normalize_obs": "the policy expects its observations scaled as before",
+    "env.frame_stack": "it changes the size of the observation",
+    "env.drop_keys": "it changes the size of the observation",
     "tasks.observe": "it changes the size of the observation",
     "tasks.name": "the checkpoint holds that schedule's position",
     "sampler": "the two samplers keep different state",
@@ -73,7 +75,7 @@ def _fixed_values(config: Config) -> dict[str, tuple[Any, str]]:
     described = networks(config)
     for key in ("policy", *(f"policies.{name}.network" for name in config.policies)):
         network = described.get(key, config.policy)
-        for name in ("name", "hidden", "activation", "cell_size", "filters", "kwargs"):
+        for name in ("name", "hidden", "activation", "cell_size", "filters", "kwargs", "critic_only"):
             fixed[f"{key}.{name}"] = (getattr(network, name), _WEIGHTS)
         # The module's file may move.
         fixed[f"{key}.target"] = (network.target and network.target.rpartition(":")[2], _WEIGHTS)

@@ -163,6 +163,9 @@ class EnvConfig:
     model: ModelConfig
     normalize_obs: bool
     max_episode_steps: Count | None
+    wrappers: list[dict[str, Any]] = field(default_factory=list)
+    frame_stack: Count = 1
+    drop_keys: list[str] = field(default_factory=list)
 
 
 @section
@@ -198,6 +201,7 @@ class PolicyConfig:
     activation: Activation
     target: Target | None
     kwargs: dict[str, Any]
+    critic_only: list[str] | Literal["auto"] = field(default_factory=list)
     # Set by policy=lstm alone.
     cell_size: Count | None = None
     max_seq_len: Count | None = None

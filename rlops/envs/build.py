@@ -8,20 +8,18 @@ from typing import Any
 
 import gymnasium
 import torch
-from gymnasium.vector import VectorEnv
 
 from rlops.config.instantiation import TARGET, instantiate_nested
 from rlops.config.schema import EXAMPLES, Config
 from rlops.config.targets import load_target
 from rlops.config.tree import leaves, setting
+from rlops.envs.adapters import adapt_batched, slot_count
 from rlops.envs.adapters.apis import EnvAdapter, GymAdapter, adapter_class, old_api
-from rlops.envs.adapters.arrays import NativeEnv
 from rlops.envs.adapters.copies import CopiesEnv, EnvSlot
-from rlops.envs.adapters.gym_vector import GymVectorEnv
-from rlops.envs.batched import BatchedEnv, BatchedMultiAgentEnv
 from rlops.envs.contract import LocalEnv
 from rlops.envs.seeding import seed_globals
 from rlops.envs.tasks import ENV_ID
+from rlops.envs.wrappers import wrap_env, wrap_slots
 from rlops.errors import ConfigError, Failure, did_you_mean, user_traceback
 
 Model = Callable[..., Any]
@@ -70,21 +68,20 @@ class WrongSlotCount(ConfigError):
 def build_env(config: Config, shard: EnvShard, model: Model | None = None) -> LocalEnv:
     """The shard's slots, behind the adapter for their kind. `model` comes from `build_model`."""
     seed_globals(shard.seed + shard.first_slot)
-    first = make_user_env(config, shard, model, 0)
+    first = wrap_env(config, make_user_env(config, shard, model, 0))
     pool = config.tasks.pool
     task_inputs = len(pool) if config.tasks.observe else 0
     # `gymnasium.make` has applied the limit already.
     limit = config.env.max_episode_steps if _target(config) else None
     env: LocalEnv
-    if isinstance(first, BatchedEnv | BatchedMultiAgentEnv | VectorEnv):
-        _require_batched(config, shard, first)
-        if isinstance(first, VectorEnv):
-            env = GymVectorEnv(first, config.env.name == "multi_agent", pool, task_inputs, limit)
-        else:
-            env = NativeEnv(first, pool, task_inputs, limit)
+    if (count := slot_count(first)) is not None:
+        _require_batched(config, shard, first, count)
+        env = adapt_batched(first, config, task_inputs, limit)
     else:
         adapter = _require_adapter(config, first)
-        rest = (make_user_env(config, shard, model, index) for index in range(1, shard.slots))
+        rest = (
+            wrap_env(config, make_user_env(config, shard, model, index)) for index in range(1, shard.slots)
+        )
 
         def by_id(env_id: str, key: str) -> EnvAdapter:
             return GymAdapter(_make_by_id(key, env_id, {}, config.env.max_episode_steps, None))
@@ -94,7 +91,7 @@ def build_env(config: Config, shard: EnvShard, model: Model | None = None) -> Lo
         has = "several agents" if env.multi_agent else "one agent"
         use = "multi_agent" if env.multi_agent else "single or env=batched"
         raise ConfigError(f"env={config.env.name}: {type(first).__name__} has {has}. Use env={use}.")
-    return env
+    return wrap_slots(config, env)
 
 
 def build_model(config: Config, device: str) -> Model | None:
@@ -209,16 +206,12 @@ def _make_by_id(key: str, env_id: str, kwargs: dict[str, Any], limit: int | None
         raise ConfigError(f"{key}={env_id} does not take these env.kwargs: {reason}.") from None
 
 
-def _require_batched(config: Config, shard: EnvShard, env: Any) -> None:
+def _require_batched(config: Config, shard: EnvShard, env: Any, count: int) -> None:
     name = type(env).__name__
     if config.env.name == "single":
         raise ConfigError(f"env=single: {name} steps many slots at once. Use env=batched.")
-    if not hasattr(env, "num_envs"):
-        raise ConfigError(
-            f"{name} has no num_envs. Take `num_envs` in its __init__, and call super().__init__."
-        )
-    if env.num_envs != shard.slots:
-        raise _wrong_count(f"{name} has", env.num_envs, shard.slots)
+    if count != shard.slots:
+        raise _wrong_count(f"{name} has", count, shard.slots)
     for task, params in config.tasks.pool.items():
         if ENV_ID in params:
             raise ConfigError(
