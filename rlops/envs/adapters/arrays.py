@@ -157,6 +157,14 @@ class ArrayEnv(LocalEnv):
         return rows
 
 
+def declared_count(env: Any) -> int:
+    if not hasattr(env, "num_envs"):
+        raise ConfigError(
+            f"{type(env).__name__} has no num_envs. Take `num_envs` in its __init__, and call super().__init__."
+        )
+    return env.num_envs
+
+
 def _write_rows(target: Tensor, rows: Tensor | None, values: Tensor) -> None:
     if rows is None:
         target.copy_(values)
@@ -182,9 +190,18 @@ def row_of(values: Any, slot: int, slots: int) -> Any:
 class NativeEnv(ArrayEnv):
     """The adapter of an `rlops.BatchedEnv` or `rlops.BatchedMultiAgentEnv`."""
 
+    @staticmethod
+    def count_slots(env: Any) -> int | None:
+        return declared_count(env) if isinstance(env, BatchedEnv | BatchedMultiAgentEnv) else None
+
+    @staticmethod
+    def has_agents(env: Any) -> bool:
+        return isinstance(env, BatchedMultiAgentEnv)
+
     def __init__(
         self,
         env: BatchedEnv | BatchedMultiAgentEnv,
+        multi_agent: bool,
         pool: Pool,
         task_inputs: int,
         max_episode_steps: int | None,
@@ -200,9 +217,8 @@ class NativeEnv(ArrayEnv):
             raise ConfigError(
                 f"{type(env).__name__} must set its observation and action spaces: {error}."
             ) from None
-        multi_agent = isinstance(env, BatchedMultiAgentEnv)
         limit = max_episode_steps or env.max_episode_steps
-        super().__init__(env, agent_spaces, multi_agent, pool, task_inputs, limit)
+        super().__init__(env, agent_spaces, self.has_agents(env), pool, task_inputs, limit)
 
     def restart(self, seeds: np.ndarray, tasks: np.ndarray | None) -> None:
         slots = np.arange(self.slots)

@@ -10,7 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import concatenate, create_empty_array
 from torch import Tensor
 
-from rlops.envs.adapters.arrays import ArrayEnv, row_of
+from rlops.envs.adapters.arrays import ArrayEnv, declared_count, row_of
 from rlops.envs.contract import SINGLE_AGENT, RawStep
 from rlops.envs.tasks import Pool
 from rlops.errors import ConfigError, Failure
@@ -21,6 +21,18 @@ _DECLARE_MODE = 'Say how it resets in metadata["autoreset_mode"], with a gymnasi
 
 class GymVectorEnv(ArrayEnv):
     """The adapter of a Gymnasium VectorEnv. With `multi_agent`, its Dict spaces' keys are the agents."""
+
+    @staticmethod
+    def count_slots(env: Any) -> int | None:
+        return declared_count(env) if isinstance(env, VectorEnv) else None
+
+    @staticmethod
+    def has_agents(env: Any) -> bool:
+        observation, action = (
+            getattr(env, f"single_{each}_space", None) for each in ("observation", "action")
+        )
+        both = isinstance(observation, spaces.Dict) and isinstance(action, spaces.Dict)
+        return both and action.keys() <= observation.keys()  # type: ignore[union-attr]
 
     def __init__(
         self, env: VectorEnv, multi_agent: bool, pool: Pool, task_inputs: int, max_episode_steps: int | None
