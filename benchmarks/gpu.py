@@ -41,7 +41,7 @@ class Network:
 def steps_per_second(device, slots, seconds):
     policy = Policy(Network(), Categorical(4))
     sampler = Sampler(
-        NativeEnv(NetworkEnv(slots, device=device), {}, 0, None), {"p": policy}, {"agent": "p"}, 0
+        NativeEnv(NetworkEnv(slots, device=device), False, {}, 0, None), {"p": policy}, {"agent": "p"}, 0
     )
 
     def fragment():
