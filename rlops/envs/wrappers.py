@@ -14,3 +14,8 @@ def wrap_env(config: Config, env: Any) -> Any:
 def wrap_slots(config: Config, env: LocalEnv) -> LocalEnv:
     """All of a process's slots, after they are adapted."""
     return env
+
+
+def unwrapped(env: Any) -> Any:
+    """The adapter inside what `wrap_slots` returned."""
+    return getattr(env, "inner_slots", env)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rlops.config.schema import Config
 from rlops.envs.contract import MISFITS, SINGLE_AGENT
 from rlops.errors import did_you_mean
 from rlops.models.network import make_policy
@@ -32,7 +33,14 @@ def restore_policy(saved: SavedPolicy) -> Policy:
 class LoadedPolicy:
     """A saved policy that acts in one env. Call `reset` at each episode's start, and `act` at each step."""
 
-    def __init__(self, policy_set: PolicySet, stochastic: bool = False, seed: int | None = None) -> None:
+    def __init__(
+        self,
+        policy_set: PolicySet,
+        stochastic: bool = False,
+        seed: int | None = None,
+        config: Config | None = None,
+    ) -> None:
+        self._config = config
         self._policy_set = policy_set
         self._policies = {name: restore_policy(saved) for name, saved in policy_set.policies.items()}
         self._generator = torch.Generator() if stochastic else None

@@ -90,6 +90,7 @@ class Result:
     return_mean: float | None = None
     agent_returns: dict[str, float] = field(default_factory=dict)
     task_returns: dict[str, float] = field(default_factory=dict)
+    info_means: dict[str, float] = field(default_factory=dict)
     env_steps_per_s: float = 0
     checkpoint: str | None = None
     mlflow_run_id: str | None = None
@@ -103,6 +104,7 @@ def read_result(folder: RunFolder) -> dict[str, Any]:
     """`checkpoint` is where it is now, if the folder has moved."""
     result = json.loads(folder.result.read_bytes())
     require_format(folder.result, result.get("format_version"), FORMAT_VERSION)
+    result.setdefault("info_means", {})
     if result["checkpoint"]:
         result["checkpoint"] = str(folder.checkpoints / Path(result["checkpoint"]).name)
     return result

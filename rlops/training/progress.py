@@ -37,6 +37,7 @@ class RecentReturns:
         """Each agent's return, then the length."""
         self._by_task: dict[str, list[float]] = {task: [] for task in tasks}
         self._task_counts = dict.fromkeys(tasks, 0)
+        self._by_info_key: dict[str, list[float]] = {}
         self.episodes = 0
 
     def add(self, episodes: Episodes) -> None:
@@ -62,6 +63,10 @@ class RecentReturns:
     @property
     def by_task(self) -> dict[str, float]:
         return {task: float(np.mean(totals)) for task, totals in self._by_task.items() if totals}
+
+    @property
+    def info_means(self) -> dict[str, float]:
+        return {key: fmean(values) for key, values in self._by_info_key.items()}
 
     def recent_of(self, task: str) -> list[float]:
         return self._by_task[task]
