@@ -137,7 +137,8 @@ def train(*overrides: Overrides, env: Any = None, callbacks: Sequence[Callback |
         job.error.add_note(f"rlops: the run has stopped. {saved}")
         raise job.error
     if result.status == "failed":
-        raise TrainingError(result.reason, run) from (None if isinstance(job.error, Failure) else job.error)
+        # The reason has the traceback, with the config's secrets masked.
+        raise TrainingError(result.reason, run)
     return run
 
 

@@ -119,6 +119,16 @@ def test_a_failure_is_a_training_error_with_the_saved_run():
     assert (result["status"], result["checkpoint"][-3:]) == ("failed", "256")
 
 
+def test_a_secret_in_an_envs_error_stays_out_of_the_log(capsys):
+    def leak():
+        raise ValueError("hunter2hunter2")
+
+    env = faulty_env(leak)
+    rlops.train(*TINY, "+env.kwargs.password=hunter2hunter2", env=lambda password: env())
+    log = capsys.readouterr().err
+    assert "ValueError: ***" in log and "hunter2" not in log
+
+
 def test_ctrl_c_saves_and_then_raises(project):
     with pytest.raises(KeyboardInterrupt):
         rlops.train(*TINY, "run.dir=run", env=faulty_env(lambda: os.kill(os.getpid(), signal.SIGINT)))

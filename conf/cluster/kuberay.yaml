@@ -6,7 +6,7 @@ defaults:
 name: kuberay  # a RayJob on Kubernetes
 context: null  # of the kubeconfig; null: the one from `make cluster-up`, else the current one
 namespace: rlops  # where the RayJob goes
-ray_cluster: null  # a standing RayCluster to run on; null: the job gets its own, sized for the plan
+ray_cluster: null  # a running RayCluster to run on; null: the job gets its own, sized for the plan
 image: rlops:0.1.0  # from `make image`, pushed where the cluster can pull it
 gpu_image: null  # for pods with a GPU; null: image with -cuda at its end
 pull_secrets: []  # names of image pull Secrets

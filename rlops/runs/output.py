@@ -4,7 +4,7 @@ import logging
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from typing import Any, TextIO
 
@@ -63,6 +63,22 @@ class _GuardedStream:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
+
+
+@contextmanager
+def masked_log(masker: SecretMasker) -> Iterator[None]:
+    """Under the Python API, rlops's log goes to the caller's handlers and not to a guarded stream."""
+
+    def mask(record: logging.LogRecord) -> bool:
+        record.msg, record.args = masker.mask_known(record.getMessage()), None
+        return True
+
+    names = [name for name in logging.root.manager.loggerDict if name.startswith("rlops.")]
+    with ExitStack() as undo:
+        for logger in map(logging.getLogger, names):
+            logger.addFilter(mask)
+            undo.callback(logger.removeFilter, mask)
+        yield
 
 
 def guard_output(masker: SecretMasker) -> None:

@@ -18,7 +18,7 @@ from rlops.plan.model import Capacity, Plan
 from rlops.plan.planner import make_plan
 from rlops.runs import checkpoints
 from rlops.runs.folder import Result, write_result
-from rlops.runs.output import SecretMasker
+from rlops.runs.output import SecretMasker, masked_log
 from rlops.runtime.watchdog import Host
 from rlops.tracking.destination import check_destination
 from rlops.tracking.provenance import provenance_tags, write_package_versions
@@ -116,6 +116,7 @@ class Job:
             from rlops.training.trainer import Trainer
 
         self._host.check()
+        cleanup.enter_context(masked_log(self._masker))
         cleanup.enter_context(self._host.training(self.folder.logs))
         self.trainer = Trainer(self.config, self.plan, self.folder, self._host, cleanup, self._resumed)
         callbacks = all_callbacks(self.trainer, self.tracker, users)

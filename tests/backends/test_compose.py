@@ -1,6 +1,7 @@
 """The image, and the compose stack on podman's Docker-compatible socket."""
 
 import json
+import shutil
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from rlops.config.schema import DEFAULT_IMAGE
 from tests.backends.container_store import store_environment
 from tests.backends.project import TINY, Mlflow, read_result, write_project
-from tests.backends.sandbox import Host
+from tests.backends.sandbox import Host, own_address
 from tests.backends.tools import LAUNCH, TOOLS, make, require, tool, user_environment
 
 pytestmark = pytest.mark.cluster
@@ -28,7 +29,7 @@ def host(tmp_path_factory):
     environment = (
         user_environment(folder) | store_environment(TOOLS) | {"DOCKER_HOST": "unix:///run/podman.sock"}
     )
-    with Host("laptop", environment, folder) as host:
+    with Host("laptop", environment | own_address(GATEWAY), folder) as host:
         host.hide(f"{TOOLS}/containers/run", f"{TOOLS}/containers/tmp")
         host.run(*make("image"))
         yield host
@@ -71,6 +72,9 @@ def test_the_image_is_not_root_and_is_set_to_call_nobody(host):
 def test_a_job_trains_on_the_stack_and_its_run_outlives_it(host, tmp_path):
     project = write_project(tmp_path / "project")
     sandboxed = {"cgroup_parent": ".", "dns": [GATEWAY]}
+    if variables := own_address(GATEWAY):
+        site = shutil.copytree(variables["PYTHONPATH"], tmp_path / "site")
+        sandboxed |= {"volumes": [f"{site}:/site:ro"], "environment": variables | {"PYTHONPATH": "/site"}}
     # Not `internal`, which would publish no ports. The host itself has no way out.
     network = {"ipam": {"config": [{"subnet": "10.82.0.0/24", "gateway": GATEWAY}]}}
     override = {

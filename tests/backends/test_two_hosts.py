@@ -10,7 +10,7 @@ import pytest
 
 from tests.backends.kube_api import overlay
 from tests.backends.project import TINY, Mlflow, read_result, until_opened, write_project
-from tests.backends.sandbox import Host, connect
+from tests.backends.sandbox import Host, connect, own_address
 from tests.backends.tools import LAUNCH, REPO, tool, user_environment
 
 pytestmark = pytest.mark.cluster
@@ -72,11 +72,9 @@ def lab(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hosts")
     project = write_project(folder / "project")
     names = f"{ADDRESSES['laptop']} mlflow\n{ADDRESSES['head']} head\n"
+    environment = user_environment(folder) | own_address(ADDRESSES["laptop"])
     with ExitStack() as stack:
-        hosts = {
-            name: stack.enter_context(Host(name, user_environment(folder), folder, names))
-            for name in ADDRESSES
-        }
+        hosts = {name: stack.enter_context(Host(name, environment, folder, names)) for name in ADDRESSES}
         laptop, head, worker = hosts.values()
         connect(laptop, {host: ADDRESSES[name] for name, host in hosts.items()})
         for node in (head, worker):

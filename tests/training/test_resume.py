@@ -134,7 +134,7 @@ def test_refusals_leave_a_run_alone_and_a_damaged_checkpoint_falls_back(drill):
     assert "no whole checkpoint" in drill.resume().wait(2).stderr
 
 
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_run_in_every_released_format_still_evaluates_and_resumes(drill, version):
     shutil.copytree(Path(__file__).parents[1] / "fixtures" / f"run-format-{version}", drill.run.path)
     saved = drill.result
@@ -147,3 +147,6 @@ def test_a_run_in_every_released_format_still_evaluates_and_resumes(drill, versi
     drill.ends(0, "finished", f"Resuming at step {saved['env_steps']:,}.")
     assert drill.result["env_steps"] > saved["env_steps"]
     assert drill.result["return_mean"] > 0.8 * saved["return_mean"]
+    if version == 2:
+        # Its callback counts iterations, in the state that the checkpoint holds.
+        assert drill.points[-1]["seen"] == drill.result["env_steps"] / 2048
