@@ -19,11 +19,14 @@ class Failure(Exception):
     """Work began and could not go on. The message is complete, so no traceback is shown."""
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence with the nearest known name, or with all of them when none is near."""
+def did_you_mean(name: str, known: Iterable[str], listed: int = 12) -> str:
+    """A sentence with the nearest known name. If none is near: all, if at most `listed`, else three."""
     choices = sorted(known)
-    nearest = difflib.get_close_matches(name, choices, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+    if near := difflib.get_close_matches(name, choices, n=1):
+        return f"Did you mean {near[0]}?"
+    if len(choices) <= listed:
+        return f"Choose from: {', '.join(choices)}."
+    return f"The nearest names are {', '.join(difflib.get_close_matches(name, choices, n=3, cutoff=0))}."
 
 
 def user_traceback(error: BaseException) -> str:

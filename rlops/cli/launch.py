@@ -3,23 +3,61 @@
 from dataclasses import replace
 
 from rlops.backends.local import local_capacity
-from rlops.config.loading import expand_sweep, help_text, load_config, resume_source
+from rlops.cli.show_config import describe, split_show_options
+from rlops.config.composition import EXPERIMENT, GROUPS, group_options
+from rlops.config.loading import load_config, resume_source
 from rlops.config.overrides import parse_command_line
 from rlops.config.resume import config_for_resume
 from rlops.config.schema import Config
+from rlops.config.sweeps import expand_sweep
+from rlops.config.values import parse_value
 from rlops.errors import ConfigError
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import described_capacity
 from rlops.plan.planner import make_plan
+
+_HELP = """\
+Train a policy: python -m rlops.launch [GROUP=CHOICE ...] [KEY=VALUE ...]
+
+Groups:
+{groups}
+
+Common keys:
+  env.id=CartPole-v1              a Gymnasium id
+  env.target=my_env.py:MyEnv      your own class or factory; +env.kwargs.NAME=VALUE passes arguments
+  parallel.workers=4              sampling processes
+  parallel.envs_per_worker=32     slots in each
+  algo.lr=3e-4                    and train_batch_size, minibatch_size, num_epochs, gamma, ...
+  stop.env_steps=1e6              or stop.return_mean, stop.minutes; null turns one off
+  seed=0  run.dir=DIR  tracking.uri=URI
+  resume=RUN                      continue a run folder or an MLflow run id
+  dry_run=true                    print the plan and start nothing
+
+Options:
+  -m, --multirun                  sweep, as in -m seed=0,1,2 algo.lr=1e-4,3e-4
+  --config-dir DIR                add your own experiments and choices
+  --config-name NAME              start from NAME.yaml in that folder
+  --cfg job [--resolve]           print the config and start nothing; --package KEY prints one part
+  --info                          print the files that the config comes from
+
+Every key is described in docs/config.md."""
 
 
 def main(args: list[str]) -> int:
     if {"-h", "--help"} & set(args):
         print(help_text())
         return 0
-    if (jobs := expand_sweep(args)) is not None:
-        return _sweep(jobs)
-    return launch(config_for(args))
+    show, args = split_show_options(args)
+    jobs = expand_sweep(args)
+    if show:
+        print("\n---\n".join(describe(show, job, config_for) for job in jobs or [args]))
+        return 0
+    return launch(config_for(args)) if jobs is None else _sweep(jobs)
+
+
+def help_text() -> str:
+    groups = (f"  {group:<12}{', '.join(group_options(group))}" for group in (*GROUPS, EXPERIMENT))
+    return _HELP.format(groups="\n".join(groups))
 
 
 def _sweep(jobs: list[list[str]]) -> int:
@@ -43,8 +81,8 @@ def config_for(args: list[str]) -> Config:
         return load_config(args)
     from rlops.tracking.fetch import open_run
 
-    uris = [each.text for each in parse_command_line(args).overrides if each.key == "tracking.uri"]
-    folder = open_run(source, uris[-1] if uris else None, checkpoints=False)
+    uri = parse_value("tracking.uri", parse_command_line(args).text_of("tracking.uri") or "", str)
+    folder = open_run(source, uri, checkpoints=False)
     return replace(config_for_resume(folder.config, args), resume=source)
 
 

@@ -1,6 +1,5 @@
 """Hydra's `_target_`: as another way to write `target` and `kwargs`, and for objects among the kwargs."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,8 +32,11 @@ def with_colon(target: Any) -> Any:
 
 def as_target_and_kwargs(tree: Tree) -> Tree:
     """`tree` with each section's `_target_` as its `target`, and the keys beside it as its `kwargs`."""
-    tree = copy.deepcopy(tree)
+    tree = map_leaves(lambda path, leaf: with_colon(leaf) if _is_env_target(path) else leaf, tree)
     for key in _SECTIONS:
+        if key != "policy" and (misplaced := lookup(tree, f"{key}.kwargs.{TARGET}")):
+            shown = setting(f"{key}.kwargs.{TARGET}", misplaced)
+            raise ConfigError(f"{shown}: put it in {key}, or under an argument's name in {key}.kwargs.")
         section = lookup(tree, key)
         if not isinstance(section, dict) or TARGET not in section:
             continue
@@ -52,6 +54,10 @@ def as_target_and_kwargs(tree: Tree) -> Tree:
         if key == "env":
             section["id"] = None
     return tree
+
+
+def _is_env_target(path: KeyPath) -> bool:
+    return path[0] == "env" and path[-1] == TARGET
 
 
 def _is_argument(section: str, name: str, value: Any) -> bool:
@@ -95,7 +101,7 @@ def instantiate_nested(value: Any, key: str) -> Any:
     def prepared(path: KeyPath, leaf: Any) -> Any:
         if path[-1] == TARGET:
             return load_target(with_colon(str(leaf)), f"{key}.{dotted(path)}")
-        # The config's ${...} have been filled in already, and Hydra would do it again, even to an escaped one.
+        # Any ${...} that is left is text, and Hydra would fill it in even if it were escaped.
         return {TARGET: lambda: leaf} if isinstance(leaf, str) and "${" in leaf else leaf
 
     node = OmegaConf.create({"_convert_": "all"} | map_leaves(prepared, value), flags={"allow_objects": True})

@@ -8,22 +8,23 @@ from typing import Any, TypeVar
 
 from rlops.config.algos import AlgoConfig
 from rlops.config.composition import (
-    EXPERIMENT,
-    GROUPS,
     compose,
-    expand_sweep,
-    group_options,
     is_group,
     split_choices,
 )
-from rlops.config.overrides import Override, apply_override, parse_command_line, parse_value
+from rlops.config.instantiation import TARGET, as_kwargs_overrides, as_target_and_kwargs
+from rlops.config.interpolation import interpolate, with_command_line
+from rlops.config.overrides import CommandLine, Override, apply_override, parse_command_line
 from rlops.config.policies import networks
 from rlops.config.schema import EXAMPLES, Config, PolicyConfig, TasksConfig
 from rlops.config.targets import with_absolute_paths
 from rlops.config.tree import KeyPath, Tree, lookup, map_leaves, setting
-from rlops.config.validation import fields, hint_at, interpolate, unknown_key, validate
+from rlops.config.validation import fields, hint_at, unknown_key, validate
+from rlops.config.values import parse_value
 from rlops.config.yaml_files import group_defaults
 from rlops.errors import ConfigError, did_you_mean
+
+T = TypeVar("T")
 
 # Keys that always have a value, and the choices that read them.
 _READ_ONLY_WITH = {
@@ -33,11 +34,34 @@ _READ_ONLY_WITH = {
 }
 
 
+def load_config(args: list[str]) -> Config:
+    """The checked config of a new run. It may be called from any thread, and inside a Hydra app."""
+    return build_config(composed_config(parse_command_line(args)))
+
+
+def composed_config(line: CommandLine) -> Tree:
+    """The files' values with the overrides applied, before `${...}` is filled in or a value is checked."""
+    choices, settings = split_choices(line)
+    return with_command_line(with_overrides(compose(choices, line), settings), line)
+
+
+def resume_source(args: list[str]) -> str | None:
+    """The run that `resume=` names: an absolute folder or an MLflow run id."""
+    text = parse_command_line(args).text_of("resume")
+    if text is None:
+        return None
+    if not text.strip():
+        raise ConfigError("resume= is empty. Give a run folder or an MLflow run id, or leave it out.")
+    return with_absolute_paths(interpolate({"resume": parse_value("resume", text, str)}))["resume"]
+
+
 def with_overrides(tree: Tree, settings: Sequence[Override]) -> Tree:
-    tree = copy.deepcopy(tree)
+    settings = as_kwargs_overrides(tree, settings)
+    tree = as_target_and_kwargs(tree)
     for override in settings:
         apply_override(tree, override, _schema_for(tree, override))
-    return tree
+    # A mapping, as in env.model={...}, may have brought a _target_ too.
+    return as_target_and_kwargs(tree)
 
 
 def _schema_for(tree: Tree, override: Override) -> type:
@@ -104,58 +128,6 @@ def _require_read(tree: Tree, saved: Tree) -> None:
             )
 
 
-__all__ = ["expand_sweep", "help_text", "load_config", "resume_source"]
-
-_HELP = """\
-Train a policy: python -m rlops.launch [GROUP=CHOICE ...] [KEY=VALUE ...]
-
-Groups:
-{groups}
-
-Common keys:
-  env.id=CartPole-v1              a Gymnasium id
-  env.target=my_env.py:MyEnv      your own class or factory; +env.kwargs.NAME=VALUE passes arguments
-  parallel.workers=4              sampling processes
-  parallel.envs_per_worker=32     slots in each
-  algo.lr=3e-4                    and train_batch_size, minibatch_size, num_epochs, gamma, ...
-  stop.env_steps=1e6              or stop.return_mean, stop.minutes; null turns one off
-  seed=0  run.dir=DIR  tracking.uri=URI
-  resume=RUN                      continue a run folder or an MLflow run id
-  dry_run=true                    print the plan and start nothing
-
-Options:
-  -m, --multirun                  sweep, as in -m seed=0,1,2 algo.lr=1e-4,3e-4
-  --config-dir DIR                add your own experiments and choices
-
-Every key is described in docs/config.md."""
-
-
-def load_config(args: list[str]) -> Config:
-    line = parse_command_line(args)
-    choices, settings = split_choices(line)
-    return build_config(with_overrides(compose(choices, line.config_dirs), settings))
-
-
-def resume_source(args: list[str]) -> str | None:
-    """The run that `resume=` names: an absolute folder or an MLflow run id."""
-    texts = [override.text for override in parse_command_line(args).overrides if override.key == "resume"]
-    if not texts:
-        return None
-    if not texts[-1].strip():
-        raise ConfigError("resume= is empty. Give a run folder or an MLflow run id, or leave it out.")
-    return with_absolute_paths({"resume": parse_value("resume", texts[-1], str)})["resume"]
-
-
-def help_text() -> str:
-    choices = {group: group_options(group) for group in (*GROUPS, EXPERIMENT)}
-    return _HELP.format(
-        groups="\n".join(f"  {group:<12}{', '.join(names)}" for group, names in choices.items())
-    )
-
-
-T = TypeVar("T")
-
-
 def parse_arguments(cls: type[T], args: Sequence[str]) -> tuple[T, list[str]]:
     """An instance of the section `cls`, and the arguments that belong to the main Config."""
     line = parse_command_line(args)
@@ -172,7 +144,9 @@ def parse_arguments(cls: type[T], args: Sequence[str]) -> tuple[T, list[str]]:
         elif is_group(override.key, line.config_dirs):
             leftovers.append(str(override))
         elif head in main:
-            hint_at(Config, override.path)
+            # Beside a _target_, which a file may hold, any key is an argument.
+            if not (line.config_dirs or any(TARGET in each.path for each in line.overrides)):
+                hint_at(Config, override.path)
             leftovers.append(str(override))
         else:
             raise unknown_key(cls, (head,), own | main)

@@ -1,12 +1,15 @@
 """A command line or a dict as overrides, and overrides applied to config data."""
 
 import functools
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from rlops.config.hydra_keys import is_hydra_key, rlops_key
 from rlops.config.schema import Config
 from rlops.config.secrets import redact_text
 from rlops.config.targets import absolute
@@ -17,12 +20,16 @@ from rlops.errors import ConfigError, did_you_mean
 
 SWEEP_FLAGS = ("-m", "--multirun")
 SWEEP_FUNCTION = re.compile(r"(?:range|choice|glob|interval|sort|shuffle)\(.*\)")
-_DIR_FLAGS = ("--config-dir", "-cd")
+_SHORT_FLAGS = {"-cd": "--config-dir", "-cp": "--config-path", "-cn": "--config-name"}
+# A sweep passes its own start to its jobs, so that they agree on ${now:...}.
+NOW_FLAG = "--now"
 _OVERRIDE = re.compile(r"(\+\+|\+|~)?([^\s=.+~-][^=]*?)\s*(?:=(.*))?", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Override:
+    """One `key=value` argument, with its value still as it was typed."""
+
     prefix: str
     """`+` or `++` may add a key; `~` removes one."""
     key: str
@@ -38,35 +45,69 @@ class Override:
 
 @dataclass(frozen=True)
 class CommandLine:
+    """A command's overrides, and its options that say where config files are."""
+
     overrides: tuple[Override, ...]
     config_dirs: tuple[Path, ...]
+    config_name: str | None
+    """The user's own primary config: a file in one of `config_dirs`, without its .yaml."""
     sweep: bool
+    started: datetime
 
     @property
     def dir_flags(self) -> list[str]:
-        return [f"{_DIR_FLAGS[0]}={folder}" for folder in self.config_dirs]
+        """The options that name the same config files again."""
+        name = [f"--config-name={self.config_name}"] if self.config_name else []
+        return [*(f"--config-dir={folder}" for folder in self.config_dirs), *name]
+
+    def text_of(self, key: str) -> str | None:
+        """The last value given for `key`, as it was typed."""
+        return next((each.text for each in reversed(self.overrides) if each.key == key), None)
 
 
 def parse_command_line(args: Sequence[str]) -> CommandLine:
     if sum(map(len, args)) > MAX_BYTES:
         raise too_large("The command line")
-    overrides, folders = [], []
+    sweep = any(arg in SWEEP_FLAGS for arg in args)
+    overrides, folders, name, started = [], [], None, datetime.now()
     remaining = iter(args)
     for arg in remaining:
         flag, equals, value = arg.partition("=")
-        if flag in _DIR_FLAGS:
-            folders.append(_config_dir(value if equals else next(remaining, "")))
+        flag = _SHORT_FLAGS.get(flag, flag)
+        if flag in _SHORT_FLAGS.values() and not equals:
+            value = next(remaining, "")
+        if flag == "--config-name":
+            name = value.removesuffix(".yaml")
+        elif flag in ("--config-dir", "--config-path"):
+            folders.append(_config_dir(flag, value))
+            if flag == "--config-path" and name is None and (folders[-1] / "config.yaml").is_file():
+                name = "config"
+        elif flag == NOW_FLAG and re.fullmatch(r"\d{10}\.\d+", value):
+            started = datetime.fromtimestamp(float(value))
         elif arg not in SWEEP_FLAGS:
-            overrides.append(_parse_override(arg))
-    return CommandLine(tuple(overrides), tuple(folders), sweep=any(arg in SWEEP_FLAGS for arg in args))
+            override = _parse_override(arg)
+            key = (
+                rlops_key(override.key, override.text, sweep) if is_hydra_key(override.key) else override.key
+            )
+            overrides += [replace(override, key=key)] if key else []
+    return CommandLine(tuple(overrides), tuple(folders), _config_name(name, folders), sweep, started)
 
 
-def _config_dir(text: str) -> Path:
+def _config_dir(flag: str, text: str) -> Path:
     if not text or not absolute(text).is_dir():
-        raise ConfigError(
-            f"--config-dir {text}: no such folder. Name the one that holds experiment/ or env/."
-        )
+        raise ConfigError(f"{flag} {text}: no such folder. Name the one that holds experiment/ or env/.")
     return absolute(text)
+
+
+def _config_name(name: str | None, folders: Sequence[Path]) -> str | None:
+    """None for the built-in primary config."""
+    if name is None or any(os.path.isfile(folder / f"{name}.yaml") for folder in folders):
+        return name
+    if name == "config":
+        return None
+    known = [file.stem for folder in folders for file in folder.glob("*.yaml")]
+    remedy = did_you_mean(name, known) if known else "Name the folder that holds it with --config-dir."
+    raise ConfigError(f"--config-name {name}: there is no {name}.yaml in your config folders. {remedy}")
 
 
 def _parse_override(arg: str) -> Override:

@@ -9,10 +9,9 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from rlops.config.algos import BUILT_IN, AlgoConfig
 from rlops.config.composition import GROUPS, OWN_ALGO, compose, split_choices
+from rlops.config.interpolation import with_command_line
 from rlops.config.loading import build_config, with_overrides
 from rlops.config.overrides import CommandLine, parse_command_line
 from rlops.config.schema import EXAMPLES, Config
@@ -30,7 +29,7 @@ from rlops.config.tree import (
     merged,
 )
 from rlops.config.validation import validate
-from rlops.config.yaml_files import group_defaults, read_yaml, scalar
+from rlops.config.yaml_files import dump_yaml, group_defaults, read_yaml
 from rlops.errors import ConfigError
 from rlops.utils import write_atomically
 
@@ -57,7 +56,7 @@ def with_changes(saved: Tree, line: CommandLine) -> Tree:
         for group, section in sections.items():
             kept = _KEPT.get(group, ()) if section["name"] != "none" else ()
             tree = tree | {group: section | {key: tree[group][key] for key in kept}}
-        return with_overrides(merged(tree, extras) if extras else tree, settings)
+        return with_command_line(with_overrides(merged(tree, extras) if extras else tree, settings), line)
 
     tree = changed(saved)
     if _env_identity(tree) == _env_identity(saved):
@@ -71,9 +70,9 @@ def with_changes(saved: Tree, line: CommandLine) -> Tree:
 def _chosen(saved: Tree, choices: dict[str, str], line: CommandLine) -> tuple[Tree, Tree]:
     """The sections to replace, and what experiments and users' own files set on top of them."""
     repeated = {group: option for group, option in choices.items() if _option_of(saved, group) == option}
-    if repeated == choices:
+    if repeated == choices and not line.config_name:
         return {}, {}
-    fresh, unchosen = compose(choices, line.config_dirs), compose(repeated)
+    fresh, unchosen = compose(choices, line), compose(repeated)
     names = {group: _option_of(fresh, group) for group in GROUPS}
     plain = compose(names)
     sections = {
@@ -168,19 +167,6 @@ def _flat(value: Any, path: KeyPath) -> Iterator[tuple[str, str]]:
         yield dotted(path), as_text(value)
 
 
-class _Dumper(yaml.SafeDumper):
-    """Writes YAML whose text values read back as text."""
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        # PyYAML would leave the text 1e6 or 1,2 unquoted, and fold the rarer line breaks.
-        plain = scalar(text) is text and "," not in text and text.isprintable()
-        return self.represent_scalar(self.DEFAULT_SCALAR_TAG, text, None if plain else '"')
-
-
-_Dumper.add_multi_representer(str, _Dumper.represent_text)
-_Dumper.add_representer(str, _Dumper.represent_text)
-
-
 def save_config(config: Config, path: Path) -> None:
     """A secret is masked, or replaced by the name of the environment variable that holds it."""
     tree = asdict(config)
@@ -197,7 +183,7 @@ def save_config(config: Config, path: Path) -> None:
         return escape_interpolations(value) if isinstance(value, str) else value
 
     data = {"format_version": FORMAT_VERSION, **map_leaves(stored, redact(tree))}
-    write_atomically(path, yaml.dump(data, None, _Dumper, sort_keys=False, allow_unicode=True))
+    write_atomically(path, dump_yaml(data))
 
 
 def load_saved_config(

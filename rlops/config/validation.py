@@ -11,13 +11,22 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, Union
 
 import pydantic
-from omegaconf import OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic_core import ErrorDetails
 
-from rlops.config.secrets import redact_text
-from rlops.config.tree import KeyPath, Tree, dotted, leaves, require_modest, setting
+from rlops.config.tree import KeyPath, Tree, dotted, setting
 from rlops.errors import ConfigError, did_you_mean
+
+T = TypeVar("T")
+
+# Here null means "never" or "no bound", so people also write off.
+_TURNED_OFF_BY_NULL = re.compile(
+    r"stop\..*|.*\.every_(s|steps)|watchdog\.stall_s|algo\.(grad_clip|vf_clip_param)"
+)
+# Where a key that is not ours may have been meant to go.
+_OPEN_MAPPINGS = {
+    ("algo",): "RLlib's other settings are passed as +algo.rllib.NAME=VALUE.",
+    ("env",): "Your env's own arguments are passed as +env.kwargs.NAME=VALUE.",
+}
 
 
 def allowed_types(hint: Any) -> list[Any]:
@@ -73,17 +82,15 @@ def all_keys(hint: Any) -> Iterator[str]:
 
 
 def unknown_key(root: Any, path: KeyPath, siblings: dict[str, Any]) -> ConfigError:
-    """The refusal for a key whose last part is not among `siblings`."""
+    """The error for a key whose last part is not among `siblings`."""
     key, known = dotted(path), list(all_keys(root))
     elsewhere = [other for other in known if other.endswith(f".{path[-1]}") and other != key]
     if elsewhere:
         return ConfigError(f"Unknown key {key}. Did you mean {' or '.join(elsewhere)}?")
-    advice = did_you_mean(str(path[-1]), siblings)
-    if advice.startswith("Did you mean ") and path[:-1]:
-        advice = advice.replace("mean ", f"mean {dotted(path[:-1])}.", 1)
-    if path[:-1] == ("algo",):
-        advice += " RLlib's other settings are passed as +algo.rllib.NAME=VALUE."
-    return ConfigError(f"Unknown key {key}. {advice}")
+    advice = did_you_mean(str(path[-1]), siblings, listed=3)
+    if path[:-1]:
+        advice = advice.replace("Did you mean ", f"Did you mean {dotted(path[:-1])}.")
+    return ConfigError(f"Unknown key {key}. {advice} {_OPEN_MAPPINGS.get(path[:-1], '')}".rstrip())
 
 
 def hint_at(root: Any, path: KeyPath) -> Any:
@@ -100,37 +107,6 @@ def hint_at(root: Any, path: KeyPath) -> Any:
             )
         hint = child_hint(hint, name)
     return hint
-
-
-T = TypeVar("T")
-
-# Here null means "never" or "no bound", so people also write off.
-_TURNED_OFF_BY_NULL = re.compile(
-    r"stop\..*|.*\.every_(s|steps)|watchdog\.stall_s|algo\.(grad_clip|vf_clip_param)"
-)
-
-
-def interpolate(tree: Tree) -> Tree:
-    """Fill in `${other.key}` and `${oc.env:NAME}`."""
-    require_modest(tree, "The config")
-    if not any(isinstance(value, str) and ("${" in value or value == "???") for _, value in leaves(tree)):
-        return tree
-    try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
-    except MissingMandatoryValue as error:
-        raise ConfigError(
-            f"{error.full_key} is ???, which means that it needs a value. Give it one."
-        ) from None
-    except OmegaConfBaseException as error:
-        problem = redact_text(str(error).splitlines()[0])
-        raise ConfigError(
-            f"{error.full_key}: {problem}. Write ${{oc.env:NAME}} for an environment variable, "
-            "${some.key} for another key, and \\${ for the text itself."
-        ) from None
-    except RecursionError:
-        raise ConfigError("The config's ${...} references form a loop. Give one of them a value.") from None
-    require_modest(resolved, "The config")
-    return resolved
 
 
 def validate(section: type[T], data: Any, path: KeyPath = ()) -> T:

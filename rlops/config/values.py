@@ -27,6 +27,7 @@ _PARSER = OverridesParser.create()
 _QUOTED = r"""(?:'(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+")"""
 # Quotes count only around a whole item, so an apostrophe is just text.
 _QUOTED_ITEM = rf"(?<![^\[{{(,:])\s*+{_QUOTED}\s*+(?![^\]}}),:])"
+# Text in paired brackets or parentheses, with up to five levels of them.
 _BRACKETS = _PARENTHESES = "(?!)"
 for _ in range(5):
     _BRACKETS = rf"[\[{{](?:{_QUOTED_ITEM}|{_BRACKETS}|[^\[\]{{}}])*+[\]}}]"
@@ -50,7 +51,10 @@ def hydra_parse(text: str) -> grammar.Override:
 
 def _with_placeholders(text: str) -> tuple[str, list[str]]:
     """`[é,{a: 1}]` as `[w0,{w1:w2}]`, and the words that were replaced."""
-    skeleton, words, opened, at = [], [], [], 0
+    skeleton: list[str] = []
+    words: list[str] = []
+    opened: list[str] = []
+    at = 0
     while at <= len(text):
         if opened[-1:] == ["{"] and (name := _NAME.match(text, at)):
             skeleton.append(f"w{len(words)}:")
@@ -83,6 +87,7 @@ class _ParsedValue:
         skeleton, self._words = _with_placeholders(text)
         if len(self._words) > 2 * MAX_VALUES:
             raise too_large(key)
+        nodes: list[Any]
         try:
             parsed = hydra_parse(skeleton)
             nodes = list(parsed.sweep_iterator()) if parsed.is_sweep_override() else [parsed.value()]
@@ -90,7 +95,7 @@ class _ParsedValue:
             nodes = [None]
         except RecursionError:
             raise too_deep(key) from None
-        self.nodes: list[Any] = nodes
+        self.nodes = nodes
         """One for each part between the outermost commas. None stands for brackets that do not pair up."""
         self.texts = [self._text_of(node) for node in nodes] if len(nodes) > 1 else [text]
 

@@ -1,6 +1,5 @@
-"""Reads YAML as people save it, and the built-in files of conf/."""
+"""Reads YAML as people save it, writes it so that it reads back alike, and finds conf/."""
 
-import codecs
 import re
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,6 +8,10 @@ import yaml
 
 from rlops.config.tree import MAX_BYTES, Tree, require_modest, too_deep, too_large
 from rlops.errors import ConfigError
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# A wheel holds conf/ inside the package; a checkout, beside it.
+CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 _EXPONENT = r"[eE][-+]?[0-9]+"
@@ -39,6 +42,8 @@ def _ambiguous(node: yaml.Node, problem: str) -> yaml.YAMLError:
 
 
 class _Loader(yaml.SafeLoader):
+    """A YAML loader that reads unquoted text as `scalar` does, and refuses duplicate keys."""
+
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         "<": [(_MERGE, re.compile("<<$"))],
         None: [(_PLAIN, re.compile(""))],
@@ -80,10 +85,9 @@ def read_text(path: Path) -> str:
     if len(raw) > MAX_BYTES:
         raise too_large(str(path))
     try:
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        return yaml.reader.Reader(raw).prefix(len(raw)).strip("\ufeff\0")
+    except yaml.reader.ReaderError as error:
+        line = raw.count(b"\n", 0, error.position) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.") from None
 
 
@@ -92,9 +96,6 @@ def parse_yaml(text: str, path: Path) -> Tree:
         data = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         raise ConfigError(_explain(error, text, path)) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise ConfigError(f"{path}, line {line}: a control character. Save the file as UTF-8 text.") from None
     except ValueError as error:
         raise ConfigError(f"{path}: a value does not match its !! tag ({error}). Remove the tag.") from None
     except RecursionError:
@@ -122,9 +123,21 @@ def _explain(error: yaml.MarkedYAMLError, text: str, path: Path) -> str:
     return f"{path}, line {mark.line + 1}: {problem}."
 
 
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel holds conf/ inside the package; a checkout, beside it.
-CONF_DIR = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+class _Dumper(yaml.SafeDumper):
+    """Writes YAML whose text values read back as text."""
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # PyYAML would leave the text 1e6 or 1,2 unquoted, and fold the rarer line breaks.
+        plain = scalar(text) is text and "," not in text and text.isprintable()
+        return self.represent_scalar(self.DEFAULT_SCALAR_TAG, text, None if plain else '"')
+
+
+_Dumper.add_multi_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def dump_yaml(data: Any) -> str:
+    return yaml.dump(data, None, _Dumper, sort_keys=False, allow_unicode=True)
 
 
 def group_defaults(group: str, option: str) -> Tree:

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from rlops.envs.seeding import SlotStreams
 
 
-class Slots:
+class BatchedEnvBase:
     """The base of both kinds of batched env: the slot count, the time limit and random numbers."""
 
     max_episode_steps: int | None = None
@@ -31,7 +31,7 @@ class Slots:
         """Release what the env holds."""
 
 
-class BatchedEnv(Slots, ABC):
+class BatchedEnv(BatchedEnvBase, ABC):
     """An env that steps all of its slots in one call. rlops does the resets and the time limit.
 
     Arrays are [num_envs, ...], in numpy or torch. Actions arrive as the kind that you return.
@@ -50,7 +50,7 @@ class BatchedEnv(Slots, ABC):
         """Step all slots. Return (observations, rewards, terminated), and truncated and info if any."""
 
 
-class BatchedMultiAgentEnv(Slots, ABC):
+class BatchedMultiAgentEnv(BatchedEnvBase, ABC):
     """A `BatchedEnv` for several agents, with a dict by agent in place of each [num_envs, ...] array.
 
     A slot is reset once all of its agents have ended. One array in place of a dict holds for all agents.

@@ -3,8 +3,9 @@ import sys
 
 import pytest
 
+from rlops.cli.launch import help_text
 from rlops.config.composition import EXPERIMENT, GROUPS, group_options
-from rlops.config.loading import help_text, load_config, resume_source
+from rlops.config.loading import load_config, resume_source
 from tests.config.support import load, refusal
 
 

@@ -1,6 +1,9 @@
+import re
+
 import pytest
 
-from rlops.config.loading import expand_sweep, load_config
+from rlops.config.loading import load_config
+from rlops.config.sweeps import expand_sweep
 from tests.config.support import refusal
 
 
@@ -48,3 +51,9 @@ def test_sweep_syntax(override, values):
 )
 def test_bad_sweeps(args, expected):
     assert expected in refusal(expand_sweep, ["-m", *args])
+
+
+def test_all_jobs_read_the_same_time():
+    jobs = expand_sweep(["-m", "seed=0,1", "hydra.sweep.dir=/out/${now:%S.%f}"])
+    assert len({load_config(job).run.dir for job in jobs}) == 1
+    assert re.fullmatch(r"/out/\d\d\.\d{6}", load_config(jobs[0]).run.dir)

@@ -88,7 +88,7 @@ def test_objects_among_the_models_kwargs_are_built():
 
 def test_an_object_that_raises_is_named():
     with pytest.raises(
-        Failure, match=r"(?s)env.kwargs.a._target_=fractions.Fraction raised.*ZeroDivisionError"
+        Failure, match=r"(?s)env.kwargs.a._target_=fractions:Fraction raised.*ZeroDivisionError"
     ):
         env_of("+env.kwargs.a={_target_: fractions.Fraction, _args_: [1, 0]}")
 
@@ -116,7 +116,7 @@ def test_a_network_made_at_random_is_the_same_in_every_worker():
             ["+env.kwargs.a=[{_target_:nowhere.Thing}]"],
             "env.kwargs.a.0._target_=nowhere:Thing: there is no module",
         ),
-        (["+env.kwargs.a={_target_:torch.nn.ReLU,size:1}"], "env.kwargs.a._target_=torch.nn.ReLU: .*'size'"),
+        (["+env.kwargs.a={_target_:torch.nn.ReLU,size:1}"], "env.kwargs.a._target_=torch.nn:ReLU: .*'size'"),
         (["env.id=CartPol-v1"], "Did you mean: `CartPole`"),
         (["env.id=CartPole-v1", "+env.kwargs.size=1"], "unexpected keyword argument 'size'"),
         (["env=batched", zoo("vector_walk"), "env.max_episode_steps=3"], "resets its own slots"),

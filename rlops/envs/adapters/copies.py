@@ -21,7 +21,7 @@ class EnvSlot:
         pools: dict[Any, Pool] = {}
         for name, params in pool.items():
             env_id = params.get(ENV_ID)
-            if env_id not in self.adapters:
+            if env_id is not None and env_id not in self.adapters:
                 self.adapters[env_id] = by_id(env_id, f"tasks.pool.{name}.{ENV_ID}")
             pools.setdefault(env_id, {})[name] = {k: v for k, v in params.items() if k != ENV_ID}
         setters = {env_id: TaskSetter(self.adapters[env_id].env, own) for env_id, own in pools.items()}

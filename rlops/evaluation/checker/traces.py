@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from rlops.envs.batched import Slots
+from rlops.envs.batched import BatchedEnvBase
 from rlops.envs.contract import LocalEnv, slot_seeds
 from rlops.envs.seeding import seed_globals
 from rlops.evaluation.checker.harness import CheckReport, EnvUnderTest, RandomRunner, Trace, of_slot, same
@@ -57,7 +57,7 @@ def _slots_agree(trace: Trace) -> bool:
 
 
 def _remedy(env: object, batched: bool) -> str:
-    if isinstance(env, Slots):
+    if isinstance(env, BatchedEnvBase):
         return "Draw from self.random(slots, ...), or seed your own generators in seed_slots(seeds)."
     each = ", once for each slot" if batched else ""
     return (
@@ -128,7 +128,7 @@ def check_slots(target: EnvUnderTest, report: CheckReport, steps: int) -> None:
                     f"The slots share one state: slot {slot} changed when only the other slots' actions did. "
                     "Keep one row for each slot, and reduce over no slot axis.",
                 )
-        if isinstance(env.user_env(0), Slots):
+        if isinstance(env.user_env(0), BatchedEnvBase):
             first, again, disturbed = (_after_reset(env, task, others) for others in (False, False, True))
             if same(first, again) and not same(first, disturbed):
                 report.problem(
