@@ -6,11 +6,12 @@ python -m benchmarks.gpu
 import time
 
 import torch
-from rlops.models.dense import dense
 from torch import nn
 
 from benchmarks.envs import NetworkEnv
-from rlops.envs.adapters.arrays import NativeEnv
+from rlops.envs.adapters.native import NativeEnv
+from rlops.envs.options import EnvOptions
+from rlops.models.network import dense_stack
 from rlops.sampling.batches import BatchBuilder
 from rlops.sampling.distributions import Categorical
 from rlops.sampling.policy import Policy
@@ -26,7 +27,7 @@ class Network:
         self.layers = nn.Sequential(
             nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 5)
         )
-        self.run = dense(list(self.layers))
+        self.run = dense_stack(list(self.layers))
 
     def outputs(self, obs, state):
         return self.run(obs)[:, 1:], None
@@ -41,7 +42,7 @@ class Network:
 def steps_per_second(device, slots, seconds):
     policy = Policy(Network(), Categorical(4))
     sampler = Sampler(
-        NativeEnv(NetworkEnv(slots, device=device), False, {}, 0, None), {"p": policy}, {"agent": "p"}, 0
+        NativeEnv(NetworkEnv(slots, device=device), (), EnvOptions()), {"p": policy}, {"agent": "p"}, 0
     )
 
     def fragment():

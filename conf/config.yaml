@@ -27,6 +27,7 @@ stop:  # the first one reached ends the run; null turns one off
 run:
   dir: null  # the run's folder; null: a new one under ./runs
   name: null  # its name in MLflow; null: made from the env and algorithm
+  launched_from: null  # the working folder of the first launch; rlops fills it in
   log_every_s: 1  # the least time between two points on a curve
 
 tracking:

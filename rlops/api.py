@@ -167,7 +167,9 @@ def load_policy(
         from rlops.models.policy_set import read_policy_set
 
         saved = open_saved_run(os.fspath(run), checkpoint, overrides, POLICY_SECTIONS)
-        return LoadedPolicy(read_policy_set(saved.checkpoint.path, saved.config), stochastic, seed)
+        return LoadedPolicy(
+            read_policy_set(saved.checkpoint.path, saved.config), stochastic, seed, saved.config
+        )
 
 
 def _require_one_run(config: Config, args: list[str], callbacks: Sequence[Callback]) -> None:

@@ -19,6 +19,10 @@ class Failure(Exception):
     """Work began and could not go on. The message is complete, so no traceback is shown."""
 
 
+class UnusableEnv(Failure):
+    """An env raised while it was built or first reset. Before a run has begun, that is bad input."""
+
+
 def did_you_mean(name: str, known: Iterable[str], listed: int = 12) -> str:
     """A sentence with the nearest known name. If none is near: all, if at most `listed`, else three."""
     choices = sorted(known)

@@ -48,7 +48,8 @@ class SAC(ReplayAlgorithm):
             yield f"{choice} does not work with algo=sac: {reason}. Use algo=ppo."
 
     def model_config(self, agent: AgentSpec, network: PolicyConfig) -> dict[str, Any]:
-        if agent.action.choices or not agent.action.bounded:
+        action = agent.action
+        if action.choices or not action.bounded:
             raise ConfigError(
                 f"algo=sac needs a bounded Box of actions, and the env has {agent.action.space}. "
                 "Use algo=ppo."

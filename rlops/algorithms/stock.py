@@ -5,9 +5,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-import gymnasium
 import numpy as np
-import torch
 from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
@@ -15,72 +13,18 @@ from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from rlops.algorithms.learner import weights_of
 from rlops.algorithms.learner_group import Learners, Samples, learner_curves
 from rlops.algorithms.settings import logged_by_user, rllib_config, users_learner
+from rlops.algorithms.stock_env import StockEnv
 from rlops.config.schema import Config
-from rlops.envs.build import EnvShard, build_env
 from rlops.envs.contract import SINGLE_AGENT, derive_seed
+from rlops.envs.messages import MessageReader
 from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.models.modules import module_spec
 from rlops.models.policy_set import PolicySet, PolicySpec
 from rlops.plan.model import Plan
-from rlops.runs.output import SecretMasker, guard_output
 from rlops.sampling.tasks import TaskRequest
-from rlops.sampling.transitions import Episodes
+from rlops.sampling.transitions import Episodes, merge_episodes
 
 _CURVES = {"policy_loss": "policy_loss", "value_loss": "vf_loss", "entropy": "entropy", "q_loss": "qf_loss"}
-
-
-class StockEnv(gymnasium.Wrapper):
-    """The user's env, encoded as the array sampler does it, so that the checkpoint is like any other."""
-
-    def __init__(self, context: Any) -> None:
-        self._policy: PolicySpec = context["policy"]
-        index, count = context.worker_index, context["envs_per_worker"]
-        # RLlib's vector_index is always 0, and its seeds overlap between runners.
-        slot = context["built"] = context.get("built", -1) + 1
-        if index and not slot:
-            guard_output(SecretMasker(context["config"]))
-        shard = EnvShard(1, context["seed"], index * count + slot, slot, index, context.num_workers)
-        self._seed: int | None = shard.seed + shard.first_slot
-        self._slot_env = build_env(context["config"], shard)
-        super().__init__(self._slot_env.user_env(0))
-        module = module_spec(self._policy)
-        self.observation_space, self.action_space = module.observation_space, module.action_space
-        self._steps, self._running, self._finished = 0, [0.0, 0], []  # type: ignore[var-annotated]
-
-    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(seed=self._seed)
-        self._seed, self._running = None, [0.0, 0]
-        return self._encode(observation, info), info
-
-    def step(self, action: Any) -> tuple[Any, ...]:
-        decoded = self._policy.agent.action.one_by_one(torch.tensor(action)[None])[0]
-        observation, reward, terminated, truncated, info = self.env.step(decoded)
-        encoded = self._encode(observation, info)
-        self._steps += 1
-        if not (np.isfinite(encoded).all() and np.isfinite(float(reward))):
-            raise Failure(
-                f"The env gave an observation or reward that is not finite, at its step {self._steps}."
-            )
-        self._running = [self._running[0] + float(reward), self._running[1] + 1]
-        if terminated or truncated:
-            self._finished.append(self._running)
-        return encoded, reward, terminated, truncated, info
-
-    def take_record(self) -> tuple[int, list[list[float]]]:
-        """The steps, and the episodes' returns and lengths, since the last call."""
-        record, self._steps, self._finished = (self._steps, self._finished), 0, []
-        return record
-
-    def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self._slot_env.call_method(name, args, kwargs)[0]
-
-    def _encode(self, observation: Any, info: Any) -> np.ndarray:
-        codec = self._policy.agent.observation
-        if codec.mask_in(observation, info) is not None:
-            raise ConfigError("sampler=rllib would ignore the env's action_mask. Use sampler=array.")
-        row = torch.empty(codec.size, dtype=codec.dtype)
-        codec.write_one(observation, row.numpy())
-        return self._policy.module_input(row).numpy()
 
 
 class StockAlgorithm(Learners):
@@ -99,6 +43,7 @@ class StockAlgorithm(Learners):
                 self._logdir = str(logs)
 
         self._algorithm = _explained(lambda: InRunFolder(settings))
+        self._messages = MessageReader()
         self._runners = self._algorithm.env_runner_group
         self._runs_user_code = bool(config.algo.rllib or config.algo.learner or config.policy.target)
         ids = {SINGLE_AGENT: DEFAULT_MODULE_ID}
@@ -109,15 +54,15 @@ class StockAlgorithm(Learners):
         started, settings = perf_counter(), self._algorithm.config
         self._result = _explained(self._algorithm.train)
         records = self._call_each_env("take_record")
-        steps = sum(count for count, _ in records)
+        steps = sum(count for count, *_ in records)
         if not steps and settings.num_env_runners and perf_counter() - started > settings.sample_timeout_s:
             raise Failure(
                 "RLlib's runners gave no step within watchdog.stall_s. Raise it if the env is just slow."
             )
-        finished = np.array([episode for _, episodes in records for episode in episodes]).reshape(-1, 2)
-        zeros = np.zeros(len(finished), np.int64)
-        episodes = Episodes(finished[:, :1], finished[:, 1].astype(np.int64), zeros, zeros)
-        return Samples({}, policies, steps, episodes, {}, {})
+        none = np.zeros(0, np.int64)
+        finished = [episode for _, episodes, _ in records for episode in episodes]
+        episodes = merge_episodes([Episodes(np.zeros((0, 1)), none, none, none), *finished])
+        return Samples({}, policies, steps, episodes, {}, self._messages.read(said for *_, said in records))
 
     def learn(self, samples: Samples, env_steps: int) -> tuple[PolicySet, dict[str, float]]:
         learned = self._result.get(LEARNER_RESULTS, {}).get(DEFAULT_MODULE_ID, {})

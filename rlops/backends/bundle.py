@@ -20,7 +20,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from rlops.backends.request import REQUEST_FILE, JobRequest
-from rlops.config.instantiation import TARGET, with_colon
 from rlops.config.schema import Config, RemoteCluster
 from rlops.config.stored import to_dict
 from rlops.config.targets import absolute, code_targets, is_object_target, require_file, split_target
@@ -167,9 +166,7 @@ def add_targets(tree: Tree, code: CodeUpload) -> Tree:
     targets = code_targets(tree)
 
     def on_nodes(path: KeyPath, value: Any) -> Any:
-        if dotted(path) in targets or (path[-1] == TARGET and "kwargs" in path):
-            return code.add_target(with_colon(str(value)), dotted(path))
-        return value
+        return code.add_target(value, dotted(path)) if dotted(path) in targets else value
 
     moved = map_leaves(on_nodes, tree)
     # Gymnasium imports the module of an id such as `module:Name-v0`.

@@ -50,7 +50,7 @@ class BorrowedHost(Host):
     def training(self, logs: Path) -> Iterator[None]:
         import torch
 
-        from rlops.evaluation.evaluator import preserve_random_state
+        from rlops.envs.seeding import preserve_random_state
 
         handler = logging.FileHandler(logs / "ray.log", encoding="utf-8", delay=True)
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))

@@ -21,6 +21,8 @@ _FIXED = {
     "env.normalize_obs": "the policy expects its observations scaled as before",
     "env.frame_stack": "it changes the size of the observation",
     "env.drop_keys": "it changes the size of the observation",
+    "env.action_bounds": "the policy's actions were scaled by it",
+    "env.returns": "the curves so far are of those returns",
     "tasks.observe": "it changes the size of the observation",
     "tasks.name": "the checkpoint holds that schedule's position",
     "sampler": "the two samplers keep different state",

@@ -166,6 +166,9 @@ class EnvConfig:
     wrappers: list[dict[str, Any]] = field(default_factory=list)
     frame_stack: Count = 1
     drop_keys: list[str] = field(default_factory=list)
+    # These two defaults are what a run of format 1 had. conf/ has those of new runs.
+    returns: Literal["own", "wrapped"] = "wrapped"
+    action_bounds: Literal["auto", "literal"] = "literal"
 
 
 @section
@@ -252,6 +255,7 @@ class RunConfig:
     dir: str | None
     name: str | None
     log_every_s: NonNegative
+    launched_from: str | None = None
 
 
 @section

@@ -33,7 +33,7 @@ from rlops.config.yaml_files import dump_yaml, group_defaults, read_yaml
 from rlops.errors import ConfigError
 from rlops.utils import write_atomically
 
-# Version 2 adds `callbacks`, `algo.target`, `algo.losses` and `algo.learner`, whose defaults are version 1's.
+# Version 2 only adds keys. Their defaults in the schema are what version 1 did.
 FORMAT_VERSION = 2
 # What it takes to build a run's env and policies again.
 ACTING_SECTIONS = ("env", "tasks", "policy", "policies")
@@ -44,7 +44,17 @@ _FROM_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 # A shorter secret could equal some variable by chance.
 _SHORTEST_MATCHED_SECRET = 6
 # The trained policy depends on these, so they outlast a new choice in their group.
-_KEPT = {"env": ("normalize_obs",), "tasks": ("pool", "observe")}
+_KEPT = {"env": ("normalize_obs", "frame_stack", "returns", "action_bounds"), "tasks": ("pool", "observe")}
+_ADDED_SINCE_VERSION_1: Tree = {
+    "env": {
+        "wrappers": [],
+        "frame_stack": 1,
+        "drop_keys": [],
+        "returns": "wrapped",
+        "action_bounds": "literal",
+    },
+    "policy": {"critic_only": []},
+}
 
 
 def with_changes(saved: Tree, line: CommandLine) -> Tree:
@@ -191,6 +201,7 @@ def load_saved_config(
 ) -> Config:
     """A secret that was left out of one of the sections in `needs` must be given again."""
     saved = map_leaves(_mask_if_unset, _without_version(read_yaml(path), str(path)))
+    saved = merged(_ADDED_SINCE_VERSION_1, saved)
     if "algo" not in needs and lookup(saved, "algo.target"):
         saved["algo"] = _loadable(saved["algo"])
     config = build_config(with_changes(saved, parse_command_line(overrides)), saved)
@@ -211,6 +222,18 @@ def _loadable(algo: Tree) -> Tree:
 def _mask_if_unset(_: KeyPath, value: Any) -> Any:
     variable = _FROM_VARIABLE.fullmatch(value) if isinstance(value, str) else None
     return UNSET_SECRET if variable and variable[1] not in os.environ else value
+
+
+def with_folder_hint(message: str, config: Config) -> str:
+    """`message` is an env's error. A file that it misses may lie beside where the run was launched."""
+    folder = config.run.launched_from
+    is_about_a_file = re.search("FileNotFoundError|No such file|not found|does not exist", message)
+    if not is_about_a_file or folder in (None, os.getcwd()):
+        return message
+    return (
+        f"{message}\nThe run was launched from {folder}. If the env reads files by relative paths, "
+        "work there."
+    )
 
 
 def require_secrets(config: Config, sections: Sequence[str]) -> None:

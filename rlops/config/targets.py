@@ -202,14 +202,19 @@ def _is(path: KeyPath, patterns: tuple[str, ...]) -> bool:
     return any(len(path) == key.count(".") + 1 and fnmatchcase(dotted(path), key) for key in patterns)
 
 
+def _names_code(path: KeyPath) -> bool:
+    """Among the env's arguments and wrappers, Hydra's `_target_` may stand at any depth."""
+    return _is(path, CODE_KEYS) or (path[0] == "env" and path[-1] == "_target_")
+
+
 def is_code_key(key: str) -> bool:
-    return _is(tuple(key.split(".")), CODE_KEYS)
+    return _names_code(tuple(key.split(".")))
 
 
 def code_targets(tree: Tree) -> dict[str, str]:
     """The targets in a config's data, by dotted key."""
     return {
-        dotted(path): value for path, value in leaves(tree) if isinstance(value, str) and _is(path, CODE_KEYS)
+        dotted(path): value for path, value in leaves(tree) if isinstance(value, str) and _names_code(path)
     }
 
 
@@ -239,7 +244,7 @@ def require_targets(tree: Tree) -> None:
 
 def _located(path: KeyPath, value: str) -> str:
     key = dotted(path)
-    if _is(path, CODE_KEYS):
+    if _names_code(path):
         source, name = split_target(value, key)
         return f"{require_file(value, key) if source.endswith('.py') else source}:{name}"
     if _is(path, _RUN_KEYS) and not RUN_ID.fullmatch(value):

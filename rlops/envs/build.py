@@ -2,25 +2,29 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
-import gymnasium
 import torch
 
 from rlops.config.instantiation import TARGET, instantiate_nested
 from rlops.config.schema import EXAMPLES, Config
-from rlops.config.targets import load_target
+from rlops.config.targets import ObjectTarget, load_target
 from rlops.config.tree import leaves, setting
-from rlops.envs.adapters import adapt_batched, slot_count
-from rlops.envs.adapters.apis import EnvAdapter, GymAdapter, adapter_class, old_api
+from rlops.envs.adapters import adapt_batched, batched_group, slot_count
+from rlops.envs.adapters.apis import EnvAdapter, adapter_class
 from rlops.envs.adapters.copies import CopiesEnv, EnvSlot
 from rlops.envs.contract import LocalEnv
+from rlops.envs.frame_stack import FrameStack
+from rlops.envs.isolation import make_isolated, unusable
+from rlops.envs.options import EnvNeeds, EnvOptions
+from rlops.envs.own_rewards import RewardTap, tap_rewards
+from rlops.envs.registry import make_by_id
 from rlops.envs.seeding import seed_globals
-from rlops.envs.tasks import ENV_ID
-from rlops.envs.wrappers import wrap_env, wrap_slots
-from rlops.errors import ConfigError, Failure, did_you_mean, user_traceback
+from rlops.envs.tasks import ENV_ID, no_pool
+from rlops.envs.wrappers import wrap_env, wrapper_factories
+from rlops.errors import ConfigError, Failure, did_you_mean
 
 Model = Callable[..., Any]
 """An env's network, as the env gets it: tensors in, tensors out."""
@@ -42,6 +46,11 @@ class EnvShard:
     """As in RLlib: 0 in the driver, from 1 in Ray workers."""
     num_workers: int = 0
     device: str = "cpu"
+    any_count: bool = False
+    """A batched env may have a slot count of its own, in place of `slots`."""
+    copies: int | None = None
+    """In place of `slots`, if the env turns out not to be batched."""
+    needs: EnvNeeds = field(default_factory=EnvNeeds)
 
 
 class EnvContext(dict[str, Any]):
@@ -65,33 +74,62 @@ class WrongSlotCount(ConfigError):
     """The env's own count."""
 
 
-def build_env(config: Config, shard: EnvShard, model: Model | None = None) -> LocalEnv:
-    """The shard's slots, behind the adapter for their kind. `model` comes from `build_model`."""
+def build_env(config: Config, shard: EnvShard, model: Model | None = None, first: Any = None) -> LocalEnv:
+    """The shard's slots, behind the adapter for their kind.
+
+    `model` comes from `build_model`, and `first` from `make_user_env` if the caller has made one already.
+    """
     seed_globals(shard.seed + shard.first_slot)
-    first = wrap_env(config, make_user_env(config, shard, model, 0))
-    pool = config.tasks.pool
-    task_inputs = len(pool) if config.tasks.observe else 0
+    made = [make_user_env(config, shard, model, 0) if first is None else first]
+    try:
+        env = _adapt(config, shard, model, made)
+    except BaseException as error:
+        # They may hold ports or processes.
+        for each in made:
+            with suppress(Exception):
+                each.close()
+        if isinstance(error, ConfigError | Failure) or not isinstance(error, Exception):
+            raise
+        raise unusable(f"{type(made[0]).__name__} raised while it was set up", error) from None
+    return FrameStack(env, config.env.frame_stack) if config.env.frame_stack > 1 else env
+
+
+def _adapt(config: Config, shard: EnvShard, model: Model | None, made: list[Any]) -> LocalEnv:
+    """`made` holds the first of the user's env objects, and gets the others."""
+    first, has_target = made[0], bool(_target(config))
     # `gymnasium.make` has applied the limit already.
-    limit = config.env.max_episode_steps if _target(config) else None
+    options = EnvOptions.of(config, shard.needs, config.env.max_episode_steps if has_target else None)
+
+    def wrapped(env: Any) -> tuple[Any, list[RewardTap]]:
+        # `gymnasium.make_vec` has put the wrappers around each of its envs.
+        outer = env if config.env.name == "batched" and not has_target else wrap_env(config, env)
+        return outer, tap_rewards(outer, env) if config.env.returns == "own" else []
+
+    def adapter_of(env: Any) -> EnvAdapter:
+        outer, taps = wrapped(env)
+        return _require_adapter(config, outer)(outer, *taps)
+
+    def by_id(env_id: str, key: str) -> EnvAdapter:
+        made.append(make_by_id(key, env_id, _time_limit(config)))
+        return adapter_of(made[-1])
+
     env: LocalEnv
     if (count := slot_count(first)) is not None:
-        _require_batched(config, shard, first, count)
-        env = adapt_batched(first, config, task_inputs, limit)
+        _require_batched(config, shard, first, count, options)
+        env = adapt_batched(*wrapped(first), options)
     else:
-        adapter = _require_adapter(config, first)
-        rest = (
-            wrap_env(config, make_user_env(config, shard, model, index)) for index in range(1, shard.slots)
-        )
-
-        def by_id(env_id: str, key: str) -> EnvAdapter:
-            return GymAdapter(_make_by_id(key, env_id, {}, config.env.max_episode_steps, None))
-
-        env = CopiesEnv([EnvSlot(adapter(each), pool, by_id) for each in (first, *rest)], task_inputs, limit)
-    if env.multi_agent != (config.env.name == "multi_agent") and config.env.name != "task_switching":
+        if (count := config.env.kwargs.get("num_envs", shard.slots)) != shard.slots and not shard.copies:
+            raise _wrong_count("env.kwargs.num_envs is", count, shard.slots)
+        adapters = [adapter_of(first)]
+        for index in range(1, shard.copies or shard.slots):
+            made.append(make_user_env(config, shard, model, index))
+            adapters.append(adapter_of(made[-1]))
+        env = CopiesEnv([EnvSlot(each, options, by_id) for each in adapters], options)
+    if env.multi_agent != options.multi_agent and config.env.name != "task_switching":
         has = "several agents" if env.multi_agent else "one agent"
         use = "multi_agent" if env.multi_agent else "single or env=batched"
         raise ConfigError(f"env={config.env.name}: {type(first).__name__} has {has}. Use env={use}.")
-    return wrap_slots(config, env)
+    return env
 
 
 def build_model(config: Config, device: str) -> Model | None:
@@ -115,18 +153,32 @@ def build_model(config: Config, device: str) -> Model | None:
 
 def make_user_env(config: Config, shard: EnvShard, model: Model | None, index: int) -> Any:
     """The user's own object: that of slot `index` of the shard, or a batched one for all of them."""
+    target = _target(config)
+    # The classes of a notebook keep their name when they are edited.
+    identity = id(target.value) if isinstance(target, ObjectTarget) else target or config.env.id
+    name = f"{identity} {config.env.kwargs}"
+    return make_isolated(lambda: _make_user_env(config, shard, model, index), name, shard.needs.gradients)
+
+
+def _make_user_env(config: Config, shard: EnvShard, model: Model | None, index: int) -> Any:
     env, target = config.env, _target(config)
     has_objects = any(TARGET in path for path, _ in leaves(env.kwargs))
     with same_weights(config.seed) if has_objects else nullcontext():
         kwargs = instantiate_nested(env.kwargs, "env.kwargs")
-    if kwargs.get("num_envs", shard.slots) != shard.slots:
-        raise _wrong_count("env.kwargs.num_envs is", kwargs["num_envs"], shard.slots)
+    slots = kwargs.get("num_envs", shard.slots)
+    if slots != shard.slots and not (shard.any_count and isinstance(slots, int) and slots > 0):
+        raise _wrong_count("env.kwargs.num_envs is", slots, shard.slots)
     if target is None:
-        env_id = env.id or EXAMPLES[env.example or ""].id
+        env_id = env.id or EXAMPLES[env.example or ""].id or ""
         kwargs.pop("num_envs", None)
-        slots = shard.slots if env.name == "batched" else None
-        extra = {} if model is None else {"model": model}
-        return _make_by_id("env.id", env_id or "", kwargs | extra, env.max_episode_steps, slots)
+        kwargs |= _time_limit(config) | ({} if model is None else {"model": model})
+        vector = (slots, wrapper_factories(config)) if env.name == "batched" else ()
+        try:
+            return make_by_id("env.id", env_id, kwargs, *vector)
+        except (ConfigError, Failure):
+            raise
+        except (Exception, SystemExit) as error:
+            raise unusable(f"{env_id} raised while it was built", error) from None
     factory = load_target(target, "env.target")
     if model is not None and callable(factory) and "model" not in parameter_names(factory):
         raise ConfigError(
@@ -184,34 +236,26 @@ def _call_target(target: Any, key: str, kwargs: Mapping[str, Any], optional: Map
         return target(**arguments)
     except (ConfigError, Failure):
         raise
-    except Exception as error:
-        raise Failure(f"{name} raised while it was built:\n{user_traceback(error)}") from error
+    except (Exception, SystemExit) as error:
+        raise unusable(f"{name} raised while it was built", error) from error
 
 
 def _target(config: Config) -> str | None:
     return config.env.target or (EXAMPLES[config.env.example].target if config.env.example else None)
 
 
-def _make_by_id(key: str, env_id: str, kwargs: dict[str, Any], limit: int | None, slots: int | None) -> Any:
-    if limit:
-        kwargs["max_episode_steps"] = limit
-    try:
-        if slots is None:
-            return gymnasium.make(env_id, disable_env_checker=True, **kwargs)
-        return gymnasium.make_vec(env_id, num_envs=slots, **kwargs)
-    except (gymnasium.error.Error, ImportError) as error:
-        raise ConfigError(f"{key}={env_id}: {error}") from None
-    except TypeError as error:
-        reason = str(error).partition(" was raised from")[0]
-        raise ConfigError(f"{key}={env_id} does not take these env.kwargs: {reason}.") from None
+def _time_limit(config: Config) -> dict[str, Any]:
+    return {"max_episode_steps": config.env.max_episode_steps} if config.env.max_episode_steps else {}
 
 
-def _require_batched(config: Config, shard: EnvShard, env: Any, count: int) -> None:
+def _require_batched(config: Config, shard: EnvShard, env: Any, count: int, options: EnvOptions) -> None:
     name = type(env).__name__
     if config.env.name == "single":
-        raise ConfigError(f"env=single: {name} steps many slots at once. Use env=batched.")
-    if count != shard.slots:
+        raise ConfigError(f"env=single: {name} steps many slots at once. Use env={batched_group(env)}.")
+    if count != shard.slots and not (shard.any_count and count > 0):
         raise _wrong_count(f"{name} has", count, shard.slots)
+    if options.switch_each_episode:
+        raise no_pool()
     for task, params in config.tasks.pool.items():
         if ENV_ID in params:
             raise ConfigError(
@@ -222,7 +266,7 @@ def _require_batched(config: Config, shard: EnvShard, env: Any, count: int) -> N
 def _wrong_count(what: str, found: Any, slots: int) -> ConfigError:
     error = WrongSlotCount(
         f"{what} {found} slots, but parallel.envs_per_worker is {slots}. Let the env take its count "
-        f"from a `num_envs` argument, or set parallel.envs_per_worker={found}."
+        f"from a `num_envs` argument, or set parallel.envs_per_worker={found}, or leave that unset."
     )
     error.found = found
     return error
@@ -233,14 +277,11 @@ def _require_adapter(config: Config, env: Any) -> type[EnvAdapter]:
     if adapter is None:
         raise ConfigError(
             f"env.target={_target(config)} made a {name}. Make a Gymnasium Env or VectorEnv, "
-            "a PettingZoo env, an RLlib MultiAgentEnv or an rlops.BatchedEnv, with its spaces set."
+            "a PettingZoo env, an rlops.BatchedEnv or another kind in docs/envs.md, with its spaces set."
         )
     if config.env.name == "batched":
         use = "multi_agent" if adapter.multi_agent else "single"
         raise ConfigError(
             f"env=batched: {name} is one env, not a batch. Use env={use}, or subclass rlops.BatchedEnv."
         )
-    parameters = inspect.signature(env.reset).parameters.values()
-    if not any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters):
-        raise old_api(env, "reset() must take `seed`")
     return adapter

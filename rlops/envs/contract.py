@@ -13,7 +13,9 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from rlops.envs.spaces import ActionCodec, ObservationCodec
+from rlops.envs.actions import ActionCodec
+from rlops.envs.info import Numbers
+from rlops.envs.spaces import ObservationCodec
 from rlops.errors import Failure
 
 SINGLE_AGENT = "agent"
@@ -28,11 +30,16 @@ class AgentSpec:
     """One agent's name and spaces. Its policy reads rows of [size]: the observation, then any task."""
 
     def __init__(
-        self, name: str, observation_space: spaces.Space, action_space: spaces.Space, task_inputs: int = 0
+        self,
+        name: str,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        task_inputs: int = 0,
+        literal_bounds: bool = False,
     ) -> None:
         self.name = name
         self.observation = ObservationCodec(observation_space)
-        self.action = ActionCodec(action_space)
+        self.action = ActionCodec(action_space, literal_bounds)
         self.task_inputs = task_inputs
         """Columns after the observation's own, which hold the task one-hot."""
         self.size = self.observation.size + task_inputs
@@ -72,7 +79,11 @@ class Frame:
     active: Tensor
     """[A, N] bool: acts at the next step. Not so if it ended, is out of turn, or its slot is resetting."""
     reward: Tensor
-    """[A, N], of the last step. An agent can be rewarded out of turn."""
+    """[A, N], of the last step. An agent can be rewarded out of turn, but not once it has ended."""
+    own_reward: Tensor
+    """[A, N]: the same, from before any wrapper changed it. Written only if the env `has_own_rewards`."""
+    game_goes_on: Tensor
+    """[N] bool, of the slot's last reset: a wrapper had ended the episode, and the env itself plays on."""
     terminated: Tensor
     """[A, N] bool: ended at the last step, with no value to bootstrap."""
     truncated: Tensor
@@ -93,6 +104,8 @@ class Frame:
             masked=torch.zeros(len(agents), dtype=torch.bool),
             active=flags(len(agents), slots),
             reward=torch.zeros(len(agents), slots, device=device),
+            own_reward=torch.zeros(len(agents), slots, device=device),
+            game_goes_on=flags(slots),
             terminated=flags(len(agents), slots),
             truncated=flags(len(agents), slots),
             done=flags(slots, fill=True),
@@ -106,10 +119,18 @@ class SlotEnv(ABC):
     """
 
     agents: list[AgentSpec]
+    """Spare rows, for agents that the env did not list, come last. Each has the name of a listed agent."""
     slots: int
     frame: Frame
     """`restart` may replace it with one on the env's own device."""
     multi_agent: bool = False
+    batched: bool = False
+    """One call steps all slots, so an idle slot is stepped too."""
+    has_own_rewards: bool = False
+    """It has wrappers that may change its rewards, or end its episodes early."""
+    is_unproven: bool = False
+    """It resets its own slots, and has yet to be seen doing so as it declares."""
+    seeds_per_slot: bool = True
     calls: int = 0
     """Counted by an env that steps its slots in turn, so that the watchdog can time each on its own."""
     tasks_per_slot: bool = True
@@ -135,6 +156,10 @@ class SlotEnv(ABC):
         """
 
     @abstractmethod
+    def end_numbers(self, slots: np.ndarray) -> Numbers:
+        """The numbers in the info of these slots, whose episodes the last step ended."""
+
+    @abstractmethod
     def close(self) -> None:
         """Close the user's envs."""
 
@@ -158,11 +183,23 @@ class LocalEnv(SlotEnv):
     def raw_step(self, slot: int) -> RawStep:
         """The slot's last observation and info, before encoding."""
 
+    def agent_names(self, slot: int) -> list[str | None]:
+        """Who is in each of the slot's rows of the frame now."""
+        return [agent.name for agent in self.agents]
+
     def _write_tasks(self, slots: np.ndarray, tasks: np.ndarray | None) -> None:
         for agent, obs in zip(self.agents, self.frame.obs, strict=True):
             if agent.task_inputs and tasks is not None:
                 columns = agent.task_columns(torch.as_tensor(tasks, device=obs.device))
                 obs[torch.as_tensor(slots, device=obs.device), agent.observation.size :] = columns
+
+
+def by_listed_agent(agents: Sequence[AgentSpec], values: np.ndarray) -> np.ndarray:
+    """[..., A] values, with those of the spare rows added to the listed agent's that they are named after."""
+    names = list(dict.fromkeys(agent.name for agent in agents))
+    if len(names) == len(agents):
+        return values
+    return values @ np.array([[agent.name == name for name in names] for agent in agents])
 
 
 def derive_seed(*parts: int) -> int:
@@ -175,10 +212,14 @@ def slot_seeds(seed: int, first_slot: int, count: int) -> np.ndarray:
     return seed + first_slot + np.arange(count)
 
 
-def misfit(what: str, value: Any, expected: object, error: Exception) -> Failure:
+class Misfit(Failure):
+    """The env gave a value that it has no space for."""
+
+
+def misfit(what: str, value: Any, expected: object, error: Exception) -> Misfit:
     """The error for a value from the env that does not fit its space."""
     shown = f"of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"{value!r:.200}"
-    return Failure(
+    return Misfit(
         f"The env returned {what} {shown}, which does not fit {expected} ({error}). "
         "Make the two agree; `python -m rlops.check` tries an env on its own."
     )

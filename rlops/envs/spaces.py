@@ -1,7 +1,8 @@
-"""Gymnasium spaces: observations as flat rows, actions as the env wants them, and both as JSON."""
+"""Observations as flat rows."""
 
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,16 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from rlops.envs.space_parts import (
+    SIMPLE,
+    SIMPLE_NAMES,
+    KeyPath,
+    discrete_range,
+    dotted,
+    is_pixels,
+    parts_of,
+    pick,
+)
 from rlops.errors import ConfigError
 
 MASK_KEY = "action_mask"
@@ -18,33 +29,69 @@ MASK_KEY = "action_mask"
 def as_tensor(values: Any) -> Tensor:
     """Shares memory where it can, so the caller copies what it keeps."""
     if isinstance(values, Tensor):
-        return values
+        return values.detach() if values.requires_grad else values
     array = np.asarray(values)
     if not (array.flags.c_contiguous and array.flags.writeable) or min(array.strides, default=0) < 0:
         array = array.copy()
     return torch.from_numpy(array)
 
 
+def torch_box(example: Tensor) -> spaces.Box:
+    """The widest Box of a tensor's shape and dtype, for an env that declares no bounds."""
+    dtype = example.new_empty(0).cpu().numpy().dtype
+    low, high = (
+        (0, 1) if dtype.kind == "b" else (0, np.iinfo(dtype).max) if dtype.kind == "u" else (-np.inf, np.inf)
+    )
+    return spaces.Box(low, high, tuple(example.shape), dtype.type)
+
+
 @dataclass(frozen=True)
 class Leaf:
     """One Box or discrete space within an observation, and the columns of the flat row that it fills."""
 
-    path: tuple[str | int, ...]
+    path: KeyPath
     space: spaces.Space
     columns: slice
-    hot_columns: np.ndarray | None
-    """One-hot leaves: the column within the leaf that each entry's value 0 would set."""
+    shape: tuple[int, ...]
+    one_hot: np.ndarray | None
+    """[3, entries], if discrete: each entry's first value, number of values, and first column in the leaf."""
 
     def pick(self, observation: Any) -> Any:
-        for key in self.path:
-            observation = observation[key]
-        return observation
+        return pick(observation, self.path)
+
+    def misfit(self, fault: str) -> ValueError:
+        return ValueError(f"{dotted(self.path) or 'it'} {fault}")
+
+    def require_order(self, shape: tuple[int, ...]) -> None:
+        """A flat value, or one with spare axes of length 1, keeps its order. A transposed one does not."""
+        given, declared = ([each for each in axes if each != 1] for axes in (shape, self.shape))
+        if len(given) > 1 and len(declared) > 1 and given != declared:
+            raise self.misfit(f"has shape {tuple(shape)}, not {self.shape}")
+
+    def require_bytes(self, value: Any) -> None:
+        """For an array or a tensor of another dtype, which a cast to uint8 could change."""
+        bad = (value < 0) | (value > 255) | (value % 1 != 0)
+        if bad.any():
+            raise self.misfit(f"holds {value[bad][0].item():g}, but uint8 holds whole numbers from 0 to 255")
+
+    def hot_indices(self, value: np.ndarray) -> np.ndarray:
+        """The column within the leaf that each of [..., entries] discrete values sets."""
+        assert self.one_hot is not None
+        starts, sizes, offsets = self.one_hot
+        index = value - starts
+        bad = (index < 0) | (index >= sizes)
+        if index.dtype.kind != "i":
+            bad |= index != np.floor(index.astype(float))
+        if bad.any():
+            raise self.misfit(f"holds {value[bad][0]}, which is not in {self.space}")
+        return index.astype(np.int64, copy=False) + offsets
 
 
 class ObservationCodec:
     """Encodes observations as flat rows of [size], with one-hot columns for discrete values.
 
-    It flattens as `gymnasium.spaces.flatten` does, but leaves out an action mask and keeps images as uint8.
+    It flattens as `gymnasium.spaces.flatten` does, but leaves out an action mask and keeps a lone image as
+    uint8. A value that would turn into another raises ValueError.
     """
 
     def __init__(self, space: spaces.Space) -> None:
@@ -52,33 +99,50 @@ class ObservationCodec:
         self.has_mask = isinstance(space, spaces.Dict) and MASK_KEY in space.spaces
         self.leaves: list[Leaf] = []
         self.size = 0
-        for path, part in _parts(space, ()):
-            if path[:1] != (MASK_KEY,):
-                width = spaces.flatdim(part)
-                self.leaves.append(Leaf(path, part, slice(self.size, self.size + width), _hot_columns(part)))
+        parts = [(path, part) for path, part in parts_of(space) if path[:1] != (MASK_KEY,)]
+        _require_encodable(space, parts)
+        for path, part in parts:
+            if width := spaces.flatdim(part):
+                found = discrete_range(part)
+                one_hot = np.stack([*found, found[1].cumsum() - found[1]]) if found else None
+                columns = slice(self.size, self.size + width)
+                self.leaves.append(Leaf(path, part, columns, part.shape or (), one_hot))
                 self.size += width
         if not self.size:
             raise ConfigError(f"The observation space {space} holds nothing for a policy to read.")
         only = self.leaves[0].space if len(self.leaves) == 1 else None
         self.box = only if isinstance(only, spaces.Box) else None
         """The one Box that makes up the observation, if there is just that."""
-        is_image = self.box is not None and self.box.dtype == np.uint8 and len(self.box.shape) > 1
-        self.dtype = torch.uint8 if is_image and self.box and self.box.high.max() == 255 else torch.float32
+        self._is_bytes = self.box is not None and is_pixels(self.box)
+        self.dtype = torch.uint8 if self._is_bytes else torch.float32
+
+    def without(self, hidden: Collection[Leaf]) -> "ObservationCodec":
+        """One that makes rows of the same layout, but never reads these parts. Their columns stay 0."""
+        codec, paths = copy.copy(self), {leaf.path for leaf in hidden}
+        codec.leaves = [leaf for leaf in self.leaves if leaf.path not in paths]
+        return codec
 
     def write_one(self, observation: Any, row: np.ndarray) -> None:
         """Encode one observation into the first `size` entries of `row`."""
         for leaf in self.leaves:
             value = leaf.pick(observation)
-            value = np.asarray(value.cpu() if isinstance(value, Tensor) else value)
+            value = np.asarray(value.detach().cpu() if isinstance(value, Tensor) else value)
             target = row[leaf.columns]
-            if leaf.hot_columns is None:
+            if value.ndim > 1 and value.shape != leaf.shape:
+                leaf.require_order(value.shape)
+            if leaf.one_hot is None:
+                if self._is_bytes and value.dtype != np.uint8:
+                    leaf.require_bytes(value)
                 target[:] = value.reshape(target.shape)
                 continue
-            hot = value.reshape(leaf.hot_columns.shape).astype(np.int64) + leaf.hot_columns
-            if hot.min() < 0:
-                raise IndexError(f"{value} is below the start of {leaf.space}")
+            if not leaf.shape and value.dtype.kind == "i":
+                hot = value.item() - int(leaf.one_hot[0, 0])
+                if 0 <= hot < len(target):
+                    target[:] = 0
+                    target[hot] = 1
+                    continue
             target[:] = 0
-            target[hot] = 1
+            target[leaf.hot_indices(value.reshape(leaf.one_hot.shape[1]))] = 1
 
     def encode(self, observations: Any, count: int) -> Tensor:
         """`count` observations, batched leaf by leaf, as [count, size]. It may share their memory."""
@@ -86,17 +150,23 @@ class ObservationCodec:
 
     def join(self, values: list[Tensor], count: int) -> Tensor:
         """One batched tensor per leaf as [count, size]."""
-        blocks = []
+        blocks, filled = [], 0
         for leaf, value in zip(self.leaves, values, strict=True):
-            width = leaf.columns.stop - leaf.columns.start
+            if leaf.columns.start > filled:
+                blocks.append(value.new_zeros(count, leaf.columns.start - filled, dtype=self.dtype))
+            filled = leaf.columns.stop
             if value.shape[0] != count:
                 raise ValueError(f"its first axis has {value.shape[0]} entries for {count} slots")
-            if leaf.hot_columns is None:
-                blocks.append(value.reshape(count, width).to(self.dtype))
-            else:
-                offsets = torch.as_tensor(leaf.hot_columns, device=value.device)
-                hot = value.reshape(count, len(offsets)).long() + offsets
-                blocks.append(torch.zeros(count, width, device=value.device).scatter(1, hot, 1.0))
+            if value.ndim > 2 and value.shape[1:] != leaf.shape:
+                leaf.require_order(value.shape[1:])
+            if leaf.one_hot is not None:
+                blocks.append(_one_hot(leaf, value.reshape(count, leaf.one_hot.shape[1])))
+                continue
+            if self._is_bytes and value.dtype != torch.uint8:
+                leaf.require_bytes(value.float())
+            blocks.append(value.reshape(count, filled - leaf.columns.start).to(self.dtype))
+        if filled < self.size:
+            blocks.append(blocks[0].new_zeros(count, self.size - filled))
         return blocks[0] if len(blocks) == 1 else torch.cat(blocks, dim=1)
 
     def mask_in(self, observation: Any, info: Any) -> Any | None:
@@ -106,132 +176,35 @@ class ObservationCodec:
         return info.get(MASK_KEY) if isinstance(info, dict) else None
 
 
-def _parts(space: spaces.Space, path: tuple[str | int, ...]) -> Iterator[tuple[tuple, spaces.Space]]:
-    if isinstance(space, spaces.Dict):
-        for key, part in space.spaces.items():
-            yield from _parts(part, (*path, key))
-    elif isinstance(space, spaces.Tuple):
-        for index, part in enumerate(space.spaces):
-            yield from _parts(part, (*path, index))
-    elif isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
-        if math.prod(space.shape or ()):
-            yield path, space
-    else:
+def _one_hot(leaf: Leaf, values: Tensor) -> Tensor:
+    """[count, entries] discrete values as the leaf's columns."""
+    width, is_export = leaf.columns.stop - leaf.columns.start, torch.compiler.is_compiling()
+    block = values.new_zeros(values.shape[0], width, dtype=torch.float32)
+    if values.is_cpu and not is_export:
+        return block.scatter_(1, torch.from_numpy(leaf.hot_indices(values.numpy(force=True))), 1.0)
+    starts, sizes, offsets = torch.as_tensor(leaf.one_hot, device=values.device)
+    index = values.long() - starts
+    fits = (index >= 0) & (index < sizes)
+    if is_export:
+        # An index past the end makes the runtime raise.
+        return block.scatter(1, (index + offsets).where(fits, width), 1.0)
+    # A test here would wait for the GPU. The sampler finds the NaN at the rollout's end.
+    fits &= values.long() == values
+    return block.scatter_(1, index.where(fits, 0) + offsets, torch.where(fits, 1.0, math.nan).float())
+
+
+def _require_encodable(space: spaces.Space, parts: list[tuple[KeyPath, spaces.Space]]) -> None:
+    others = {path: part for path, part in parts if not isinstance(part, SIMPLE)}
+    if not others:
+        return
+    if () in others:
         raise ConfigError(
-            f"The observation space holds {space!r}. Use Gymnasium's Box, Discrete, MultiDiscrete or "
-            "MultiBinary, alone or in a Dict or Tuple."
+            f"The observation space is {space!r}, which no policy can encode. Use {SIMPLE_NAMES}; a wrapper "
+            "in env.wrappers can convert it. Within a Dict, env.drop_keys leaves such a part out."
         )
-
-
-def _hot_columns(space: spaces.Space) -> np.ndarray | None:
-    if isinstance(space, spaces.Discrete):
-        return np.array([-int(space.start)], np.int64)
-    if isinstance(space, spaces.MultiDiscrete):
-        sizes = space.nvec.ravel().astype(np.int64)
-        return sizes.cumsum() - sizes - space.start.ravel()
-    return None
-
-
-class ActionCodec:
-    """Decodes a policy's actions into the env's action space.
-
-    A policy counts choices from 0, and gives each bounded Box entry in [-1, 1].
-    """
-
-    def __init__(self, space: spaces.Space) -> None:
-        self.space = space
-        self.choices: list[int] = []
-        """How many values each discrete entry has; empty for a Box."""
-        self.policy_space: spaces.Space
-        if isinstance(space, spaces.Discrete):
-            self.choices = [int(space.n)]
-            self.policy_space = spaces.Discrete(self.choices[0])
-            self._start = torch.tensor(int(space.start))
-        elif isinstance(space, spaces.MultiDiscrete):
-            self.choices = space.nvec.ravel().tolist()
-            self.policy_space = spaces.MultiDiscrete(self.choices)
-            self._start = torch.tensor(space.start.ravel().tolist())
-        elif isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.floating):
-            self.policy_space = spaces.Box(-1, 1, (math.prod(space.shape),))
-            low, high = (torch.tensor(side.ravel()) for side in (space.low, space.high))
-            bounded = low.isfinite() & high.isfinite()
-            self.bounded = bool(bounded.all())
-            centre, radius = low / 2 + high / 2, high / 2 - low / 2
-            self._scaling = torch.stack([centre.where(bounded, 0), radius.where(bounded, 1), low, high])
-        else:
-            raise ConfigError(
-                f"The action space is {space!r}. Use Gymnasium's Discrete, MultiDiscrete or a Box of "
-                "floats; a gymnasium.ActionWrapper can turn those into what the env takes."
-            )
-
-    def decode(self, actions: Tensor) -> Tensor:
-        """[count, *policy_space.shape] as a new [count, *space.shape]."""
-        if self.choices:
-            if self._start.device != actions.device:
-                self._start = self._start.to(actions.device)
-            decoded = actions + self._start
-        else:
-            if self._scaling.device != actions.device:
-                self._scaling = self._scaling.to(actions.device)
-            centre, radius, low, high = self._scaling
-            decoded = (centre + radius * actions.to(radius.dtype)).clamp(low, high)
-        return decoded.reshape(-1, *(self.space.shape or ()))
-
-    def to_numpy(self, actions: Tensor) -> np.ndarray:
-        return self.decode(actions).cpu().numpy().astype(self.space.dtype, copy=False)
-
-    def one_by_one(self, actions: Tensor) -> Any:
-        """Indexed by slot, it gives what one env's `step` takes."""
-        decoded = self.to_numpy(actions)
-        return decoded.tolist() if isinstance(self.space, spaces.Discrete) else decoded
-
-
-def space_to_json(space: spaces.Space) -> dict[str, Any]:
-    if isinstance(space, spaces.Box):
-        return {
-            "kind": "box",
-            "shape": list(space.shape),
-            "dtype": space.low.dtype.name,
-            "low": _bound_to_json(space.low),
-            "high": _bound_to_json(space.high),
-        }
-    if isinstance(space, spaces.Discrete):
-        return {"kind": "discrete", "n": int(space.n), "start": int(space.start)}
-    if isinstance(space, spaces.MultiDiscrete):
-        return {"kind": "multi_discrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
-    if isinstance(space, spaces.MultiBinary):
-        return {"kind": "multi_binary", "shape": list(space.shape)}
-    if isinstance(space, spaces.Tuple):
-        return {"kind": "tuple", "parts": [space_to_json(part) for part in space.spaces]}
-    assert isinstance(space, spaces.Dict)
-    return {"kind": "dict", "parts": [[key, space_to_json(part)] for key, part in space.spaces.items()]}
-
-
-def space_from_json(data: dict[str, Any]) -> spaces.Space:
-    match data["kind"]:
-        case "box":
-            low, high = (_bound_from_json(data[side], data) for side in ("low", "high"))
-            return spaces.Box(low, high, tuple(data["shape"]), data["dtype"])
-        case "discrete":
-            return spaces.Discrete(data["n"], start=data["start"])
-        case "multi_discrete":
-            return spaces.MultiDiscrete(data["nvec"], start=data["start"])
-        case "multi_binary":
-            return spaces.MultiBinary(data["shape"])
-        case "tuple":
-            return spaces.Tuple(space_from_json(part) for part in data["parts"])
-        case _:
-            return spaces.Dict([(key, space_from_json(part)) for key, part in data["parts"]])
-
-
-def _bound_to_json(bound: np.ndarray) -> list[Any]:
-    """One value stands for all when they are equal. JSON has no infinity, so that becomes text."""
-    values = bound.ravel()
-    if (values == values[0]).all():
-        values = values[:1]
-    return [value if np.isfinite(value) else str(value) for value in values.tolist()]
-
-
-def _bound_from_json(values: list[Any], box: dict[str, Any]) -> np.ndarray:
-    bound = np.array([float(each) if isinstance(each, str) else each for each in values], box["dtype"])
-    return np.resize(bound, box["shape"])
+    found = " and ".join(f"{dotted(path)} is a {type(part).__name__}" for path, part in others.items())
+    drop = f"Leave it out with 'env.drop_keys=[{','.join(map(dotted, others))}]'. "
+    raise ConfigError(
+        f"The observation's part {found}, which no policy can encode. {drop}"
+        f"A wrapper in env.wrappers can convert it to {SIMPLE_NAMES}."
+    )

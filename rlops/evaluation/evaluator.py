@@ -5,24 +5,24 @@ restart of an env, in which each slot runs one episode to its end. No slot's sec
 episodes are not favoured.
 """
 
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from rlops.config.schema import Config
-from rlops.envs.adapters.arrays import ArrayEnv
-from rlops.envs.adapters.gym_vector import GymVectorEnv
-from rlops.envs.build import EnvShard, Model, WrongSlotCount, build_env
-from rlops.envs.contract import LocalEnv, derive_seed
+from rlops.config.stored import with_folder_hint
+from rlops.envs import messages
+from rlops.envs.build import EnvShard, Model, build_env
+from rlops.envs.contract import LocalEnv, by_listed_agent, derive_seed
+from rlops.envs.isolation import no_arguments
 from rlops.envs.seeding import seed_globals
-from rlops.errors import ConfigError, Failure, user_traceback
+from rlops.errors import ConfigError, Failure, UnusableEnv, user_traceback
 from rlops.evaluation.hooks import Hook, HookRecorder, Step, load_hook
 from rlops.evaluation.inputs import MAX_STEPS
 from rlops.evaluation.loaded_policy import restore_policy
@@ -31,7 +31,8 @@ from rlops.models.assignment import require_fit
 from rlops.models.policy_set import PolicySet
 from rlops.plan.traits import is_batched
 from rlops.sampling.policy import MultiAgentPolicy, PolicyInput
-from rlops.sampling.sampler import EnvStep, EnvStepper
+from rlops.sampling.sampler import EnvStep, EnvStepper, empty_mask, no_legal_action
+from rlops.tracking.env_metrics import capture_env_metrics
 
 # Keeps these seeds apart from those that training derives from the same number.
 _SEED_STREAM = 0xE7A1
@@ -90,6 +91,8 @@ class Episode:
     ending: str
     """terminated, truncated, or capped at `max_steps`."""
     hook: dict[str, dict[str, float | str]] = field(default_factory=dict)
+    info: dict[str, float] = field(default_factory=dict)
+    """The numbers in its last info."""
 
     @property
     def total(self) -> float:
@@ -132,12 +135,10 @@ class Evaluator:
     ) -> None:
         self._settings = settings
         self._hook = None if settings.hook is None else load_hook(settings.hook)
-        # The seed is the same in every worker, so that a block finds the same env wherever it runs.
-        shard = EnvShard(1, settings.config.seed, worker_index=worker_index, num_workers=num_workers)
-        with _as_failure("while the env was built"):
-            self._env = env = _build_env(settings, shard, model)
-        one_seed = isinstance(env, GymVectorEnv) and not isinstance(env.env, SyncVectorEnv | AsyncVectorEnv)
-        self.layout = SlotLayout(env.slots, env.tasks_per_slot, seeds_per_slot=not one_seed or env.slots == 1)
+        self._model = model
+        self._shard = _shard(settings, worker_index, num_workers)
+        self._env = env = self._build_env()
+        self.layout = SlotLayout(env.slots, env.tasks_per_slot, env.seeds_per_slot or env.slots == 1)
 
     def load(self, policy_set: PolicySet) -> None:
         _require_same_tasks(policy_set, self._settings.config)
@@ -149,9 +150,28 @@ class Evaluator:
         return [episode for block in blocks for episode in self._run_block(block, on_step)]
 
     def close(self) -> None:
-        self._env.close()
+        with capture_env_metrics(closing=True):
+            self._env.close()
+
+    def _build_env(self) -> LocalEnv:
+        config = self._settings.config
+        with _as_failure("while the env was built", config), capture_env_metrics():
+            return build_env(
+                with_rendering(config) if self._settings.videos else config, self._shard, self._model
+            )
 
     def _run_block(self, block: Block, on_step: OnStep) -> list[Episode]:
+        while True:
+            try:
+                return self._try_block(block, on_step)
+            except Failure as error:
+                if (needs := self._shard.needs.after(error)) is None:
+                    raise
+            self.close()
+            self._shard = replace(self._shard, needs=needs)
+            self._env = self._build_env()
+
+    def _try_block(self, block: Block, on_step: OnStep) -> list[Episode]:
         settings, first, last = self._settings, block.episodes[0], block.episodes[-1]
         hook = generator = None
         if self._hook is not None and settings.scratch:
@@ -160,8 +180,12 @@ class Evaluator:
             generator = torch.Generator().manual_seed(derive_seed(int(block.seeds[0])))
         policy = MultiAgentPolicy(self._env, self._policies, self._assignment, generator)
         where = f"in episode {first}" if first == last else f"in one of the episodes {first} to {last}"
-        with _as_failure(where), torch.no_grad():
-            return _BlockRun(settings, self._env, block, hook).run(policy, on_step)
+        with _as_failure(where, settings.config), torch.no_grad(), no_arguments(), capture_env_metrics():
+            episodes = _BlockRun(settings, self._env, block, hook).run(policy, on_step)
+        if said := messages.take():
+            # What the env logged with MLflow by itself is reported with the block's last episode.
+            episodes[-1] = replace(episodes[-1], info=said.metrics | episodes[-1].info)
+        return episodes
 
 
 class _BlockRun:
@@ -172,16 +196,19 @@ class _BlockRun:
     ) -> None:
         self._settings, self._env, self._block, self._hook = settings, env, block, hook
         self._stepper = EnvStepper(env)
-        self._names = [agent.name for agent in env.agents]
+        self._names = list(dict.fromkeys(agent.name for agent in env.agents))
         pool = list(settings.config.tasks.pool)
         self._tasks = [None] * env.slots if block.tasks is None else [pool[task] for task in block.tasks]
         self._running = np.arange(env.slots) < len(block.episodes)
         self._returns = np.zeros((len(env.agents), env.slots))
         self._videos: dict[int, VideoRecorder] = {}
         self._t = 0
+        self._lengths = np.zeros(env.slots, np.int64)
+        self._ended: dict[int, Episode] = {}
+        """By slot: the episodes that the last step ended, unless a reset shows that the game goes on."""
 
     def run(self, policy: MultiAgentPolicy, on_step: OnStep) -> list[Episode]:
-        settings, block, running = self._settings, self._block, self._running
+        settings, block, running, self._on_step = self._settings, self._block, self._running, on_step
         seed_globals(int(block.seeds[0]))
         self._stepper.restart(block.seeds, block.tasks)
         recorded = [slot for slot, number in enumerate(block.episodes) if number < settings.videos]
@@ -189,31 +216,51 @@ class _BlockRun:
         self._capture_frames()
         self._require_finite(policy.observe())
         episodes: list[Episode] = []
-        for step in self._stepper.run(policy, settings.max_steps, self._reset_as_padding):
-            np.add(self._returns, step.rewards.cpu().numpy(), out=self._returns, where=running)
+        for step in self._stepper.run(policy, settings.max_steps, partial(self._after_end, policy, episodes)):
+            if not running.any():
+                break
+            np.add(self._returns, step.own_rewards.cpu().numpy(), out=self._returns, where=running)
+            self._lengths += step.flags[0].any(dim=0).cpu().numpy() if self._env.batched else 1
             if self._hook:
                 self._call_hook(self._hook, step)
             self._capture_frames()
             self._t += 1
-            ended = np.flatnonzero(running & (step.finished | (self._t == settings.max_steps))).tolist()
-            episodes += map(self._finish, ended)
-            on_step(len(ended))
+            is_capped = self._t == settings.max_steps
+            ended = np.flatnonzero(running & (step.finished | is_capped)).tolist()
+            self._ended = {slot: self._result(slot) for slot in ended}
+            if is_capped or not self._env.has_own_rewards:
+                self._finish(ended, episodes)
             if not running.any():
                 break
             self._require_finite(step.after)
+            self._on_step(0)
         if self._hook:
             self._hook.close()
         return sorted(episodes, key=lambda episode: episode.number)
 
-    def _reset_as_padding(self, slots: np.ndarray) -> None:
+    def _after_end(self, policy: MultiAgentPolicy, episodes: list[Episode], slots: np.ndarray) -> None:
         """A batched env steps all slots together, and may not step one past its end. Others leave it idle."""
-        if isinstance(self._env, ArrayEnv):
-            self._stepper.reset(slots, None if self._block.tasks is None else self._block.tasks[slots])
+        env, tasks = self._env, self._block.tasks
+        if not env.batched:
+            slots = slots[self._running[slots]]
+        if len(slots):
+            self._stepper.reset(slots, None if tasks is None else tasks[slots])
+            policy.reset_state(slots)
+            over = slots[self._running[slots] & ~self._stepper.games_going_on(slots)]
+            self._finish(over.tolist(), episodes)
+            if not env.batched:
+                self._stepper.park(over)
 
     def _require_finite(self, inputs: list[PolicyInput]) -> None:
+        frame = self._env.frame
+        for agent in frame.masked.nonzero()[:, 0].tolist():
+            acts = frame.active[agent] & torch.as_tensor(self._running, device=frame.done.device)
+            for (slot,) in no_legal_action(
+                frame.mask[agent], acts, self._env.agents[agent].action.choices
+            ).tolist():
+                raise empty_mask(self._env, agent, f"episode {self._block.episodes[slot]}")
         if all(np.isfinite(each.obs.numpy()).all() for each in inputs):
             return
-        frame = self._env.frame
         for obs, active in zip(frame.obs, frame.active, strict=True):
             broken = (~obs.isfinite().all(dim=1) & active).cpu().numpy() & self._running
             if broken.any():
@@ -224,15 +271,19 @@ class _BlockRun:
                 )
 
     def _call_hook(self, hook: HookRecorder, step: EnvStep) -> None:
-        env, frame, names = self._env, self._env.frame, self._names
+        env, frame = self._env, self._env.frame
         acted = step.flags[0].tolist()
         chosen = [agent.action.one_by_one(each) for agent, each in zip(env.agents, step.actions, strict=True)]
         capped = ~frame.done & ~frame.terminated & (self._t + 1 == self._settings.max_steps)
         outcomes = [each.T.tolist() for each in (frame.reward, frame.terminated, frame.truncated | capped)]
         for slot in np.flatnonzero(self._running).tolist():
-            actions = {name: chosen[index][slot] for index, name in enumerate(names) if acted[index][slot]}
-            by_agent = [actions, *(dict(zip(names, each[slot], strict=True)) for each in outcomes)]
-            fields: list[Any] = by_agent if env.multi_agent else [each[names[0]] for each in by_agent]
+            rows = {name: row for row, name in enumerate(env.agent_names(slot)) if name is not None}
+            actions = {name: chosen[row][slot] for name, row in rows.items() if acted[row][slot]}
+            by_agent = [
+                actions,
+                *({name: each[slot][row] for name, row in rows.items()} for each in outcomes),
+            ]
+            fields: list[Any] = by_agent if env.multi_agent else [each[self._names[0]] for each in by_agent]
             action, reward, terminated, truncated = fields
             raw, where = env.raw_step(slot), (self._block.episodes[slot], self._t, slot, self._tasks[slot])
             given = Step(*where, raw.observation, action, reward, terminated, truncated, raw.info)
@@ -242,38 +293,54 @@ class _BlockRun:
         for video in self._videos.values():
             video.capture()
 
-    def _finish(self, slot: int) -> Episode:
+    def _finish(self, slots: list[int], episodes: list[Episode]) -> None:
+        for slot in slots:
+            self._running[slot] = False
+            episodes.append(self._ended[slot])
+            if (video := self._videos.pop(slot, None)) and self._settings.scratch:
+                video.save(self._settings.scratch / f"episode-{episodes[-1].number}.gif")
+        if slots:
+            self._on_step(len(slots))
+
+    def _result(self, slot: int) -> Episode:
         frame, number = self._env.frame, self._block.episodes[slot]
-        self._running[slot] = False
         if not np.isfinite(self._returns[:, slot]).all():
             raise Failure(f"The env gave a reward that is not finite in episode {number}.")
-        if (video := self._videos.pop(slot, None)) and self._settings.scratch:
-            video.save(self._settings.scratch / f"episode-{number}.gif")
+        numbers = self._env.end_numbers(np.array([slot])) if frame.done[slot] else {}
         natural = "truncated" if frame.truncated[:, slot].any() else "terminated"
         return Episode(
             number,
             int(self._block.seeds[slot]),
             self._tasks[slot],
-            dict(zip(self._names, self._returns[:, slot].tolist(), strict=True)),
-            self._t,
+            dict(
+                zip(
+                    self._names,
+                    by_listed_agent(self._env.agents, self._returns[:, slot]).tolist(),
+                    strict=True,
+                )
+            ),
+            int(self._lengths[slot]),
             natural if frame.done[slot] else "capped",
             self._hook.summary(number) if self._hook else {},
+            {key: float(values[0]) for key, values in numbers.items() if np.isfinite(values[0])},
         )
 
 
-def _build_env(settings: EvaluatorSettings, shard: EnvShard, model: Model | None) -> LocalEnv:
-    config = with_rendering(settings.config) if settings.videos else settings.config
-    guess = settings.slots or slots_for(settings.episodes, is_batched(config), most_slots(config))
-    batched = settings.slots or slots_for(settings.episodes, True, most_slots(config))
-    try:
-        env = build_env(config, replace(shard, slots=guess), model)
-        # The config does not say whether a multi-agent or task-switching env is batched.
-        if isinstance(env, ArrayEnv) and guess != batched:
-            env.close()
-            return build_env(config, replace(shard, slots=batched), model)
-        return env
-    except WrongSlotCount as fixed:
-        return build_env(config, replace(shard, slots=fixed.found), model)
+def _shard(settings: EvaluatorSettings, worker_index: int, num_workers: int) -> EnvShard:
+    """With two counts: the config does not say whether a multi-agent or task-switching env is batched."""
+    config = settings.config
+    batched, copies = (
+        settings.slots or slots_for(settings.episodes, each, most_slots(config)) for each in (True, False)
+    )
+    # The seed is the same in every worker, so that a block finds the same env wherever it runs.
+    return EnvShard(
+        batched,
+        config.seed,
+        worker_index=worker_index,
+        num_workers=num_workers,
+        any_count=True,
+        copies=copies,
+    )
 
 
 def _require_same_tasks(policy_set: PolicySet, config: Config) -> None:
@@ -289,23 +356,13 @@ def _require_same_tasks(policy_set: PolicySet, config: Config) -> None:
 
 
 @contextmanager
-def _as_failure(activity: str) -> Iterator[None]:
+def _as_failure(activity: str, config: Config) -> Iterator[None]:
     try:
         yield
+    except UnusableEnv as error:
+        raise type(error)(with_folder_hint(str(error), config)) from None
     except (ConfigError, Failure):
         raise
     except Exception as error:
-        raise Failure(f"An error was raised {activity}:\n{user_traceback(error)}") from None
-
-
-@contextmanager
-def preserve_random_state() -> Iterator[None]:
-    """Put Python's, numpy's and torch's global generators back afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices=gpus):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+        message = f"An error was raised {activity}:\n{user_traceback(error)}"
+        raise Failure(with_folder_hint(message, config)) from None

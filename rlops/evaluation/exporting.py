@@ -17,9 +17,13 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
-from rlops.envs.spaces import space_to_json
+from rlops.config.schema import EnvConfig
+from rlops.config.secrets import redact
+from rlops.envs.actions import torch_dtype
+from rlops.envs.seeding import preserve_random_state
+from rlops.envs.space_json import space_to_json
+from rlops.envs.space_parts import dotted
 from rlops.errors import Failure
-from rlops.evaluation.evaluator import preserve_random_state
 from rlops.evaluation.inputs import FORMATS, ExportOptions, SavedRun
 from rlops.evaluation.loaded_policy import restore_policy
 from rlops.evaluation.output import OutputFolder, Reporter, mlflow_name, mlflow_params
@@ -50,7 +54,7 @@ class PolicyGraph(nn.Module):
         self._agent = saved.spec.agent
         self._masked = saved.masked or self._agent.observation.has_mask
         self._policy = restore_policy(saved)
-        self._action_type = torch.from_numpy(np.empty(0, self._agent.action.space.dtype)).dtype
+        self._codec = self._agent.observation.without(saved.spec.critic_only)
         self.initial_state = self._policy.network.initial_state
         self.module = self._policy.network.module  # type: ignore[attr-defined]
 
@@ -58,11 +62,11 @@ class PolicyGraph(nn.Module):
         """A seeded batch for each input, in the order that `forward` takes them."""
         agent, random = self._agent, np.random.default_rng(count)
         inputs: dict[str, Any] = {}
-        for leaf in agent.observation.leaves:
+        for leaf in self._codec.leaves:
             space = copy.deepcopy(leaf.space)
             space.seed(count)
             values = np.stack([space.sample() for _ in range(count)])
-            name = ".".join(["observation", *map(str, leaf.path)])
+            name = dotted(("observation", *leaf.path))
             # Some envs give the largest float as a bound.
             inputs[name] = values.clip(-10, 10) if values.dtype.kind == "f" else values
         if self._masked:
@@ -75,17 +79,19 @@ class PolicyGraph(nn.Module):
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         agent, rest = self._agent, iter(inputs)
-        obs = agent.observation.join([next(rest) for _ in agent.observation.leaves], inputs[0].shape[0])
+        obs = self._codec.join([next(rest) for _ in self._codec.leaves], inputs[0].shape[0])
         mask = next(rest) if self._masked else None
         if agent.task_inputs:
             obs = torch.cat([obs, agent.task_columns(next(rest))], dim=1)
         decision = self._policy.decide(obs, mask, next(rest, None), None)
-        action = agent.action.decode(decision.actions).to(self._action_type)
-        return (action,) if decision.state is None else (action, decision.state)
+        decoded = zip(agent.action.parts, agent.action.decode_parts(decision.actions), strict=True)
+        actions = tuple(values.to(torch_dtype(part.space)) for part, values in decoded)
+        return actions if decision.state is None else (*actions, decision.state)
 
     def signature(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
         inputs = self.examples(1)
-        outputs = dict(zip(("action", "next_state"), self(*inputs.values()), strict=False))
+        names = [dotted(("action", *part.path)) for part in self._agent.action.parts]
+        outputs = dict(zip((*names, "next_state"), self(*inputs.values()), strict=False))
         return _tensor_infos(inputs), _tensor_infos(outputs)
 
 
@@ -102,7 +108,7 @@ def export(options: ExportOptions, run: SavedRun, output: OutputFolder, reporter
     log.info("Exporting %s.", run.title)
     with output.tracked(run.tracking, name, mlflow_params(options, run), tags) as tracker:
         with preserve_random_state():
-            policies = write_policies(policy_set, output.scratch, options.formats or FORMATS)
+            policies = write_policies(policy_set, output.scratch, options.formats or FORMATS, run.config.env)
         description = {
             "format_version": FORMAT_VERSION,
             "training_run_id": run.run_id,
@@ -120,12 +126,14 @@ def export(options: ExportOptions, run: SavedRun, output: OutputFolder, reporter
             log.info("  Model:    models:/%s/%s%s", model, version, f" ({policy})" if several else "")
 
 
-def write_policies(policy_set: PolicySet, root: Path, formats: Collection[str]) -> dict[str, dict[str, Any]]:
+def write_policies(
+    policy_set: PolicySet, root: Path, formats: Collection[str], env: EnvConfig | None = None
+) -> dict[str, dict[str, Any]]:
     """Returns each policy's entry in export.json."""
     entries = {}
     for name, folder in _folders(list(policy_set.policies)).items():
         graph = PolicyGraph(policy_set.policies[name])
-        description = _describe(policy_set, name, graph)
+        description = _describe(policy_set, name, graph) | _expected_env(env)
         files = {kind: folder / file for kind, file in FORMATS.items() if kind in formats}
         (root / folder).mkdir(parents=True, exist_ok=True)
         if "onnx" in files or "mlflow" in files:
@@ -163,12 +171,23 @@ def _describe(policy_set: PolicySet, name: str, graph: PolicyGraph) -> dict[str,
         "agents": [each for each, policy in policy_set.assignment.items() if policy == name],
         "inputs": [asdict(each) for each in inputs],
         "outputs": [asdict(each) for each in outputs],
+        "frame_stack": saved.spec.frame_stack,
+        "critic_only": [dotted(leaf.path) for leaf in saved.spec.critic_only],
         "tasks": list(policy_set.tasks) if agent.task_inputs else None,
         "initial_state": None if state is None else state.tolist(),
         "observation_space": space_to_json(agent.observation.space),
         "action_space": space_to_json(agent.action.space),
         "normalization": moments and {"mean": moments.mean.tolist(), "variance": moments.variance.tolist()},
     }
+
+
+def _expected_env(env: EnvConfig | None) -> dict[str, Any]:
+    """What lay between the env and the graph's inputs in training."""
+    return (
+        {"wrappers": redact({"wrappers": env.wrappers})["wrappers"], "drop_keys": env.drop_keys}
+        if env
+        else {}
+    )
 
 
 def to_onnx(name: str, graph: PolicyGraph, description: Mapping[str, Any]) -> onnx.ModelProto:

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from rlops.config.schema import Config
 from rlops.envs.build import Model
 from rlops.envs.contract import derive_seed
+from rlops.envs.seeding import preserve_random_state
 from rlops.errors import ConfigError
 from rlops.evaluation.evaluator import (
     Evaluator,
     EvaluatorSettings,
     make_blocks,
     most_slots,
-    preserve_random_state,
 )
 from rlops.evaluation.inputs import MAX_STEPS, require_no_connectors
 from rlops.evaluation.summary import metrics_of, summarise
@@ -27,14 +27,15 @@ class PeriodicEvaluator:
     Training draws from the global generators as if there had been no evaluation.
     """
 
-    def __init__(self, config: Config, model: Model | None) -> None:
+    def __init__(self, config: Config, model: Model | None, worker_index: int = 0) -> None:
+        """`worker_index` is one that no training env has, since an env may take a port from it."""
         require_no_connectors(config, "Unset evaluation.every_steps.")
         episodes, tasks = config.evaluation.episodes, range(len(config.tasks.pool))
         if episodes < len(tasks):
             raise ConfigError(f"evaluation.episodes={episodes} cannot cover {len(tasks)} tasks. Raise it.")
         settings = EvaluatorSettings(config, episodes, slots=min(episodes, most_slots(config)))
         with preserve_random_state():
-            self._evaluator = Evaluator(settings, model)
+            self._evaluator = Evaluator(settings, model, worker_index)
         self._blocks = make_blocks(episodes, derive_seed(config.seed), self._evaluator.layout, tasks)
         self._warned = False
 

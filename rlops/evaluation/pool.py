@@ -13,6 +13,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from rlops.envs.build import build_model
+from rlops.envs.seeding import preserve_random_state
 from rlops.errors import ConfigError, Failure
 from rlops.evaluation.evaluator import (
     Block,
@@ -21,7 +22,6 @@ from rlops.evaluation.evaluator import (
     EvaluatorSettings,
     OnStep,
     SlotLayout,
-    preserve_random_state,
 )
 from rlops.models.policy_set import PolicySet
 from rlops.runs.output import SecretMasker, guard_output

@@ -35,6 +35,7 @@ def summarise(episodes: Sequence[Episode], multi_agent: bool) -> dict[str, Any]:
         "tasks": by_task,
         "agents": _by_agent(episodes, multi_agent),
         "hook": _hook_means(episodes),
+        "info_means": _info_means(episodes),
     }
 
 
@@ -60,6 +61,11 @@ def _hook_means(episodes: Sequence[Episode]) -> dict[str, dict[str, float]]:
     }
 
 
+def _info_means(episodes: Sequence[Episode]) -> dict[str, float]:
+    keys = dict.fromkeys(key for episode in episodes for key in episode.info)
+    return {key: float(np.mean([each.info[key] for each in episodes if key in each.info])) for key in keys}
+
+
 def metrics_of(summary: Mapping[str, Any]) -> dict[str, float]:
     metrics = {name: summary[name] for name in ("return_mean", "return_iqm", "return_std", "length_mean")}
     if interval := summary["return_mean_interval"]:
@@ -68,6 +74,7 @@ def metrics_of(summary: Mapping[str, Any]) -> dict[str, float]:
         metrics |= {f"{kind}_return/{name}": each["mean"] for name, each in summary[f"{kind}s"].items()}
     for key, figures in summary["hook"].items():
         metrics |= {f"hook/{key}/{name}": value for name, value in figures.items()}
+    metrics |= {f"info/{key}": value for key, value in summary["info_means"].items()}
     return {f"evaluation/{name}": value for name, value in metrics.items()}
 
 
@@ -98,7 +105,7 @@ def episode_row(episode: Episode, multi_agent: bool) -> dict[str, Any]:
         row |= {f"return.{agent}": value for agent, value in episode.returns.items()}
     for key, figures in episode.hook.items():
         row |= {f"hook.{key}.{name}": value for name, value in figures.items()}
-    return row
+    return row | {f"info/{key}": value for key, value in episode.info.items()}
 
 
 def write_csv(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:

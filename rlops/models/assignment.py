@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rlops.config.policies import map_agents
+from rlops.config.policies import map_agents, network_of
 from rlops.config.schema import Config, NamedPolicyConfig
 from rlops.envs.build import same_weights
 from rlops.envs.contract import AgentSpec
@@ -65,6 +65,11 @@ def _new_policy(
         # It keeps its own algorithm and network.
         return replace(earlier, frozen=True)
     spec = policy_spec(config, name, agent)
+    if earlier and "parts" not in earlier.spec.model_config:
+        # Weights that were trained on one flat row go on with it.
+        spec = policy_spec(
+            config, name, agent, by_parts=network_of(config, name).critic_only not in ("auto", [])
+        )
     moments = Moments.empty(agent.size) if config.env.normalize_obs else None
     fresh = SavedPolicy(spec, first_weights(spec), moments, entry.frozen)
     if earlier is None:
@@ -76,7 +81,9 @@ def _new_policy(
             f"{earlier.spec.algo}, {earlier.spec.model_config}. Match them, "
             f"or set policies.{name}.frozen=true."
         )
-    return replace(fresh, weights=earlier.weights, moments=earlier.moments)
+    # Its actions stay scaled as they were.
+    spec = replace(spec, agent=earlier.spec.agent) if earlier.spec.agent.fits(agent) else spec
+    return replace(fresh, spec=spec, weights=earlier.weights, moments=earlier.moments)
 
 
 def _weights_from_file(name: str, entry: NamedPolicyConfig, fresh: Arrays) -> Arrays:

@@ -16,7 +16,7 @@ from rlops.errors import ConfigError
 from rlops.models.modules import FAMILIES, module_spec
 from rlops.models.policy_set import PolicySpec, SavedPolicy
 from rlops.sampling.columns import Arrays, Columns, to_tensors
-from rlops.sampling.distributions import EpsilonGreedy, apply_mask
+from rlops.sampling.distributions import EpsilonGreedy, Hybrid, apply_mask
 from rlops.sampling.policy import Policy
 
 
@@ -38,10 +38,12 @@ class ModuleNetwork:
         self.forward_train = partial(methods.forward_train, module)
         self._actor = self._critic = None
         is_plain = spec.target is None and not parts and "conv_filters" not in spec.model_config
+        # The dense stack's own backward pass stops at its input, so it cannot follow a CNN.
+        is_plain &= not any(part["image"] for part in spec.model_config.get("parts", ()))
         if is_plain and family.is_actor_critic and hasattr(module.encoder, "actor_encoder"):
             # RLlib's forward also runs the critic, behind enough wrappers to double a small network's time.
             self._actor = _actor_of(module)
-            self._critic = _dense([*module.encoder.critic_encoder.net.mlp, *module.vf.net.mlp])
+            self._critic = _encoder_and_head(module.encoder.critic_encoder, module.vf)
 
     def outputs(self, obs: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if self._actor is not None:
@@ -74,12 +76,14 @@ class ModuleNetwork:
 
     def training_batch(self, columns: Columns) -> dict[str, Any]:
         """A minibatch as RLlib's modules and losses take it: [B, T, ...] with memory, else [rows, ...]."""
-        batch = dict(columns)
+        batch: dict[str, Any] = dict(columns)
         state = batch.pop("state", None)
         if state is not None:
             batch[Key.SEQ_LENS] = batch["loss_mask"].sum(dim=1)
         elif "loss_mask" in batch:
             batch = {key: values.flatten(0, 1) for key, values in batch.items()}
+        if isinstance(self.distribution, Hybrid):
+            batch["actions"] = self.distribution.split_actions(batch["actions"])
         if "new_obs" in batch:
             batch["new_obs"] = self.spec.module_input(batch["new_obs"])
         return batch | self.batch(batch["obs"], state)
@@ -105,9 +109,14 @@ class ModuleNetwork:
         self.module.load_state_dict(to_tensors(weights))
 
 
+def _encoder_and_head(encoder: Any, head: Any) -> Callable[[Tensor], Tensor]:
+    layers = dense_stack([*encoder.net.mlp, *head.net.mlp])
+    return (lambda rows: layers(encoder.features(rows))) if hasattr(encoder, "features") else layers
+
+
 def _actor_of(module: Any) -> Callable[[Tensor], Tensor]:
     head = module.pi
-    layers = _dense([*module.encoder.actor_encoder.net.mlp, *head.net.mlp])
+    layers = _encoder_and_head(module.encoder.actor_encoder, head)
     if not isinstance(module.action_space, spaces.Box):
         return layers
     limit = float(head.log_std_clip_param)
@@ -134,7 +143,7 @@ def make_policy(saved: SavedPolicy) -> Policy:
     """Ready to act, on the CPU."""
     spec = saved.spec
     network = ModuleNetwork(spec, build_module(saved).eval().requires_grad_(False))
-    policy = Policy(network, network.distribution, saved.moments)
+    policy = Policy(network, network.distribution, saved.moments, spec.agent.action)
     if spec.target:
         _require_known_outputs(policy, network)
     return policy
@@ -174,7 +183,7 @@ _ACTIVATIONS: dict[type, _Activation] = {
 }
 
 
-def _dense(layers: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
+def dense_stack(layers: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
     """[rows, inputs] to [rows, outputs], as `nn.Sequential(*layers)` and on the same parameters.
 
     Two things cost more on a CPU than the matrix products: torch's tanh, which takes several times as long as

@@ -2,23 +2,28 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from gymnasium import spaces
 
 from rlops.config.policies import network_of
 from rlops.config.schema import Config
 from rlops.envs.contract import AgentSpec
-from rlops.envs.spaces import space_from_json, space_to_json
+from rlops.envs.row_parts import as_image
+from rlops.envs.space_json import space_from_json, space_to_json
+from rlops.envs.space_parts import is_pixels, nest
+from rlops.envs.spaces import Leaf
 from rlops.runs.folder import require_format, write_json
 from rlops.sampling.columns import Arrays, to_arrays, to_tensors
 from rlops.sampling.policy import Moments
 
-FORMAT_VERSION = 1
+# Version 2 adds `literal_bounds`, and keys of `model_config` that version 1 would not heed.
+FORMAT_VERSION = 2
 _DESCRIPTION = "policies.json"
 _TENSORS = "policies.pt"
-_MAX_CHANNELS_FIRST = 4
 
 
 @dataclass(frozen=True)
@@ -32,17 +37,53 @@ class PolicySpec:
     target: str | None = None
     """The user's own RLModule."""
 
-    def module_input(self, obs: torch.Tensor) -> torch.Tensor:
+    @property
+    def frame_stack(self) -> int:
+        return self.model_config.get("frame_stack", 1)
+
+    @cached_property
+    def critic_only(self) -> list[Leaf]:
+        """The parts of the observation that no action depends on."""
+        pairs = zip(self.agent.observation.leaves, self.model_config.get("parts", ()), strict=False)
+        return [leaf for leaf, part in pairs if part["critic_only"]]
+
+    def module_input(self, obs: torch.Tensor) -> Any:
         """[..., size] rows as the module takes them: floats, and images with their channels last."""
+        if self.model_config.get("nested_observations"):
+            return self._nested(obs)
         if obs.dtype == torch.uint8:
             obs = obs / 255
+        if parts := self.model_config.get("parts"):
+            if all(part["divisor"] == 1 for part in parts):
+                return obs
+            return torch.cat([obs[..., slice(*part["columns"])] / part["divisor"] for part in parts], dim=-1)
         box, is_cnn = self.agent.observation.box, "conv_filters" in self.model_config
         if box is None or self.agent.task_inputs or not (is_cnn or self.target):
             return obs
         obs = obs.unflatten(-1, box.shape or (1,))
-        if is_cnn and len(box.shape) == 2:
-            return obs[..., None]
-        return obs.movedim(-3, -1) if is_cnn and box.shape[0] <= _MAX_CHANNELS_FIRST < box.shape[2] else obs
+        return as_image(obs, len(box.shape), self.frame_stack > 1) if is_cnn else obs
+
+    def module_space(self) -> spaces.Space:
+        """Of one observation, as `module_input` gives it."""
+        return _space_like(self.module_input(torch.zeros(self.agent.size)))
+
+    def _nested(self, obs: torch.Tensor) -> Any:
+        codec, scales = self.agent.observation, self.model_config["scales_pixels"]
+        parts = {}
+        for leaf in codec.leaves:
+            values = obs[..., leaf.columns].float()
+            values = values.unflatten(-1, leaf.shape or (1,)) if leaf.one_hot is None else values
+            parts[leaf.path] = values / 255 if scales and is_pixels(leaf.space) else values
+        nested = nest(codec.space, parts)
+        return nested | {"task": (obs[..., codec.size :] > 0).float()} if self.agent.task_inputs else nested
+
+
+def _space_like(value: Any) -> spaces.Space:
+    if isinstance(value, dict):
+        return spaces.Dict([(key, _space_like(each)) for key, each in value.items()])
+    if isinstance(value, tuple):
+        return spaces.Tuple(map(_space_like, value))
+    return spaces.Box(-float("inf"), float("inf"), tuple(value.shape))
 
 
 @dataclass(frozen=True)
@@ -103,8 +144,10 @@ def read_policy_set(folder: Path, config: Config | None = None) -> PolicySet:
     tensors = load_tensors(folder / _TENSORS)
     policies = {}
     for name, entry in description["policies"].items():
-        spaces = (space_from_json(entry[key]) for key in ("observation_space", "action_space"))
-        agent = AgentSpec(name, next(spaces), next(spaces), entry["task_inputs"])
+        both = (space_from_json(entry[key]) for key in ("observation_space", "action_space"))
+        agent = AgentSpec(
+            name, next(both), next(both), entry["task_inputs"], entry.get("literal_bounds", True)
+        )
         target = entry["target"]
         if target and config and not entry["frozen"]:
             target = network_of(config, name).target or target
@@ -140,6 +183,7 @@ def _describe(policy: SavedPolicy) -> dict[str, Any]:
         "observation_space": space_to_json(spec.agent.observation.space),
         "action_space": space_to_json(spec.agent.action.space),
         "task_inputs": spec.agent.task_inputs,
+        "literal_bounds": spec.agent.action.literal_bounds,
         "model_config": spec.model_config,
         "target": spec.target,
         "frozen": policy.frozen,

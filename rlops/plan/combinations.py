@@ -9,17 +9,38 @@ from rlops.errors import ConfigError, did_you_mean
 from rlops.plan.traits import ENV_PROCESS_STRATEGIES, has_model, is_batched, shares_model
 
 _FINEST_SHARE = 0.001
+_MOST_FRAMES = 256
 
 
 def check_combinations(config: Config) -> None:
-    checks = (_networks, _algo, _strategy, _overlap, _model, _gpus, _stock_sampler, _tasks, _policies)
+    checks = (_env, _networks, _algo, _strategy, _overlap, _model, _gpus, _stock_sampler, _tasks, _policies)
     problems = [problem for check in (*checks, passthrough_problems) for problem in check(config)]
     if problems:
         raise ConfigError("\n".join(problems))
 
 
+def _env(config: Config) -> Iterator[str]:
+    for index, wrapper in enumerate(config.env.wrappers):
+        if not isinstance(wrapper.get("_target_"), str):
+            yield (
+                f"env.wrappers.{index} names no class. "
+                f"Write it as {{_target_: pkg.Wrapper, ARGUMENT: VALUE}}."
+            )
+    if config.env.frame_stack > _MOST_FRAMES:
+        yield (
+            f"env.frame_stack={config.env.frame_stack} is above {_MOST_FRAMES}. For a long memory, "
+            "use policy=lstm."
+        )
+
+
 def _networks(config: Config) -> Iterator[str]:
     for key, network in networks(config).items():
+        if network.target and network.critic_only not in ("auto", []):
+            yield (
+                f"{key}.critic_only does not work with {key}.target: "
+                "your module decides what its actor reads. "
+                "Give it `nested_observations = True`, and pick the parts there."
+            )
         if network.filters == []:
             yield f"{key}.filters=[] leaves no convolution. Give one or more, or use policy=mlp."
 
@@ -150,7 +171,11 @@ def _tasks(config: Config) -> Iterator[str]:
             key = "tasks.pool" if tasks.pool else "tasks.observe"
             yield f"{key} would be ignored with tasks=none. Choose a schedule, such as tasks=round_robin."
         return
-    if not tasks.pool:
+    # An env's own switch_task() may know the tasks, which shows when the env is built.
+    may_switch = (
+        tasks.name == "round_robin" and config.env.target and not (tasks.observe or is_batched(config))
+    )
+    if not tasks.pool and not may_switch:
         yield (
             f"tasks={tasks.name} has an empty pool. Add tasks as +tasks.pool.NAME.PARAM=VALUE, or set "
             "tasks=none."

@@ -10,10 +10,11 @@ from rlops.plan.traits import counted, has_model, is_batched, shares_model
 
 
 def describe_plan(config: Config, plan: Plan) -> str:
+    own_count = ", the count that the env sets itself" if plan.env_sets_slots else ""
     sections = {
         "Env": _env(config),
         "Processes": _processes(config, plan),
-        "Slots": [f"{counted(plan.workers, 'worker')} x {plan.envs_per_worker} = {plan.slots}"],
+        "Slots": [f"{counted(plan.workers, 'worker')} x {plan.envs_per_worker} = {plan.slots}{own_count}"],
         "Env network": _model(config, plan),
         "Batch": _batch(config, plan),
         "GPUs": [_gpus(config, plan)],
@@ -38,6 +39,8 @@ def _env(config: Config) -> Iterator[str]:
     yield f"{env.target or env.id or f'the built-in example {env.example}'} (env={env.name})"
     if config.tasks.pool:
         yield f"tasks={config.tasks.name} over {', '.join(config.tasks.pool)}"
+    elif config.tasks.name != "none":
+        yield "its switch_task() is called between episodes; name the tasks in tasks.pool to get their curves"
 
 
 def _processes(config: Config, plan: Plan) -> Iterator[str]:
@@ -67,7 +70,13 @@ def _sampling(config: Config, plan: Plan) -> str:
     slots = counted(plan.envs_per_worker, "slot")
     if plan.env_processes:
         return f"picks the actions of {slots}"
-    manner = " in one call" if is_batched(config) else " in turn" if plan.envs_per_worker > 1 else ""
+    manner = (
+        " in one call"
+        if is_batched(config) or plan.env_sets_slots
+        else " in turn"
+        if plan.envs_per_worker > 1
+        else ""
+    )
     threads = f" on {plan.worker_threads} threads" if plan.worker_threads > 1 else ""
     return f"steps {slots}{manner}{threads}"
 

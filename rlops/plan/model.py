@@ -78,6 +78,8 @@ class Plan:
     model_threads: int = 1
     """Of the shared model."""
     warnings: tuple[str, ...] = ()
+    env_sets_slots: bool = False
+    """`envs_per_worker` is the env's own count."""
 
     @property
     def slots(self) -> int:

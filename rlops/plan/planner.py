@@ -6,7 +6,7 @@ from dataclasses import replace
 from rlops.config.policies import networks
 from rlops.config.schema import Config
 from rlops.plan.combinations import check_combinations
-from rlops.plan.layout import SHORT_FRAGMENT, Layout
+from rlops.plan.layout import SHORT_FRAGMENT, Layout, make_layout
 from rlops.plan.limits import check_counts, check_memory
 from rlops.plan.model import Capacity, Plan, is_one_machine
 from rlops.plan.placement import Placement, place
@@ -50,6 +50,16 @@ def make_plan(config: Config, capacity: Capacity) -> Plan:
     check_memory(config, plan, capacity, is_one_machine(config, capacity))
     warnings = (*_batch_warnings(config, plan), *_resource_warnings(config, plan, placement, capacity))
     return replace(plan, warnings=warnings)
+
+
+def with_own_slots(config: Config, plan: Plan, slots: int) -> Plan:
+    """The plan for an env that has turned out to set its own slot count. The processes stay as they are."""
+    pinned = replace(config, parallel=replace(config.parallel, workers=plan.workers, envs_per_worker=slots))
+    lengths = make_layout(pinned, plan.workers).fragment_lengths
+    outdated = set(_batch_warnings(config, plan))
+    plan = replace(plan, envs_per_worker=slots, fragment_lengths=lengths, env_sets_slots=True)
+    kept = [each for each in plan.warnings if each not in outdated]
+    return replace(plan, warnings=(*_batch_warnings(config, plan), *kept))
 
 
 def _model_copies(config: Config, layout: Layout) -> int:

@@ -53,9 +53,10 @@ class RemoteEnv(ShardedEnv):
 
     def step(self, actions: Sequence[Tensor]) -> None:
         arrays = [each.numpy() for each in actions]
-        self._call(
-            {shard: ("step", [each[rows] for each in arrays]) for shard, rows in enumerate(self._slices)}
-        )
+        calls: Calls = {
+            shard: ("step", [each[rows] for each in arrays]) for shard, rows in enumerate(self._slices)
+        }
+        self._read_step(self._call(calls))
 
     def close(self) -> None:
         actors, self._actors = self._actors, []

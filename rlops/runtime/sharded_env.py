@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,16 +12,20 @@ import torch
 
 from rlops.config.schema import Config
 from rlops.config.targets import load_target
-from rlops.envs.adapters.arrays import ArrayEnv
+from rlops.envs import messages
 from rlops.envs.build import EnvShard, Model, build_env, build_model
 from rlops.envs.contract import AgentSpec, Frame, SlotEnv
+from rlops.envs.info import Numbers
 from rlops.errors import ConfigError, Failure
 from rlops.runs.output import SecretMasker, guard_output
 from rlops.runtime.pool import ProcessFault, decode_reply, encode_call
+from rlops.tracking.env_metrics import capture_env_metrics
 
 CLOSE_S = 1.5
 Calls = dict[int, tuple[Any, ...]]
 """By shard: the name of a `ShardServer` method, then its arguments."""
+StepReply = tuple[np.ndarray, Numbers, messages.Messages | None] | None
+"""A shard's slots that are done, the numbers in their infos, and its messages. None if it has neither."""
 
 
 def split_slots(slots: int, shards: int) -> list[slice]:
@@ -34,8 +38,8 @@ class FrameRows:
     """Numpy views of some slots of a frame: `arrays`, each [slots, ...], and `masked`, which is [A]."""
 
     def __init__(self, frame: Frame, rows: slice = slice(None)) -> None:
-        by_agent = (frame.active, frame.reward, frame.terminated, frame.truncated)
-        tensors = (*frame.obs, *frame.mask, frame.done, *(each.T for each in by_agent))
+        by_agent = (frame.active, frame.reward, frame.own_reward, frame.terminated, frame.truncated)
+        tensors = (*frame.obs, *frame.mask, frame.done, frame.game_goes_on, *(each.T for each in by_agent))
         self.arrays = [each.numpy()[rows] for each in tensors]
         self.masked = frame.masked.numpy()
 
@@ -52,23 +56,25 @@ class ShardServer:
     def __init__(self, config: Config, shard: EnvShard, shared_model: Model | None) -> None:
         guard_output(SecretMasker(config))
         self._config, self._shard, self._shared_model = config, shard, shared_model
+        self._lifetime = ExitStack()
         self.rows: FrameRows | None = None
         """Its frame, once it is open."""
 
-    def open(self) -> tuple[list[AgentSpec], bool]:
-        """Builds the envs. Returns their agents, and whether they are multi-agent envs."""
+    def open(self) -> tuple[list[AgentSpec], bool, bool]:
+        """Builds the envs. Returns their `agents`, `multi_agent` and `has_own_rewards`."""
         config, shard = self._config, self._shard
+        self._lifetime.enter_context(capture_env_metrics(closing=True))
         self._env = env = build_env(config, shard, self._shared_model or build_model(config, shard.device))
-        if isinstance(env, ArrayEnv):
+        if env.batched:
             raise ConfigError(
                 f"parallel={config.parallel.name} spreads separate env objects over processes, and "
-                f"{type(env.env).__name__} steps all of its slots in one call. Use parallel=workers, "
+                f"{type(env.user_env(0)).__name__} steps all of its slots in one call. Use parallel=workers, "
                 "which gives each process a batched env of its own."
             )
         # The sampler steps envs without gradients, wherever they live.
         torch.set_grad_enabled(False)
         self.rows = FrameRows(env.frame)
-        return env.agents, env.multi_agent
+        return env.agents, env.multi_agent, env.has_own_rewards
 
     def restart(self, seeds: list[int], tasks: list[int] | None) -> None:
         self._env.restart(np.array(seeds), None if tasks is None else np.array(tasks))
@@ -76,16 +82,20 @@ class ShardServer:
     def reset(self, slots: list[int], tasks: list[int] | None) -> None:
         self._env.reset(np.array(slots), None if tasks is None else np.array(tasks))
 
-    def step(self, actions: Sequence[np.ndarray]) -> None:
+    def step(self, actions: Sequence[np.ndarray]) -> StepReply:
         self._env.step([torch.from_numpy(each) for each in actions])
+        ended = np.flatnonzero(self._env.frame.done.numpy())
+        numbers, said = self._env.end_numbers(ended) if len(ended) else {}, messages.take()
+        return (ended, numbers, said) if numbers or said else None
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         """Encoded, so that the caller reads every shard's reply before one raises, and can go on."""
         return encode_call(self._env.call_method, name, args, kwargs)
 
     def close(self) -> None:
-        if self.rows:
-            self._env.close()
+        with self._lifetime:
+            if self.rows:
+                self._env.close()
 
 
 class ShardedEnv(SlotEnv):
@@ -99,6 +109,7 @@ class ShardedEnv(SlotEnv):
             replace(
                 whole,
                 slots=rows.stop - rows.start,
+                any_count=False,
                 first_slot=whole.first_slot + rows.start,
                 first_vector_index=whole.first_vector_index + rows.start,
             )
@@ -108,6 +119,8 @@ class ShardedEnv(SlotEnv):
             (shard, index) for shard, each in enumerate(self._shards) for index in range(each.slots)
         ]
         """By slot: its shard, and its index there."""
+        self._end_numbers: Numbers = {}
+        """[N] by key, from the last step."""
 
     @abstractmethod
     def _call(self, calls: Calls) -> list[Any]:
@@ -131,6 +144,21 @@ class ShardedEnv(SlotEnv):
                 own_tasks.append(int(tasks[position]))
         self._call(calls)
 
+    def end_numbers(self, slots: np.ndarray) -> Numbers:
+        return {key: values[slots] for key, values in self._end_numbers.items()}
+
+    def _read_step(self, replies: list[StepReply]) -> None:
+        self._end_numbers = {}
+        for rows, reply in zip(self._slices, replies, strict=True):
+            if reply:
+                ended, numbers, said = reply
+                for key, values in numbers.items():
+                    self._end_numbers.setdefault(key, np.full(self.slots, np.nan))[rows.start + ended] = (
+                        values
+                    )
+                if said:
+                    messages.forward(said)
+
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         replies = self._call_all("call_method", name, args, kwargs)
         return [result for reply in replies for result in self._decode_results(reply)]
@@ -150,9 +178,9 @@ class ShardedEnv(SlotEnv):
 
     def _open_shards(self) -> None:
         descriptions = self._call_all("open")
-        self.agents, self.multi_agent = descriptions[0]
+        self.agents, self.multi_agent, self.has_own_rewards = descriptions[0]
         names = [agent.name for agent in self.agents]
-        for rows, (agents, _) in zip(self._slices, descriptions, strict=True):
+        for rows, (agents, *_) in zip(self._slices, descriptions, strict=True):
             if [agent.name for agent in agents] != names or not all(map(AgentSpec.fits, self.agents, agents)):
                 raise ConfigError(
                     f"The envs of slots 0 and {rows.start} differ in their agents or spaces. "

@@ -16,7 +16,7 @@ from rlops.config.schema import Config
 from rlops.envs.build import EnvShard
 from rlops.envs.contract import AgentSpec, Frame
 from rlops.runtime.pool import ProcessPool, encode_call
-from rlops.runtime.sharded_env import CLOSE_S, Calls, FrameRows, ShardedEnv, ShardServer
+from rlops.runtime.sharded_env import CLOSE_S, Calls, FrameRows, ShardedEnv, ShardServer, StepReply
 
 _ALIGNMENT = 64
 
@@ -41,7 +41,7 @@ class SubprocessEnv(ShardedEnv):
     def step(self, actions: Sequence[Tensor]) -> None:
         for target, chosen in zip(self._actions, actions, strict=True):
             target.copy_(chosen)
-        self._call_all("step_from_buffer")
+        self._read_step(self._call_all("step_from_buffer"))
 
     def close(self) -> None:
         for child in range(len(self._pool)):
@@ -60,7 +60,7 @@ class SharedBuffer:
     def __init__(self, descriptor: int, agents: Sequence[AgentSpec], slots: int) -> None:
         """The first one on a file sizes it, and starts with a blank frame."""
         blank = vars(Frame.blank(agents, slots))
-        actions = [_blank_actions(agent, slots) for agent in agents]
+        actions = [agent.action.blank(slots) for agent in agents]
         values = (*blank.values(), actions)
         size = sum(
             _padded(each) for value in values for each in (value if isinstance(value, list) else [value])
@@ -87,11 +87,6 @@ def _anonymous_file() -> BinaryIO:
     return tempfile.TemporaryFile()
 
 
-def _blank_actions(agent: AgentSpec, slots: int) -> Tensor:
-    dtype = torch.int64 if agent.action.choices else torch.float32
-    return torch.zeros(slots, *(agent.action.policy_space.shape or ()), dtype=dtype)
-
-
 def _padded(tensor: Tensor) -> int:
     return math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
 
@@ -109,8 +104,8 @@ class _BufferShardServer(ShardServer):
         self._shared_rows = FrameRows(buffer.frame, self._slots)
         self._actions = [each.numpy()[self._slots] for each in buffer.actions]
 
-    def step_from_buffer(self) -> None:
-        self.step(self._actions)
+    def step_from_buffer(self) -> StepReply:
+        return self.step(self._actions)
 
     def write_frame(self) -> None:
         if self._shared_rows and self.rows:

@@ -10,16 +10,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from rlops.algorithms.base import algorithm_of
 from rlops.config.policies import network_of
 from rlops.config.schema import Config
+from rlops.envs import messages
 from rlops.envs.build import EnvShard, Model
-from rlops.envs.contract import AgentSpec, SlotEnv, derive_seed
-from rlops.errors import ConfigError, Failure, user_traceback
+from rlops.envs.contract import AgentSpec, Misfit, SlotEnv, derive_seed
+from rlops.envs.isolation import unusable
+from rlops.envs.options import EnvNeeds
+from rlops.errors import ConfigError, Failure, UnusableEnv, user_traceback
 from rlops.models.network import ModuleNetwork, make_policy
 from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
@@ -30,14 +33,17 @@ from rlops.sampling.batches import BatchBuilder
 from rlops.sampling.columns import Arrays, to_arrays
 from rlops.sampling.distributions import EpsilonGreedy
 from rlops.sampling.policy import Moments
+from rlops.sampling.random_play import try_out
 from rlops.sampling.sampler import Rollout, Sampler
 from rlops.sampling.tasks import TaskRequest
 from rlops.sampling.transitions import Episodes, Transitions
+from rlops.tracking.env_metrics import capture_env_metrics
 from rlops.utils import keep_freed_memory
 
 # RLlib's default, for a user's module that has memory of its own.
 _MAX_SEQ_LEN = 20
 
+T = TypeVar("T")
 EnvCall = tuple[str, tuple[Any, ...], dict[str, Any]]
 """A method of the user's env, and its arguments."""
 
@@ -55,6 +61,15 @@ class EnvCallLog:
 
     def in_order(self) -> list[EnvCall]:
         return [call for _, call in sorted(each for calls in self._by_method.values() for each in calls)]
+
+
+class EnvDescription(NamedTuple):
+    """What a worker's env has turned out to be."""
+
+    agents: list[AgentSpec]
+    """Those that it lists."""
+    multi_agent: bool
+    slots: int
 
 
 class WorkerFault(Exception):
@@ -91,10 +106,13 @@ class Fragment:
     seconds: dict[str, float]
     """env, inference, and total."""
     gauges: dict[str, float] = field(default_factory=dict)
+    env_messages: messages.Messages | None = None
 
 
 class Worker:
     """An env, the policies and a sampler."""
+
+    _may_change_plan = True
 
     def __init__(
         self, config: Config, plan: Plan, index: int, epoch: tuple[int, int], services: Services
@@ -111,15 +129,36 @@ class Worker:
         self._env: SlotEnv | None = None
         self._sampler: Sampler | None = None
         self._rebuilds = 0
+        self._needs = EnvNeeds()
         self._thread = threading.get_ident()
         self._beats = 0
         self._env_calls = EnvCallLog()
         self.on_beat: Callable[[], None] = lambda: None
 
-    def describe(self) -> tuple[list[AgentSpec], bool]:
-        """Builds the env. Returns its agents, and whether it is a multi-agent env."""
+    def describe(self) -> EnvDescription:
+        """Builds the env, and tries it out."""
+        for is_last_try in (False, True):
+            try:
+                self._meeting_needs(self._try_out)
+                break
+            except Misfit as error:
+                raise UnusableEnv(str(error)) from None
+            except (ConfigError, Failure):
+                raise
+            except (Exception, SystemExit) as error:
+                if is_last_try and isinstance(error, ProcessFault):
+                    raise UnusableEnv(f"At its first reset, {error}") from None
+                if is_last_try:
+                    raise unusable("The env raised at its first reset", error) from None
+                self.discard_env()
         env = self._open()
-        return env.agents, env.multi_agent
+        return EnvDescription(
+            list({each.name: each for each in env.agents}.values()), env.multi_agent, env.slots
+        )
+
+    def set_plan(self, plan: Plan) -> None:
+        """With the env's own slot count."""
+        self._plan = plan
 
     def set_policies(self, policy_set: PolicySet) -> None:
         self._policy_set = policy_set
@@ -137,7 +176,7 @@ class Worker:
             if isinstance(policy.distribution, EpsilonGreedy):
                 policy.distribution.epsilon = request.epsilon
         try:
-            rollout = self._ready_sampler().sample(steps, request.tasks)
+            rollout = self._meeting_needs(lambda: self._ready_sampler().sample(steps, request.tasks))
         except (ConfigError, Failure):
             raise
         except ProcessFault as fault:
@@ -149,7 +188,8 @@ class Worker:
         return self._fragment(rollout, request, started)
 
     def call_envs(self, call: EnvCall) -> list[Any]:
-        results = self._open().call_method(*call)
+        with capture_env_metrics():
+            results = self._open().call_method(*call)
         self._env_calls.add(call)
         return results
 
@@ -170,8 +210,23 @@ class Worker:
     def close(self) -> None:
         env, self._env, self._sampler = self._env, None, None
         if env is not None:
-            with suppress(Exception):
+            with capture_env_metrics(closing=True), suppress(Exception):
                 env.close()
+
+    def _meeting_needs(self, work: Callable[[], T]) -> T:
+        """Does the work again on a new env, as long as it fails for a need that the env can be built with."""
+        while True:
+            try:
+                with capture_env_metrics():
+                    return work()
+            except Exception as error:
+                if (needs := self._needs.after(error)) is None:
+                    raise
+                self._needs = needs
+                self.discard_env()
+
+    def _try_out(self) -> None:
+        try_out(self._open(), self._seed, 0 if self._config.tasks.pool else None)
 
     def _beat(self) -> None:
         self._beats += 1
@@ -193,6 +248,8 @@ class Worker:
                 worker_index=self._index + 1 if plan.remote_workers else 0,
                 num_workers=plan.workers if plan.remote_workers else 0,
                 device=env_device(self._config, plan),
+                any_count=self._config.parallel.envs_per_worker is None and self._may_change_plan,
+                needs=self._needs,
             )
             self._model = self._model or self._services.worker_model(self._config, plan, shard.device)
             self._env = open_env(self._config, plan, shard, self._services, self._model)
@@ -234,7 +291,8 @@ class Worker:
             else {}
         )
         seconds["total"] = perf_counter() - started
-        return Fragment(batches, moments, masked, rollout.episodes, rollout.env_steps, seconds, gauges)
+        episodes, steps = rollout.episodes, rollout.env_steps
+        return Fragment(batches, moments, masked, episodes, steps, seconds, gauges, messages.take())
 
     def _batch_builder(self, name: str, transitions: Transitions) -> BatchBuilder:
         algo, policy, spec = self._algorithm, self._policies[name], self._policy_set.policies[name].spec

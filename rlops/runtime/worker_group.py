@@ -14,14 +14,22 @@ from ray.exceptions import RayError, RayTaskError
 from rlops.algorithms.base import algorithm_of
 from rlops.algorithms.learner_group import Samples
 from rlops.config.schema import Config
-from rlops.envs.contract import AgentSpec
+from rlops.envs.messages import MessageReader
 from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
 from rlops.runs.output import SecretMasker, guard_output
 from rlops.runtime.services import Services
 from rlops.runtime.watchdog import HangWatch, Host, Hung, RestartBudget, Timeouts
-from rlops.runtime.worker import EnvCall, EnvCallLog, Fragment, SampleRequest, Worker, WorkerFault
+from rlops.runtime.worker import (
+    EnvCall,
+    EnvCallLog,
+    EnvDescription,
+    Fragment,
+    SampleRequest,
+    Worker,
+    WorkerFault,
+)
 from rlops.sampling.columns import concatenate, to_tensors
 from rlops.sampling.tasks import TaskRequest
 from rlops.sampling.transitions import merge_episodes
@@ -41,6 +49,7 @@ class WorkerGroup(ABC):
         self._host = host
         self._timeouts = Timeouts.of(config, plan)
         self._in_flight: SampleRequest | None = None
+        self._messages = MessageReader()
         self.restarts = 0
 
     def sample(self, policies: PolicySet, env_steps: int, tasks: TaskRequest | None) -> Samples:
@@ -48,7 +57,8 @@ class WorkerGroup(ABC):
         epsilon = 0 if self._algorithm.on_policy else self._algorithm.epsilon_at(env_steps)
         request = self._in_flight or self._request(SampleRequest.of(policies, tasks, epsilon))
         self._in_flight = None
-        samples = merge_fragments(self._collect(), policies)
+        samples = merge_fragments(fragments := self._collect(), policies)
+        samples.metrics.update(self._messages.read(each.env_messages for each in fragments))
         samples.metrics["workers/restarts"] = self.restarts
         for name, moments in request.moments.items():
             # A batch from before any statistics existed only measures them.
@@ -59,8 +69,12 @@ class WorkerGroup(ABC):
         return samples
 
     @abstractmethod
-    def describe(self) -> tuple[list[AgentSpec], bool]:
-        """Builds the envs. Returns their agents, and whether they are multi-agent envs."""
+    def describe(self) -> EnvDescription:
+        """Builds the envs, and tries them out."""
+
+    def set_plan(self, plan: Plan) -> None:
+        """With the envs' own slot count."""
+        self._plan = plan
 
     @abstractmethod
     def set_policies(self, policies: PolicySet) -> None: ...
@@ -112,7 +126,11 @@ class LocalWorkers(WorkerGroup):
         self._budget = RestartBudget(config.watchdog, "The worker")
         self._watch = HangWatch(self._worker.heartbeat, host, self._timeouts)
 
-    def describe(self) -> tuple[list[AgentSpec], bool]:
+    def set_plan(self, plan: Plan) -> None:
+        super().set_plan(plan)
+        self._worker.set_plan(plan)
+
+    def describe(self) -> EnvDescription:
         try:
             return self._watch.run(self._worker.describe, self._timeouts.build_s)
         except Hung as hung:
@@ -211,8 +229,15 @@ class RemoteWorkers(WorkerGroup):
             self._spawn(worker)
         self._descriptions = [worker.actor.describe.remote() for worker in self._workers]
 
-    def describe(self) -> tuple[list[AgentSpec], bool]:
-        return self._gather(self._descriptions)[0]
+    def describe(self) -> EnvDescription:
+        first, *others = self._gather(self._descriptions)
+        if any(each.slots != first.slots for each in others):
+            raise ConfigError("The env has another number of slots in each worker. Give all the same count.")
+        return first
+
+    def set_plan(self, plan: Plan) -> None:
+        super().set_plan(plan)
+        self._gather([worker.actor.set_plan.remote(plan) for worker in self._workers])
 
     def set_policies(self, policies: PolicySet) -> None:
         self._policies = ray.put(policies)

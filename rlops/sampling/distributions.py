@@ -10,7 +10,7 @@ import torch
 from gymnasium import spaces
 from torch import Generator, Tensor
 
-from rlops.envs.spaces import ActionCodec
+from rlops.envs.actions import ActionCodec
 
 # Finite, so that a probability of 0 times its logarithm is 0 and not NaN.
 _ILLEGAL = -1e9
@@ -18,7 +18,12 @@ _HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
 
 def apply_mask(inputs: Tensor, mask: Tensor | None) -> Tensor:
-    return inputs if mask is None else inputs.where(mask, _ILLEGAL)
+    """The mask covers the logits, which come before the inputs of any continuous part."""
+    if mask is None:
+        return inputs
+    if rest := inputs.shape[-1] - mask.shape[-1]:
+        mask = torch.cat([mask, mask.new_ones(*mask.shape[:-1], rest)], dim=-1)
+    return inputs.where(mask, _ILLEGAL)
 
 
 class Distribution(ABC):
@@ -123,6 +128,40 @@ class Gaussian(Scored):
         return (log_std - old_log_std + (spread - 1) / 2).sum(dim=-1)
 
 
+class Hybrid(Scored):
+    """Choices beside continuous values. Both the inputs and the float actions have the choices first."""
+
+    def __init__(self, choices: list[int], size: int) -> None:
+        self._parts = MultiCategorical(choices), Gaussian(size)
+        self._widths = [part.width for part in self._parts]
+        self._entries = [len(choices), size]
+        self.width = sum(self._widths)
+
+    def greedy(self, inputs: Tensor) -> Tensor:
+        return torch.cat([part.greedy(each).to(inputs.dtype) for part, each in self._split(inputs)], dim=-1)
+
+    def sample(self, inputs: Tensor, generator: Generator) -> Tensor:
+        drawn = [part.sample(each, generator).to(inputs.dtype) for part, each in self._split(inputs)]
+        return torch.cat(drawn, dim=-1)
+
+    def logp_and_entropy(self, inputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        pairs = zip(self._split(inputs), self.split_actions(actions), strict=True)
+        first, second = (part.logp_and_entropy(each, taken) for (part, each), taken in pairs)
+        return first[0] + second[0], first[1] + second[1]
+
+    def kl(self, old_inputs: Tensor, inputs: Tensor) -> Tensor:
+        pairs = zip(self._split(old_inputs), self._split(inputs), strict=True)
+        first, second = (part.kl(old, new) for (part, old), (_, new) in pairs)
+        return first + second
+
+    def split_actions(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        choices, numbers = actions.split(self._entries, dim=-1)
+        return choices.long(), numbers
+
+    def _split(self, inputs: Tensor) -> list[tuple[Scored, Tensor]]:
+        return list(zip(self._parts, inputs.split(self._widths, dim=-1), strict=True))
+
+
 class SquashedGaussian(Distribution):
     """A diagonal Gaussian passed through tanh."""
 
@@ -132,7 +171,7 @@ class SquashedGaussian(Distribution):
 
     @classmethod
     def of(cls, action: ActionCodec) -> "SquashedGaussian":
-        return cls(spaces.flatdim(action.space))
+        return cls(action.numbers)
 
     def greedy(self, inputs: Tensor) -> Tensor:
         return self._gaussian.greedy(inputs).tanh()
@@ -164,6 +203,6 @@ class EpsilonGreedy(Distribution):
 def scored_distribution(action: ActionCodec) -> Scored:
     if isinstance(action.space, spaces.Discrete):
         return Categorical(action.choices[0])
-    if action.choices:
-        return MultiCategorical(action.choices)
-    return Gaussian(spaces.flatdim(action.space))
+    if action.choices and action.numbers:
+        return Hybrid(action.choices, action.numbers)
+    return MultiCategorical(action.choices) if action.choices else Gaussian(action.numbers)

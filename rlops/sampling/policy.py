@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Generator, Tensor
 
+from rlops.envs.actions import ActionCodec
 from rlops.envs.contract import SlotEnv
 from rlops.sampling.distributions import Distribution, apply_mask
 
@@ -86,7 +87,15 @@ class Decision(NamedTuple):
 class Policy:
     """A network with its observation normalisation and its action distribution."""
 
-    def __init__(self, network: Network, distribution: Distribution, moments: Moments | None = None) -> None:
+    def __init__(
+        self,
+        network: Network,
+        distribution: Distribution,
+        moments: Moments | None = None,
+        action: ActionCodec | None = None,
+    ) -> None:
+        """`action` is the codec that it was trained with, if that may differ from the env's."""
+        self.action = action
         self.network = network
         self.distribution = distribution
         self.device = torch.device("cpu")
@@ -163,6 +172,8 @@ class MultiAgentPolicy:
             )
             for name in dict.fromkeys(names)
         }
+        codecs = [(each.policy.action, env.agents[each.agents[0]].action) for each in self.groups.values()]
+        self._conversions = [None if own is None else own.conversion_to(other) for own, other in codecs]
 
     def observe(self) -> list[PolicyInput]:
         """One input per group, from the env's current frame."""
@@ -181,7 +192,13 @@ class MultiAgentPolicy:
         frame = self._env.frame
         states, decisions = [], []
         actions: list[Tensor] = [frame.done] * len(self._env.agents)
-        for group, (obs, mask) in zip(self.groups.values(), inputs, strict=True):
+        for group, (obs, mask), conversion in zip(
+            self.groups.values(), inputs, self._conversions, strict=True
+        ):
+            if group.state is not None and self._env.multi_agent:
+                # An agent that comes back, or the next one in a spare row, starts afresh.
+                ended = group.select(frame.terminated | frame.truncated)[:, None]
+                group.state = group.state.where(~ended, group.policy.network.initial_state)  # type: ignore[arg-type]
             decision = group.policy.decide(obs, mask, group.state, self._generator)
             states.append(group.state)
             decisions.append(decision)
@@ -189,6 +206,9 @@ class MultiAgentPolicy:
                 # An agent's state advances only at the steps at which it acts.
                 group.state = decision.state.where(group.select(frame.active)[:, None], group.state)
             chosen = decision.actions.to(frame.done.device)
+            if conversion is not None:
+                offset, factor = conversion.to(chosen)
+                chosen = offset + factor * chosen
             parts = chosen.chunk(len(group.agents)) if len(group.agents) > 1 else (chosen,)
             for agent, part in zip(group.agents, parts, strict=True):
                 actions[agent] = part

@@ -5,7 +5,7 @@ T is a fragment's steps, A the agents, N the slots, and B one policy's batch: it
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from time import perf_counter
 from typing import NamedTuple, Protocol
 
@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlops.envs.contract import SlotEnv, derive_seed, slot_seeds
+from rlops.envs.contract import Misfit, SlotEnv, by_listed_agent, derive_seed, slot_seeds
+from rlops.envs.info import Numbers, concatenate_numbers
 from rlops.errors import Failure
 from rlops.sampling.columns import Columns
 from rlops.sampling.policy import Decision, MultiAgentPolicy, Policy, PolicyGroup, PolicyInput
@@ -43,6 +44,8 @@ class EnvStep(NamedTuple):
     """Before any reset."""
     rewards: Tensor
     """[A, N]"""
+    own_rewards: Tensor
+    """[A, N]: those that returns are reported from."""
     flags: Tensor
     """[4, A, N] bool: the agent acted, acts next, terminated, was truncated."""
     finished: np.ndarray
@@ -66,6 +69,17 @@ class EnvStepper:
     def reset(self, slots: np.ndarray, tasks: np.ndarray | None) -> None:
         self._env.reset(slots, tasks)
         self.parked[slots] = False
+
+    def park(self, slots: np.ndarray) -> None:
+        """Leaves slots idle that have just been reset. Not for a batched env, which would step them."""
+        self.parked[slots] = self._env.frame.done[slots] = True
+        self._env.frame.active[:, slots] = False
+
+    def games_going_on(self, slots: np.ndarray) -> np.ndarray:
+        """Of slots just reset: a wrapper ended the episode, as at a lost life, but not the game."""
+        if not self._env.has_own_rewards:
+            return np.zeros(len(slots), bool)
+        return self._env.frame.game_goes_on.cpu().numpy()[slots] & ~self.parked[slots]
 
     def run(
         self,
@@ -95,7 +109,9 @@ class EnvStepper:
 
             after, finished = policy.observe(), done > parked
             flags = torch.stack([acted, frame.active, frame.terminated, frame.truncated])
-            yield EnvStep(before, states, decisions, actions, after, frame.reward.clone(), flags, finished)
+            rewards = frame.reward.clone()
+            own = frame.own_reward.clone() if env.has_own_rewards else rewards
+            yield EnvStep(before, states, decisions, actions, after, rewards, own, flags, finished)
             before, slots = after, finished.nonzero()[0]
             if len(slots):
                 started = perf_counter()
@@ -152,8 +168,18 @@ class Sampler:
     def sample(self, count: int, task_request: TaskRequest | None = None) -> Rollout:
         """Take `count` steps on every slot."""
         self._prepare(task_request)
-        stepper, steps, tasks = self._stepper, [], []
-        begin_episodes = partial(self._begin_episodes, task_request)
+        stepper, tasks = self._stepper, []
+        steps: list[EnvStep] = []
+        ends: list[_GameEnds] = []
+
+        def begin_episodes(slots: np.ndarray) -> None:
+            numbers = self._env.end_numbers(slots)
+            self._begin_episodes(task_request, slots)
+            over = ~stepper.games_going_on(slots)
+            ends.append(
+                _GameEnds(len(steps) - 1, slots[over], {key: each[over] for key, each in numbers.items()})
+            )
+
         try:
             for step in stepper.run(self._policy, count, begin_episodes, self._heartbeat):
                 steps.append(step)
@@ -167,12 +193,20 @@ class Sampler:
         fragment = _Fragment(steps)
         columns = self._checked_columns(fragment)
         transitions = {name: self._builders[name].build(each) for name, each in columns.items()}
-        episodes = self._episode_stats.update(
-            fragment.rewards.cpu().numpy(), fragment.stepped, fragment.finished, np.stack(tasks)
-        )
+        episodes = self._episodes(fragment, ends, np.stack(tasks))
         self._steps_taken += fragment.stepped.sum(axis=0)
         env_steps = int(fragment.stepped.sum())
         return Rollout(transitions, episodes, env_steps, stepper.env_seconds, stepper.inference_seconds)
+
+    def _episodes(self, fragment: "_Fragment", ends: list["_GameEnds"], tasks: np.ndarray) -> Episodes:
+        finished = np.zeros_like(fragment.stepped)
+        for end in ends:
+            finished[end.step, end.slots] = True
+        episodes = self._episode_stats.update(
+            fragment.own_rewards.cpu().numpy(), fragment.stepped, finished, tasks
+        )
+        infos = concatenate_numbers([end.numbers for end in ends], [len(end.slots) for end in ends])
+        return episodes._replace(returns=by_listed_agent(self._env.agents, episodes.returns), infos=infos)
 
     def _prepare(self, request: TaskRequest | None) -> None:
         if not self._restarts:
@@ -220,6 +254,14 @@ class Sampler:
         columns = {name: fragment.columns(index, group) for index, (name, group) in enumerate(groups.items())}
         found = [(bad, name) for name, each in columns.items() for bad in _non_finite(each)]
         if not found:
+            for name, each in columns.items():
+                if "action_mask" in each:
+                    choices = env.agents[groups[name].agents[0]].action.choices
+                    for _, entry in no_legal_action(each["action_mask"], each["acted"], choices)[:1].tolist():
+                        position, slot = divmod(entry, env.slots)
+                        raise empty_mask(
+                            env, groups[name].agents[position], f"slot {self._first_slot + slot}"
+                        )
             return columns
         bad, name = min(found)
         position, slot = divmod(bad.entry, env.slots)
@@ -231,14 +273,37 @@ class Sampler:
         )
 
 
+def no_legal_action(mask: Tensor, acts: Tensor, choices: list[int]) -> Tensor:
+    """The indices at which an agent acts, and a part of its [..., sum of choices] mask allows nothing."""
+    allows = torch.stack([part.any(dim=-1) for part in mask.split(choices, dim=-1)]).all(dim=0)
+    return (acts & ~allows).nonzero()
+
+
+def empty_mask(env: SlotEnv, agent: int, where: str) -> Misfit:
+    owner = f" of {env.agents[agent].name}" if env.multi_agent else ""
+    return Misfit(
+        f"The action_mask{owner} leaves no legal action in {where}. "
+        "End the episode there, or keep one action, such as a pass, always legal."
+    )
+
+
+class _GameEnds(NamedTuple):
+    """The slots whose episodes, as they are reported, one step ended, and the numbers in their infos."""
+
+    step: int
+    slots: np.ndarray
+    numbers: Numbers
+
+
 class _Fragment:
-    """T consecutive steps, stacked: [T, A, N] `rewards` and `flags`, and [T, N] `finished`."""
+    """T consecutive steps, stacked: [T, A, N] `rewards`, `own_rewards` and `flags`."""
 
     def __init__(self, steps: list[EnvStep]) -> None:
         self._steps = steps
         self.rewards = torch.stack([step.rewards for step in steps])
         self.flags = dict(zip(_FLAGS, torch.stack([step.flags for step in steps], dim=1), strict=True))
-        self.finished = np.stack([step.finished for step in steps])
+        is_same = steps[0].own_rewards is steps[0].rewards
+        self.own_rewards = self.rewards if is_same else torch.stack([step.own_rewards for step in steps])
 
     @cached_property
     def stepped(self) -> np.ndarray:

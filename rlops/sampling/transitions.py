@@ -7,14 +7,16 @@ the next fragment.
 T is a fragment's steps, A the agents, N the slots, and B one policy's batch: its agents x slots.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rlops.envs.info import concatenate_numbers
 from rlops.sampling.columns import Columns, concatenate, take
 
 _OF_DECISION = ("obs", "actions", "action_dist_inputs", "action_mask", "state")
@@ -124,12 +126,18 @@ class Episodes(NamedTuple):
     tasks: np.ndarray
     ended_at: np.ndarray
     """The step within the fragment."""
+    infos: Mapping[str, np.ndarray] = MappingProxyType({})
+    """The numbers in each episode's last info."""
 
 
 def merge_episodes(parts: Sequence[Episodes]) -> Episodes:
-    merged = Episodes(*map(np.concatenate, zip(*parts, strict=True)))
-    oldest_first = merged.ended_at.argsort(kind="stable")
-    return Episodes(*(column[oldest_first] for column in merged))
+    columns = [np.concatenate(column) for column in zip(*(part[:-1] for part in parts), strict=True)]
+    infos = concatenate_numbers([part.infos for part in parts], [len(part.lengths) for part in parts])
+    oldest_first = columns[-1].argsort(kind="stable")
+    returns, lengths, tasks, ended_at = (column[oldest_first] for column in columns)
+    return Episodes(
+        returns, lengths, tasks, ended_at, {key: each[oldest_first] for key, each in infos.items()}
+    )
 
 
 class EpisodeStats:

@@ -65,7 +65,8 @@ class Evaluation(Callback):
         from rlops.evaluation.periodic import PeriodicEvaluator
 
         config = trainer.config
-        self._evaluator = PeriodicEvaluator(config, trainer.services.model(config, trainer.plan, "cpu"))
+        model = trainer.services.model(config, trainer.plan, "cpu")
+        self._evaluator = PeriodicEvaluator(config, model, trainer.plan.workers + 1)
         self._every = config.evaluation.every_steps or 1
         self._done = trainer.env_steps // self._every
 

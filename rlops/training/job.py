@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from rlops.config.schema import Config
-from rlops.config.stored import flatten, save_config
+from rlops.config.stored import flatten, save_config, with_folder_hint
 from rlops.config.targets import load_target
-from rlops.errors import ConfigError, Failure, did_you_mean, user_traceback
+from rlops.errors import ConfigError, Failure, UnusableEnv, did_you_mean, user_traceback
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.planner import make_plan
@@ -81,8 +81,8 @@ class Job:
                 try:
                     result = Result("finished", self._train(cleanup))
                 except BaseException as error:
-                    if isinstance(error, ConfigError) and not self._begun:
-                        raise ConfigError(self._masker(str(error))) from None
+                    if isinstance(error, ConfigError | UnusableEnv) and not self._begun:
+                        raise ConfigError(self._masker(with_folder_hint(str(error), self.config))) from None
                     self.error = error
                     known = isinstance(error, ConfigError | Failure)
                     result = self._cut_short(str(error) if known else user_traceback(error))
@@ -119,6 +119,7 @@ class Job:
         cleanup.enter_context(masked_log(self._masker))
         cleanup.enter_context(self._host.training(self.folder.logs))
         self.trainer = Trainer(self.config, self.plan, self.folder, self._host, cleanup, self._resumed)
+        self.plan = self.trainer.plan
         callbacks = all_callbacks(self.trainer, self.tracker, users)
         self._begin()
         if self.config.resume:
@@ -127,7 +128,8 @@ class Job:
 
     def _begin(self) -> None:
         config, folder = self.config, self.folder
-        stored = replace(config, resume=None)
+        run = replace(config.run, launched_from=config.run.launched_from or os.getcwd())
+        stored = replace(config, resume=None, run=run)
         resume_step = (self._resumed.env_steps if self._resumed else 0) if config.resume else None
         try:
             folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))
@@ -170,6 +172,7 @@ class Job:
             result.return_mean = progress.returns.mean
             result.agent_returns = progress.returns.by_agent
             result.task_returns = progress.returns.by_task
+            result.info_means = progress.returns.info_means
         self.folder.reserve.unlink(missing_ok=True)
         self._write(result)
         return result

@@ -25,6 +25,7 @@ WINDOW = 100
 _FILE = "progress.json"
 # One lucky episode must not end a run.
 _FEWEST_EPISODES = 20
+_MOST_INFO_KEYS = 200
 _MOST_EMPTY_ITERATIONS = 1000
 
 
@@ -48,6 +49,10 @@ class RecentReturns:
             totals = episodes.returns[episodes.tasks == index].sum(axis=1)
             self._by_task[task] = (self._by_task[task] + totals[-WINDOW:].tolist())[-WINDOW:]
             self._task_counts[task] += len(totals)
+        for key, values in episodes.infos.items():
+            given = values[np.isfinite(values)][-WINDOW:].tolist()
+            if given and (key in self._by_info_key or len(self._by_info_key) < _MOST_INFO_KEYS):
+                self._by_info_key[key] = (self._by_info_key.get(key, []) + given)[-WINDOW:]
 
     @property
     def mean(self) -> float | None:
@@ -81,6 +86,7 @@ class RecentReturns:
             own = [value for agent, value in by_agent.items() if self._assignment[agent] == policy]
             metrics[f"policy_return/{policy}"] = float(np.mean(own))
         metrics |= {f"task_return/{task}": value for task, value in self.by_task.items()}
+        metrics |= {f"info/{key}": value for key, value in self.info_means.items()}
         return metrics | {f"task_episodes/{task}": count for task, count in self._task_counts.items()}
 
     def state(self) -> dict[str, Any]:
@@ -88,10 +94,16 @@ class RecentReturns:
             task: {"returns": totals, "episodes": self._task_counts[task]}
             for task, totals in self._by_task.items()
         }
-        return {"episodes": self.episodes, "recent": self._recent.tolist(), "tasks": tasks}
+        return {
+            "episodes": self.episodes,
+            "recent": self._recent.tolist(),
+            "tasks": tasks,
+            "infos": self._by_info_key,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         self.episodes = state["episodes"]
+        self._by_info_key = state.get("infos", {})
         self._recent = np.array(state["recent"]).reshape(-1, self._recent.shape[1])
         for task, saved in state["tasks"].items():
             self._by_task[task], self._task_counts[task] = saved["returns"], saved["episodes"]

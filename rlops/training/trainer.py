@@ -15,7 +15,9 @@ from rlops.envs.contract import AgentSpec
 from rlops.errors import ConfigError, user_traceback
 from rlops.models.assignment import new_policy_set, require_fit
 from rlops.models.policy_set import PolicySet, read_policy_set
+from rlops.plan.describe import describe_plan
 from rlops.plan.model import Plan
+from rlops.plan.planner import with_own_slots
 from rlops.runs import checkpoints
 from rlops.runs.checkpoints import Checkpoint
 from rlops.runs.folder import RunFolder
@@ -23,6 +25,7 @@ from rlops.runtime.services import Services, open_services
 from rlops.runtime.watchdog import Host
 from rlops.runtime.worker_group import LocalWorkers, RemoteWorkers, WorkerGroup
 from rlops.sampling.tasks import TaskRequest
+from rlops.tracking.env_metrics import capture_env_metrics
 from rlops.tracking.fetch import open_run
 from rlops.training.callback import Callback
 from rlops.training.progress import Progress
@@ -172,7 +175,12 @@ class Trainer:
         kind = RemoteWorkers if plan.remote_workers else LocalWorkers
         self.workers = workers = kind(config, plan, self._launch, self.services, self.host)
         cleanup.callback(workers.close)
-        self.policies = self._first_policies(*workers.describe())
+        agents, multi_agent, slots = workers.describe()
+        if slots != plan.envs_per_worker:
+            self.plan = plan = with_own_slots(config, plan, slots)
+            workers.set_plan(plan)
+            log.info(describe_plan(config, plan))
+        self.policies = self._first_policies(agents, multi_agent)
         workers.set_policies(self.policies)
         reservation = self.services.reservation
         self.learners = ArrayLearners(config, plan, self.policies, reservation and reservation.group)
@@ -180,8 +188,9 @@ class Trainer:
 
     def _start_stock(self, cleanup: ExitStack) -> None:
         self.services = Services()
-        probe = build_env(self.config, EnvShard(1, self.config.seed))
-        probe.close()
+        with capture_env_metrics(closing=True):
+            probe = build_env(self.config, EnvShard(1, self.config.seed))
+            probe.close()
         self.policies = self._first_policies(probe.agents, probe.multi_agent)
         stock = StockAlgorithm(self.config, self.plan, self._launch, self.policies, self.folder.logs)
         self.workers = self.learners = stock

@@ -8,8 +8,10 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlops.envs.actions import ActionCodec
 from rlops.envs.seeding import SlotStreams
-from rlops.envs.spaces import ActionCodec, ObservationCodec, space_from_json, space_to_json
+from rlops.envs.space_json import space_from_json, space_to_json
+from rlops.envs.spaces import ObservationCodec
 from rlops.errors import ConfigError
 
 LEAVES = st.sampled_from(

@@ -1,32 +1,42 @@
-"""An adapter to the env contract for each kind of user env."""
+"""An adapter to the env contract for each kind of user env. No library is imported to recognise its envs."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol
 
-from rlops.config.schema import Config
-from rlops.envs.adapters.arrays import NativeEnv
+from rlops.envs.adapters.envpool import EnvPoolEnv
 from rlops.envs.adapters.gym_vector import GymVectorEnv
+from rlops.envs.adapters.native import NativeEnv
+from rlops.envs.adapters.rllib_vector import RLlibVectorKind
+from rlops.envs.adapters.rsl_rl import RslRlEnv
+from rlops.envs.adapters.sb3 import Sb3Env
+from rlops.envs.adapters.torchrl import TorchRlEnv
+from rlops.envs.adapters.vmas import VmasEnv
 from rlops.envs.contract import LocalEnv
-from rlops.envs.tasks import Pool
+from rlops.envs.options import EnvOptions
+from rlops.envs.own_rewards import RewardTap
 
 
 class BatchedKind(Protocol):
     """The class of an adapter for one kind of batched env."""
 
     def count_slots(self, env: Any) -> int | None:
-        """None for an object of another kind. It must not import the kind's library."""
+        """None for an object of another kind."""
 
     def has_agents(self, env: Any) -> bool:
         """Whether an env of this kind is one for `env=multi_agent`."""
 
-    def __call__(
-        self, env: Any, multi_agent: bool, pool: Pool, task_inputs: int, max_episode_steps: int | None
-    ) -> LocalEnv:
-        """`multi_agent` is the user's choice, for an env whose spaces can be read either way."""
+    def __call__(self, env: Any, taps: Sequence[RewardTap], options: EnvOptions) -> LocalEnv: ...
 
 
 # The first that knows an env adapts it.
 _KINDS: list[BatchedKind] = [
     NativeEnv,
+    TorchRlEnv,
+    VmasEnv,
+    EnvPoolEnv,
+    Sb3Env,
+    RLlibVectorKind(),
+    RslRlEnv,
     GymVectorEnv,
 ]
 
@@ -43,11 +53,11 @@ def batched_group(env: Any) -> str | None:
     return None if kind is None else "multi_agent" if kind.has_agents(env) else "batched"
 
 
-def adapt_batched(env: Any, config: Config, task_inputs: int, limit: int | None) -> LocalEnv:
+def adapt_batched(env: Any, taps: Sequence[RewardTap], options: EnvOptions) -> LocalEnv:
     """`env` is of a kind that `slot_count` knows."""
     kind = _kind_of(env)
     assert kind is not None
-    return kind(env, config.env.name == "multi_agent", config.tasks.pool, task_inputs, limit)
+    return kind(env, taps, options)
 
 
 def _kind_of(env: Any) -> BatchedKind | None:

@@ -1,44 +1,55 @@
-"""The base of all adapters of batched envs, and the adapter of rlops's own two classes."""
+"""The base of all adapters of batched envs, and that of those which reset a slot only when told to."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from torch import Tensor
 
-from rlops.envs.adapters.apis import AgentSpaces
-from rlops.envs.batched import BatchedEnv, BatchedMultiAgentEnv
-from rlops.envs.contract import MISFITS, SINGLE_AGENT, AgentSpec, Frame, LocalEnv, RawStep, misfit
+from rlops.envs.contract import MISFITS, SINGLE_AGENT, Frame, LocalEnv, RawStep, misfit
+from rlops.envs.info import Numbers, numbers_of_batch
+from rlops.envs.layers import call_env, find_method, has_attribute
+from rlops.envs.options import AgentSpaces, EnvOptions
+from rlops.envs.own_rewards import RewardTap
 from rlops.envs.spaces import as_tensor
-from rlops.envs.tasks import Pool, TaskSetter, call_env
-from rlops.errors import ConfigError, Failure
+from rlops.envs.tasks import TaskSetter
+from rlops.errors import ConfigError
 
 
 class ArrayEnv(LocalEnv):
     """The base of the adapters of batched envs: it copies their [N, ...] arrays into the frame."""
 
-    def __init__(
-        self,
-        env: Any,
-        agent_spaces: AgentSpaces,
-        multi_agent: bool,
-        pool: Pool,
-        task_inputs: int,
-        max_episode_steps: int | None,
-    ) -> None:
+    batched = True
+
+    def __init__(self, env: Any, taps: Sequence[RewardTap], options: EnvOptions, spaces: AgentSpaces) -> None:
         self.env = env
-        self.slots = env.num_envs
-        self.multi_agent = multi_agent
-        self.agents = [AgentSpec(str(agent), *pair, task_inputs) for agent, pair in agent_spaces.items()]
-        self._ids = list(agent_spaces)
-        self._setter = TaskSetter(env, pool) if pool else None
+        self.slots = self.count_slots(env) or 0
+        self.multi_agent = list(spaces) != [SINGLE_AGENT] or (options.multi_agent and self.has_agents(env))
+        self.agents = options.agents(spaces)
+        self.has_own_rewards = bool(taps)
+        self._taps = taps
+        self._ids = list(spaces)
+        self._setter = TaskSetter(env, options.pool) if options.pool else None
         self.tasks_per_slot = self._setter is None or self._setter.per_slot
-        self._limit = max_episode_steps
+        self._limit = options.max_episode_steps
+        self._action_masks = find_method(env, ["action_masks"])
         self._wants_torch = False
         self._raw: tuple[Any, Any] = (None, {})
         self._allocate(torch.device("cpu"))
+
+    @staticmethod
+    @abstractmethod
+    def count_slots(env: Any) -> int | None:
+        """None for an env of another kind."""
+
+    @staticmethod
+    def has_agents(env: Any) -> bool:
+        return False
+
+    def end_numbers(self, slots: np.ndarray) -> Numbers:
+        return numbers_of_batch(self._raw[1], slots, self.slots)
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return call_env(self.env, name, args, kwargs)
@@ -50,7 +61,8 @@ class ArrayEnv(LocalEnv):
         return RawStep(*(row_of(each, slot, self.slots) for each in self._raw))
 
     def close(self) -> None:
-        self.env.close()
+        if has_attribute(self.env, "close"):
+            self.env.close()
 
     def _allocate(self, device: torch.device) -> None:
         self.frame = Frame.blank(self.agents, self.slots, device)
@@ -69,8 +81,7 @@ class ArrayEnv(LocalEnv):
 
     def _set_tasks(self, slots: np.ndarray, tasks: np.ndarray | None) -> None:
         if self._setter and tasks is not None:
-            for task in np.unique(tasks).tolist():
-                self._setter.apply(task, slots[tasks == task])
+            self._setter.apply_each(slots, tasks)
 
     def _as_env_array(self, values: Tensor) -> Any:
         """As the kind of array that the env works with."""
@@ -90,6 +101,7 @@ class ArrayEnv(LocalEnv):
         """Write observations that are batched over `rows`, or over all slots."""
         count = self.slots if rows is None else len(rows)
         by_agent, infos = self._by_agent(observations), self._by_agent(info)
+        asked = None
         for index, (agent, spec) in enumerate(zip(self._ids, self.agents, strict=True)):
             codec, target = spec.observation, self.frame.obs[index]
             try:
@@ -98,8 +110,16 @@ class ArrayEnv(LocalEnv):
             except MISFITS as error:
                 raise misfit("observations", observations, f"{count} x {codec.space}", error) from None
             _write_rows(target[:, : codec.size] if spec.task_inputs else target, rows, encoded)
+            if mask is None and self._action_masks and spec.action.choices:
+                asked = asked or self._ask_masks()
+                mask = asked[agent] if rows is None else as_tensor(asked[agent]).to(rows.device)[rows]
             if mask is not None:
                 self._write_mask(index, mask, infos.get(agent) or {}, rows, count)
+
+    def _ask_masks(self) -> Mapping[Any, Any]:
+        assert self._action_masks
+        masks = self._action_masks()
+        return masks if isinstance(masks, Mapping) else dict.fromkeys(self._ids, masks)
 
     def _write_mask(self, index: int, mask: Any, info: Any, rows: Tensor | None, count: int) -> None:
         target = self.frame.mask[index]
@@ -131,8 +151,11 @@ class ArrayEnv(LocalEnv):
     def _write_step(self, rewards: Any, terminated: Any, truncated: Any) -> None:
         """Write a step's results, leaving out those of idle slots and of agents that had ended."""
         frame, alive = self.frame, self._alive
+        ended = ~alive
         self._fill(frame.reward, rewards, "rewards")
-        frame.reward.masked_fill_(frame.done, 0)
+        frame.reward.masked_fill_(ended, 0)
+        if self._taps:
+            self._write_own_rewards(ended)
         self._fill(frame.terminated, terminated, "terminated")
         if truncated is None:
             frame.truncated.zero_()
@@ -147,6 +170,23 @@ class ArrayEnv(LocalEnv):
         torch.logical_not(alive.any(dim=0), out=frame.done)
         frame.active.copy_(alive)
 
+    def _before_step(self) -> None:
+        for tap in self._taps:
+            tap.before_step()
+
+    def _write_own_rewards(self, ended: Tensor) -> None:
+        own = [tap.take() for tap in self._taps]
+        if self._taps[0].is_single:
+            own = [[0.0 if each is None else float(each) for each in own]]
+        self._fill(self.frame.own_reward, own[0], "rewards")
+        self.frame.own_reward.masked_fill_(ended, 0)
+
+    def _write_games(self, slots: np.ndarray) -> None:
+        """Once the env has reset these slots: whether a wrapper kept the reset from the env beneath it."""
+        if self._taps and self._taps[0].is_single:
+            goes_on = torch.tensor([not self._taps[slot].game_over for slot in slots.tolist()])
+            self.frame.game_goes_on[slots] = goes_on & self.frame.terminated[0, slots]
+
     def _mark_started(self, slots: np.ndarray) -> Tensor:
         """Mark the start of an episode in these slots. Returns them as a tensor on the frame's device."""
         rows = torch.as_tensor(slots, device=self._lengths.device)
@@ -158,11 +198,12 @@ class ArrayEnv(LocalEnv):
 
 
 def declared_count(env: Any) -> int:
-    if not hasattr(env, "num_envs"):
+    if not has_attribute(env, "num_envs"):
         raise ConfigError(
-            f"{type(env).__name__} has no num_envs. Take `num_envs` in its __init__, and call super().__init__."
+            f"{type(env).__name__} has no num_envs. Take `num_envs` in its __init__, "
+            "and call super().__init__."
         )
-    return env.num_envs
+    return int(env.num_envs)
 
 
 def _write_rows(target: Tensor, rows: Tensor | None, values: Tensor) -> None:
@@ -175,87 +216,62 @@ def _write_rows(target: Tensor, rows: Tensor | None, values: Tensor) -> None:
 def row_of(values: Any, slot: int, slots: int) -> Any:
     """One slot's row of a batched value, as numpy. What has no slot axis stays whole."""
     if isinstance(values, Mapping):
-        given = {key: each for key, each in values.items() if not (str(key)[0] == "_" and key[1:] in values)}
+        given = {key: each for key, each in values.items() if not (str(key)[:1] == "_" and key[1:] in values)}
         present = [key for key in given if f"_{key}" not in values or values[f"_{key}"][slot]]
         return {key: row_of(given[key], slot, slots) for key in present}
+    if isinstance(values, list) and len(values) == slots:
+        return values[slot]
     if isinstance(values, tuple):
         return tuple(row_of(each, slot, slots) for each in values)
     if isinstance(values, Tensor) and values.shape[:1] == (slots,):
-        return values[slot].cpu().numpy().copy()
+        return values[slot].detach().cpu().numpy().copy()
     if isinstance(values, np.ndarray) and values.shape[:1] == (slots,):
         return values[slot : slot + 1].copy()[0]
     return values
 
 
-class NativeEnv(ArrayEnv):
-    """The adapter of an `rlops.BatchedEnv` or `rlops.BatchedMultiAgentEnv`."""
+def take_rows(values: Any, rows: Tensor, slots: int) -> Any:
+    """Some slots' rows of a batched value. What has no slot axis stays whole."""
+    if isinstance(values, Mapping):
+        return {key: take_rows(each, rows, slots) for key, each in values.items()}
+    if isinstance(values, tuple):
+        return tuple(take_rows(each, rows, slots) for each in values)
+    if isinstance(values, Tensor | np.ndarray) and values.shape[:1] == (slots,):
+        return values[rows.to(values.device) if isinstance(values, Tensor) else rows.cpu().numpy()]
+    return values
 
-    @staticmethod
-    def count_slots(env: Any) -> int | None:
-        return declared_count(env) if isinstance(env, BatchedEnv | BatchedMultiAgentEnv) else None
 
-    @staticmethod
-    def has_agents(env: Any) -> bool:
-        return isinstance(env, BatchedMultiAgentEnv)
+class ManualResetEnv(ArrayEnv):
+    """The base of the adapters of batched envs that reset a slot only when they are told to."""
 
-    def __init__(
-        self,
-        env: BatchedEnv | BatchedMultiAgentEnv,
-        multi_agent: bool,
-        pool: Pool,
-        task_inputs: int,
-        max_episode_steps: int | None,
-    ) -> None:
-        try:
-            if isinstance(env, BatchedEnv):
-                agent_spaces = {SINGLE_AGENT: (env.observation_space, env.action_space)}
-            else:
-                agent_spaces = {
-                    k: (space, env.action_spaces[k]) for k, space in env.observation_spaces.items()
-                }
-        except (AttributeError, KeyError) as error:
-            raise ConfigError(
-                f"{type(env).__name__} must set its observation and action spaces: {error}."
-            ) from None
-        limit = max_episode_steps or env.max_episode_steps
-        super().__init__(env, agent_spaces, self.has_agents(env), pool, task_inputs, limit)
+    @abstractmethod
+    def _restart_env(self, seeds: np.ndarray, tasks: np.ndarray | None) -> tuple[Any, Any]:
+        """Seed all slots, call `_set_tasks`, and reset them. Returns the observations and the info."""
+
+    @abstractmethod
+    def _reset_env(self, slots: np.ndarray) -> tuple[Any, Any]:
+        """Returns the observations and the info of these slots alone."""
+
+    @abstractmethod
+    def _step_env(self, actions: Any) -> tuple[Any, Any, Any, Any, Any]:
+        """Returns observations, rewards, terminated, truncated (or None) and info."""
 
     def restart(self, seeds: np.ndarray, tasks: np.ndarray | None) -> None:
-        slots = np.arange(self.slots)
-        self.env.seed_slots(seeds)
-        self._set_tasks(slots, tasks)
-        observations, info = self._reset_slots(slots)
+        observations, info = self._restart_env(seeds, tasks)
         self._match_array_type(observations)
-        self._begin(slots, observations, info, tasks)
+        self._begin(np.arange(self.slots), observations, info, tasks)
 
     def reset(self, slots: np.ndarray, tasks: np.ndarray | None) -> None:
         if self.tasks_per_slot:
             self._set_tasks(slots, tasks)
-        self._begin(slots, *self._reset_slots(slots), tasks)
+        self._begin(slots, *self._reset_env(slots), tasks)
 
     def step(self, actions: Sequence[Tensor]) -> None:
-        if self.multi_agent:
-            self.env.acting = dict(zip(self._ids, self._as_env_array(self.frame.active.clone()), strict=True))
-        result = self.env.step_slots(self._decode(actions))
-        if not (isinstance(result, tuple) and 3 <= len(result) <= 5):
-            raise Failure(
-                f"{type(self.env).__name__}.step_slots must return (observations, rewards, terminated), "
-                "then truncated and info if it has them."
-            )
-        observations, rewards, terminated, truncated, info = (*result, None, None)[:5]
+        observations, rewards, terminated, truncated, info = self._step_env(self._decode(actions))
         self._raw = observations, info or {}
         self._write_observations(*self._raw)
         self._write_step(rewards, terminated, truncated)
         self._write_turns()
-
-    def _reset_slots(self, slots: np.ndarray) -> tuple[Any, Any]:
-        """The observations and the info. `reset_slots` may leave out the info."""
-        result = self.env.reset_slots(slots)
-        is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        observes_tuples = not self.multi_agent and isinstance(self.agents[0].observation.space, spaces.Tuple)
-        if is_pair and observes_tuples:
-            is_pair = isinstance(result[0], tuple)
-        return result if is_pair else (result, {})
 
     def _begin(self, slots: np.ndarray, observations: Any, info: Any, tasks: np.ndarray | None) -> None:
         self._write_observations(observations, info, self._mark_started(slots))
@@ -263,6 +279,4 @@ class NativeEnv(ArrayEnv):
         self._write_turns()
 
     def _write_turns(self) -> None:
-        if self.multi_agent and (turns := self.env.turns()) is not None:
-            self._fill(self.frame.active, turns, "turns")
-            torch.logical_and(self.frame.active, self._alive, out=self.frame.active)
+        """For an env whose agents do not all act at every step."""

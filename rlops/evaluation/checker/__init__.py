@@ -6,16 +6,21 @@ import time
 
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
 
+from rlops.config.policies import map_agents, network_of
 from rlops.config.schema import Config
-from rlops.envs.contract import LocalEnv
-from rlops.errors import Failure
-from rlops.evaluation.checker.harness import CheckReport, EnvUnderTest, RandomRunner, identify_env
+from rlops.envs import messages
+from rlops.envs.contract import AgentSpec, LocalEnv
+from rlops.envs.isolation import SecondStart, no_arguments
+from rlops.envs.row_parts import parts_of_row, require_image
+from rlops.errors import ConfigError, Failure
+from rlops.evaluation.checker.harness import CheckReport, EnvUnderTest, identify_env
 from rlops.evaluation.checker.traces import check_copies, check_seeding, check_slots, check_tasks
-from rlops.evaluation.checker.values import AutoresetCheck, inspect_frame
+from rlops.evaluation.checker.values import inspect_frame
 from rlops.plan.traits import counted
 from rlops.runtime.advice import suggest_strategy
+from rlops.sampling.random_play import RandomRunner
+from rlops.tracking.env_metrics import capture_env_metrics
 
 _FEWEST_STEPS = 8
 _INSPECTED_STEPS, _INSPECTION_S = 1000, 5.0
@@ -25,47 +30,73 @@ _RAW_SLOTS = 4
 
 def check_env(config: Config, args: list[str]) -> CheckReport:
     """`args` are the overrides that `config` came from. The report's training command repeats them."""
-    report = CheckReport()
-    with torch.no_grad():
+    with torch.no_grad(), no_arguments(), capture_env_metrics(closing=True):
         try:
             target = identify_env(config, args)
         except Failure as error:
-            report.problem("build", str(error))
-            return report
-        report.facts["Env"] = f"{target.name}, for env={target.kind}"
-        _run_checks(target, args, report)
+            return CheckReport(problems={"build": str(error)})
+        while True:
+            report = CheckReport({"Env": f"{target.name}, for env={target.kind}"})
+            _run_checks(target, args, report)
+            # As in training, an env that turns out to need something is built again with it.
+            if report.error is None or (needs := target.needs.after(report.error)) is None:
+                break
+            target.needs = needs
+    said = messages.take()
+    report.notes += said.notes if said else []
     return report
 
 
 def _run_checks(target: EnvUnderTest, args: list[str], report: CheckReport) -> None:
     tasks = list(target.config.tasks.pool)
-    for index, task in enumerate(tasks or [""]):
-        with (
-            report.catching(f"On the task {task}: " if task else ""),
-            target.build(target.config.seed) as env,
-        ):
-            lines = [
-                f"{agent.name}: " * env.multi_agent + " ".join(str(agent).split()) for agent in env.agents
-            ]
-            report.facts["Spaces"] = "\n        ".join(lines)
-            _inspect_steps(target, env, index if task else None, report)
+    with report.catching(), target.build(target.config.seed) as env:
+        lines = [f"{agent.name}: " * env.multi_agent + " ".join(str(agent).split()) for agent in env.agents]
+        report.facts["Spaces"] = "\n        ".join(dict.fromkeys(lines))
+        _require_trainable(target.config, env)
+        for index, task in enumerate(tasks or [""]):
+            with report.catching(f"On the task {task}: " if task else ""):
+                _inspect_steps(target, env, index if task else None, report)
+        if not report.error:
+            steps = _time_steps(target, env, args, report)
     # An env that has raised would only raise again in the later checks.
-    if report.raised:
+    if report.error:
         return
     with report.catching():
-        steps = _time_steps(target, args, report)
-        repeatable = check_seeding(target, report, steps)
-        if target.slots > 1 and target.batched:
-            check_slots(target, report, steps)
-        elif target.slots > 1:
-            check_copies(target, report, steps, repeatable)
-        if len(tasks) > 1:
-            check_tasks(target, report, steps)
+        try:
+            _compare_traces(target, report, steps)
+        except SecondStart:
+            report.notes.append(
+                "The env cannot be built twice in one process, so its seeding and shared state went untried. "
+                "Training needs no second one."
+            )
+
+
+def _compare_traces(target: EnvUnderTest, report: CheckReport, steps: int) -> None:
+    repeatable = check_seeding(target, report, steps)
+    if target.slots > 1 and target.batched:
+        check_slots(target, report, steps)
+    elif target.slots > 1:
+        check_copies(target, report, steps, repeatable)
+    if len(target.config.tasks.pool) > 1:
+        check_tasks(target, report, steps)
+
+
+def _require_trainable(config: Config, env: LocalEnv) -> None:
+    """What a launch refuses once it knows the spaces."""
+    agents = {agent.name: agent for agent in env.agents}
+    first_of_policy: dict[str, AgentSpec] = {}
+    for name, policy in map_agents(config, list(agents)).items():
+        agent, network, stacked = agents[name], network_of(config, policy), config.env.frame_stack > 1
+        if not (first := first_of_policy.setdefault(policy, agent)).fits(agent):
+            raise ConfigError(f"The policy {policy} is for {first.name} and {name}, whose spaces differ.")
+        config.algo.model_config(agent, network)
+        parts = parts_of_row(agent, network, stacked, scales=True, has_cnn=True)
+        if network.filters and not any(part["image"] for part in parts):
+            require_image(agent, stacked)
 
 
 def _inspect_steps(target: EnvUnderTest, env: LocalEnv, task: int | None, report: CheckReport) -> None:
     pool, runner = list(target.config.tasks.pool), RandomRunner(env, task)
-    autoreset = AutoresetCheck(env, report) if isinstance(env.user_env(0), VectorEnv) else None
     on_task = "" if task is None else f" on the task {pool[task]}"
     deadline = time.monotonic() + _INSPECTION_S / max(1, len(pool))
 
@@ -86,8 +117,6 @@ def _inspect_steps(target: EnvUnderTest, env: LocalEnv, task: int | None, report
         any_ended |= bool(step.finished.any())
         if count >= _FEWEST_STEPS and time.monotonic() >= deadline:
             break
-    if autoreset:
-        autoreset.conclude()
     if not any_ended:
         report.notes.append(
             f"No episode ended in {counted(count, 'step')}{on_task}, so resets went untried. If none ever "
@@ -95,18 +124,17 @@ def _inspect_steps(target: EnvUnderTest, env: LocalEnv, task: int | None, report
         )
 
 
-def _time_steps(target: EnvUnderTest, args: list[str], report: CheckReport) -> int:
+def _time_steps(target: EnvUnderTest, env: LocalEnv, args: list[str], report: CheckReport) -> int:
     """Report the env's speed, and the parallelism for it. Returns how many steps a check can afford."""
     elapsed = [0.0]
-    with target.build(target.config.seed) as env:
-        runner = RandomRunner(env, target.first_task)
-        runner.restart(target.config.seed)
-        started = time.process_time()
-        for count, _ in enumerate(runner.steps(_TIMED_STEPS), 1):
-            elapsed.append(runner.stepper.env_seconds)
-            if count >= _FEWEST_STEPS and elapsed[-1] >= _TIMING_S:
-                break
-        cpu_s = time.process_time() - started - runner.stepper.inference_seconds
+    runner = RandomRunner(env, target.first_task)
+    runner.restart(target.config.seed)
+    started = time.process_time()
+    for count, _ in enumerate(runner.steps(_TIMED_STEPS), 1):
+        elapsed.append(runner.stepper.env_seconds)
+        if count >= _FEWEST_STEPS and elapsed[-1] >= _TIMING_S:
+            break
+    cpu_s = time.process_time() - started - runner.stepper.inference_seconds
     step_s, slots = statistics.median(np.diff(elapsed).tolist()), target.slots
     report.facts["Speed"] = (
         f"a step of {slots} slots takes {step_s * 1000:.3g} ms: "

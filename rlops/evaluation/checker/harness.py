@@ -1,36 +1,30 @@
-"""What every check uses: the env under test, repeatable random actions, and the report."""
+"""What every check uses: the env under test, and the report."""
 
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
-from gymnasium import spaces
-from gymnasium.vector import VectorEnv
-from torch import Tensor
 
 from rlops.config.composition import split_choices
 from rlops.config.loading import load_config
 from rlops.config.overrides import parse_command_line
 from rlops.config.schema import Config
 from rlops.config.secrets import redact_text
+from rlops.envs.adapters import batched_group, slot_count
 from rlops.envs.adapters.apis import adapter_class
-from rlops.envs.batched import BatchedEnv, BatchedMultiAgentEnv
 from rlops.envs.build import EnvShard, Model, build_env, build_model, make_user_env
-from rlops.envs.contract import LocalEnv, slot_seeds
+from rlops.envs.contract import LocalEnv
+from rlops.envs.options import EnvNeeds
+from rlops.envs.seeding import seed_globals
 from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.plan.combinations import check_combinations
 from rlops.plan.traits import counted
-from rlops.sampling.policy import Decision, PolicyInput
-from rlops.sampling.sampler import EnvStep, EnvStepper
+from rlops.sampling.random_play import Trace
 
 _COPIES, _BATCHED_SLOTS = 4, 32
-
-Trace = list[Tensor]
-"""One `RandomRunner.snapshot` per step."""
 
 
 @dataclass
@@ -42,7 +36,8 @@ class CheckReport:
     """By topic, so that a fault which shows at every step is reported once."""
     notes: list[str] = field(default_factory=list)
     command: str = ""
-    raised: bool = False
+    error: BaseException | None = None
+    """The first that was caught."""
 
     def problem(self, topic: str, message: str) -> None:
         self.problems.setdefault(topic, message)
@@ -53,11 +48,11 @@ class CheckReport:
         try:
             yield
         except (ConfigError, Failure) as error:
-            self.raised = True
+            self.error = self.error or error
             reason = str(error).partition("; `python -m rlops.check`")[0].removesuffix(".")
             self.problem(reason, f"{during}{reason}" + "." * ("\n" not in reason))
         except (Exception, SystemExit) as error:
-            self.raised = True
+            self.error = self.error or error
             self.problem(repr(error), f"{during}The env raised:\n{user_traceback(error)}")
 
     def __str__(self) -> str:
@@ -71,7 +66,7 @@ class CheckReport:
         return redact_text("\n".join(lines))
 
 
-@dataclass(frozen=True)
+@dataclass
 class EnvUnderTest:
     """The user's env: which kind it is, and how to build it afresh."""
 
@@ -85,6 +80,9 @@ class EnvUnderTest:
     model: Model | None
     missing: tuple[str, ...]
     """Settings that the launcher needs, and that the command line left out."""
+    unused: Any
+    """The object that was made to find the kind. The first build takes it: some envs start only once."""
+    needs: EnvNeeds = field(default_factory=EnvNeeds)
 
     @property
     def first_task(self) -> int | None:
@@ -92,45 +90,38 @@ class EnvUnderTest:
 
     @contextmanager
     def build(self, seed: int, slots: int | None = None) -> Iterator[LocalEnv]:
-        shard = EnvShard(slots or self.slots, seed, device=self.device)
-        with closing(build_env(self.config, shard, self.model)) as env:
+        shard = EnvShard(slots or self.slots, seed, device=self.device, needs=self.needs)
+        first, self.unused = self.unused, None
+        with closing(build_env(self.config, shard, self.model, first)) as env:
             yield env
 
 
 def identify_env(config: Config, args: list[str]) -> EnvUnderTest:
     device = _device(config)
     model = build_model(config, device)
-    asked = config.parallel.envs_per_worker
-    offered = asked or config.env.kwargs.get("num_envs") or _BATCHED_SLOTS
-    env = make_user_env(config, EnvShard(offered, config.seed, device=device), model, 0)
-    batched = isinstance(env, BatchedEnv | BatchedMultiAgentEnv | VectorEnv)
-    name, kind = type(getattr(env, "unwrapped", env)).__name__, _kind(env) or config.env.name
-    slots = asked or (getattr(env, "num_envs", offered) if batched else _COPIES)
-    # An env that cannot close is found out later, where that is reported.
-    with suppress(Exception):
-        env.close()
-    missing = []
-    if config.env.name == "task_switching":
-        kind = config.env.name
-    elif kind != config.env.name:
-        if "env" in split_choices(parse_command_line(args))[0]:
-            raise ConfigError(f"env={config.env.name} does not fit {name}. Use env={kind}, or leave it out.")
-        missing.append(f"env={kind}")
-    if batched and not asked and slots != _BATCHED_SLOTS:
-        missing.append(f"parallel.envs_per_worker={slots}")
+    asked = 1 if config.parallel.name == "serial" else config.parallel.envs_per_worker
+    shard = EnvShard(asked or _BATCHED_SLOTS, config.seed, device=device, any_count=not asked)
+    seed_globals(config.seed)
+    env = make_user_env(config, shard, model, 0)
+    count, found = slot_count(env), batched_group(env)
+    if count is None and (adapter := adapter_class(env)):
+        found = "multi_agent" if adapter.multi_agent else "single"
+    is_chosen = "env" in split_choices(parse_command_line(args))[0]
+    # A vector env with Dicts of observations and actions may have one agent or several.
+    fits = config.env.name in ("task_switching", found) or (
+        config.env.name == "batched" and count and is_chosen
+    )
+    name, kind = (
+        type(getattr(env, "unwrapped", env)).__name__,
+        config.env.name if fits or not found else found,
+    )
+    if kind != config.env.name and is_chosen:
+        raise ConfigError(f"env={config.env.name} does not fit {name}. Use env={kind}, or leave it out.")
+    missing = (f"env={kind}",) if kind != config.env.name else ()
     config = load_config([*args, *missing]) if missing else config
     check_combinations(config)
-    return EnvUnderTest(config, name, kind, batched, slots, device, model, tuple(missing))
-
-
-def _kind(env: Any) -> str | None:
-    if isinstance(env, VectorEnv):
-        by_agent = isinstance(getattr(env, "single_action_space", None), spaces.Dict)
-        return "multi_agent" if by_agent else "batched"
-    if isinstance(env, BatchedEnv | BatchedMultiAgentEnv):
-        return "batched" if isinstance(env, BatchedEnv) else "multi_agent"
-    adapter = adapter_class(env)
-    return None if adapter is None else "multi_agent" if adapter.multi_agent else "single"
+    slots = asked or count or _COPIES
+    return EnvUnderTest(config, name, kind, count is not None, slots, device, model, missing, env)
 
 
 def _device(config: Config) -> str:
@@ -141,65 +132,6 @@ def _device(config: Config) -> str:
             f"gpu={config.gpu.name} puts the env on a GPU, and this machine has none. Use gpu=none."
         )
     return "cpu"
-
-
-class RandomRunner:
-    """Takes random legal actions in an env, through the stepping loop that training uses.
-
-    A slot's actions depend only on its entry in `action_seeds`, and on what is legal.
-    """
-
-    def __init__(self, env: LocalEnv, task: int | None, action_seeds: Sequence[int] | None = None) -> None:
-        self.env = env
-        self.stepper = EnvStepper(env)
-        self._task = task
-        self._action_seeds = action_seeds or range(env.slots)
-
-    def restart(self, seed: int) -> None:
-        self._generators = [np.random.default_rng(each) for each in self._action_seeds]
-        self.stepper.restart(slot_seeds(seed, 0, self.env.slots), self._tasks(self.env.slots))
-        # A restart leaves the previous step's results in the frame.
-        for result in (self.env.frame.reward, self.env.frame.terminated, self.env.frame.truncated):
-            result.zero_()
-
-    def reset(self, slots: np.ndarray) -> None:
-        self.stepper.reset(slots, self._tasks(len(slots)))
-
-    def steps(self, count: int, reset: Callable[[np.ndarray], None] | None = None) -> Iterator[EnvStep]:
-        return self.stepper.run(self, count, reset or self.reset)
-
-    def trace(self, seed: int, steps: int) -> Trace:
-        self.restart(seed)
-        return [self.snapshot(), *(self.snapshot() for _ in self.steps(steps))]
-
-    def snapshot(self) -> Tensor:
-        """[N, columns]: every agent's observation and reward, and last whether the episode has ended."""
-        frame = self.env.frame
-        observing = frame.active | frame.terminated | frame.truncated
-        observations = [
-            obs[:, : agent.observation.size].float().where(valid[:, None], 0)
-            for agent, obs, valid in zip(self.env.agents, frame.obs, observing, strict=True)
-        ]
-        return torch.cat([*observations, frame.reward.T, frame.done[:, None]], dim=1).cpu()
-
-    def observe(self) -> list[PolicyInput]:
-        return []
-
-    def act(self, inputs: list[PolicyInput]) -> tuple[list[Tensor], list[Tensor | None], list[Decision]]:
-        return [self._choose(agent) for agent in range(len(self.env.agents))], [], []
-
-    def _tasks(self, count: int) -> np.ndarray | None:
-        return None if self._task is None else np.full(count, self._task)
-
-    def _choose(self, agent: int) -> Tensor:
-        codec, mask = self.env.agents[agent].action, self.env.frame.mask[agent]
-        width = sum(codec.choices) or (codec.policy_space.shape or (1,))[0]
-        draws = np.stack([each.random(width, np.float32) for each in self._generators])
-        noise = torch.as_tensor(draws, device=mask.device)
-        if not codec.choices:
-            return noise * 2 - 1
-        picks = [part.argmax(dim=1) for part in (noise + mask).split(codec.choices, dim=1)]
-        return torch.stack(picks, dim=1).reshape(-1, *(codec.policy_space.shape or ()))
 
 
 def same(first: Trace, second: Trace) -> bool:

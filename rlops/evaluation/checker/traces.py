@@ -9,7 +9,8 @@ from torch import Tensor
 from rlops.envs.batched import BatchedEnvBase
 from rlops.envs.contract import LocalEnv, slot_seeds
 from rlops.envs.seeding import seed_globals
-from rlops.evaluation.checker.harness import CheckReport, EnvUnderTest, RandomRunner, Trace, of_slot, same
+from rlops.evaluation.checker.harness import CheckReport, EnvUnderTest, of_slot, same
+from rlops.sampling.random_play import RandomRunner, Trace
 
 _OTHER_SEED = 10_007
 _PLAIN = (bool, int, float, list, dict, set, np.ndarray, Tensor)

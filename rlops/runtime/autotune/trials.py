@@ -13,7 +13,6 @@ import psutil
 
 from rlops.algorithms.learner_group import ArrayLearners
 from rlops.config.schema import Config
-from rlops.envs.adapters.arrays import ArrayEnv
 from rlops.envs.build import Model, build_model
 from rlops.models.assignment import new_policy_set
 from rlops.models.policy_set import PolicySet
@@ -119,8 +118,10 @@ class _TrialServices(Services):
 class _TrialWorker(Worker):
     """A worker that can say whether its env is batched."""
 
+    _may_change_plan = False
+
     def is_batched(self) -> bool:
-        return isinstance(self._open(), ArrayEnv)
+        return self._open().batched
 
 
 def _sample(
@@ -129,7 +130,7 @@ def _sample(
     services = _TrialServices()
     worker = _TrialWorker(config, plan, index, (0, 0), services)
     try:
-        policy_set = new_policy_set(config, *worker.describe(), _no_earlier_run)
+        policy_set = new_policy_set(config, *worker.describe()[:2], _no_earlier_run)
         worker.set_policies(policy_set)
         request = SampleRequest.of(policy_set, TaskSchedule(config.tasks).request(0), epsilon=0.5)
         steps = shortest_fragment(config)
