@@ -1,7 +1,11 @@
-"""`call_method` on sharded envs."""
+"""`call_method` on sharded envs, and envs and models that a script defines and runs from a thread."""
 
+import os
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,3 +61,12 @@ def test_an_argument_that_cannot_be_sent_is_refused(env):
     with pytest.raises(ConfigError, match="cannot be sent to another process"):
         env.call_method("position", (threading.Lock(),), {})
     assert len(env.call_method("position", (1,), {})) == 5
+
+
+def test_a_script_uses_its_own_env_and_model_from_a_thread(tmp_path):
+    script = Path(__file__).with_name("script.py")
+    environment = os.environ | {"PYTHONPATH": str(script.parents[2])}
+    command = [sys.executable, "-P", script, tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    expected = ["started", "forked", "tuned", "new interpreter", "tuned", "actors"]
+    assert (done.returncode, done.stdout.splitlines()) == (0, expected), done.stderr
