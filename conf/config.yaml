@@ -21,8 +21,13 @@ policies: {}
 
 stop:  # the first one reached ends the run; null turns one off
   env_steps: 500000  # steps of all slots together
-  return_mean: auto  # mean of the last 100 episodes; auto: the built-in example's, and off for your env
+  return_mean: auto  # the curve return_mean; auto: the built-in example's, and off for your env
   minutes: null  # training time
+  score: null  # at least this score, or at most with score.mode=min
+
+score:  # the one number that stops a run, picks its best checkpoint and ranks it
+  metric: auto  # any curve; auto: the return of the policies that learn
+  mode: max  # max or min
 
 run:
   dir: null  # the run's folder; null: a new one under ./runs

@@ -246,6 +246,15 @@ class StopConfig:
     env_steps: Count | None
     return_mean: Real | None
     minutes: Positive | None
+    score: Real | None = None
+
+
+@section
+class ScoreConfig:
+    """`score`: the one number that stops a run, picks its best checkpoint and ranks it."""
+
+    metric: str = "auto"
+    mode: Literal["max", "min"] = "max"
 
 
 @section
@@ -315,3 +324,4 @@ class Config:
     resume: str | None
     dry_run: bool
     callbacks: list[Target] = field(default_factory=list)
+    score: ScoreConfig = field(default_factory=ScoreConfig)

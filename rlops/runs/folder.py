@@ -87,6 +87,7 @@ class Result:
     reason: str = ""
     """The stop that was reached, or what went wrong."""
     env_steps: int = 0
+    score: float | None = None
     return_mean: float | None = None
     agent_returns: dict[str, float] = field(default_factory=dict)
     task_returns: dict[str, float] = field(default_factory=dict)

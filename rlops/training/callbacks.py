@@ -40,6 +40,7 @@ def all_callbacks(trainer: Trainer, tracker: Tracker, users: Sequence[Callback])
         *([RLlibCallbacks(trainer)] if has_rllib_callbacks and config.sampler == "array" else []),
         *users,
         *([Evaluation(trainer)] if config.evaluation.every_steps else []),
+        Scoring(),
         Checkpointing(trainer, users),
         Tracking(tracker),
     ]
@@ -82,6 +83,15 @@ class Evaluation(Callback):
         self._evaluator.close()
 
 
+class Scoring(Callback):
+    """Reads the run's score once every other callback has logged, since any curve can be the score."""
+
+    def on_iteration(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        trainer.log(trainer.progress.update_score(metrics))
+        if reason := trainer.progress.stop_reached():
+            trainer.stop(reason)
+
+
 class Checkpointing(Callback):
     """Saves every `checkpoint.every_s`, after each evaluation, and however the run ends if it is sound."""
 
@@ -115,8 +125,7 @@ class Checkpointing(Callback):
         steps, config, earlier = trainer.env_steps, trainer.config, trainer.checkpoint
         if steps == (earlier.env_steps if earlier else 0):
             return True
-        evaluates = config.evaluation.every_steps
-        score = trainer.metrics.get("evaluation/return_mean") if evaluates else trainer.progress.returns.mean
+        score = trainer.progress.checkpoint_score
         states, problem = self._states()
 
         def write(folder: Path) -> None:

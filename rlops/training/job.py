@@ -169,6 +169,7 @@ class Job:
         if self.trainer and (progress := self.trainer.progress).seconds:
             result.env_steps = progress.env_steps
             result.env_steps_per_s = progress.env_steps / progress.seconds
+            result.score = progress.score
             result.return_mean = progress.returns.mean
             result.agent_returns = progress.returns.by_agent
             result.task_returns = progress.returns.by_task

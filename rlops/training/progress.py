@@ -144,6 +144,9 @@ class Progress:
         self.since_last_point = Stopwatch()
         self.returns = RecentReturns(policies.assignment, policies.tasks)
         self.schedule = TaskSchedule(config.tasks)
+        self.score: float | None = None
+        self.checkpoint_score: float | None = None
+        """Of the weights as they are now. The checkpoint with the highest is the best."""
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -179,6 +182,13 @@ class Progress:
             "training_seconds": self.seconds,
         }
         return unknown | self.returns.metrics(self._multi_agent) | clock
+
+    def update_score(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """From this iteration's curves. Returns the curves to add."""
+        self.score = self.returns.mean
+        evaluates = self._config.evaluation.every_steps
+        self.checkpoint_score = metrics.get("evaluation/return_mean") if evaluates else self.score
+        return {}
 
     def stop_reached(self) -> str | None:
         stop = self._config.stop
