@@ -2,6 +2,7 @@
 
 import argparse
 
+from benchmarks.adapters import adapters
 from benchmarks.learning import learning, spread
 from benchmarks.parallel import copies, evaluation, shared, strategies
 from benchmarks.startup import solve, startup
@@ -9,7 +10,7 @@ from benchmarks.throughput import overlap, returns, scale, throughput
 from benchmarks.tracking import outage, sender
 
 SPEED = (throughput, overlap, scale, startup, solve, strategies, shared, copies, evaluation, outage, sender)
-SUITES = {each.__name__: each for each in (*SPEED, learning, returns, spread)}
+SUITES = {each.__name__: each for each in (*SPEED, adapters, learning, returns, spread)}
 
 
 def main():

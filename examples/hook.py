@@ -1,4 +1,7 @@
-"""python -m rlops.evaluate run=RUN env=single env.id=CartPole-v1 hook=examples/hook.py:on_step"""
+"""Scores a saved CartPole policy on several cores, and reads the env itself at every step.
+
+python -m rlops.evaluate run=RUN workers=2 hook=examples/hook.py:on_step
+"""
 
 import math
 

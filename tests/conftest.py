@@ -1,5 +1,7 @@
 import os
+import secrets
 import signal
+from unittest import mock
 
 import pytest
 
@@ -16,6 +18,19 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # nohup and a shell's background jobs ignore these, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+@pytest.fixture(scope="module")
+def own_environment():
+    """For a Ray in this process. Its variables, token and signal handler must not reach other tests."""
+    from ray._raylet import AuthenticationTokenLoader
+
+    AuthenticationTokenLoader.instance().reset_cache()
+    handler = signal.getsignal(signal.SIGTERM)
+    with mock.patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex(32)):
+        yield
+    AuthenticationTokenLoader.instance().reset_cache()
+    signal.signal(signal.SIGTERM, handler)
 
 
 @pytest.fixture

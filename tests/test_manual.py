@@ -4,6 +4,7 @@ A block headed `# name.py` or `# path.yaml` is a file of that folder. Commands a
 overrides. `RUN` and `runs/my-run` are real runs of `my_env.py:MyEnv`, which has CartPole's spaces.
 """
 
+import ast
 import itertools
 import re
 import shlex
@@ -58,11 +59,12 @@ class MyEnv(CartPoleEnv):
 class Maze(MyEnv):
     pass
 """
+EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
 # What the manual supposes that its reader has.
 USER_FILES = {
     **dict.fromkeys(["my_env.py", "moved/my_env.py", "envs/maze.py"], _MY_ENV),
     "my_pkg/__init__.py": "def on_step(env, step):\n    return {'reward': step.reward}\n",
-    "examples/hook.py": (ROOT / "examples/hook.py").read_text(),
+    **{f"examples/{file.name}": file.read_text() for file in EXAMPLES},
 }
 MANUAL_FILES = {name: text for page in PAGES for name, text in page.files.items()}
 
@@ -280,6 +282,12 @@ def test_every_file_is_used(name):
     texts = [str(step) for page in PAGES for step in page.steps]
     texts += [text for other, text in MANUAL_FILES.items() if other != name]
     assert any(re.search(use, text) for text in texts)
+
+
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.name)
+def test_an_example_s_own_command_is_one_that_is_run(file):
+    command = ast.get_docstring(ast.parse(file.read_text())).partition("\n\n")[2]
+    assert " ".join(shlex.split(command)) in [str(step) for page in PAGES for step in page.steps]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.path.name)

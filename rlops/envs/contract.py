@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rlops.envs.actions import ActionCodec
 from rlops.envs.info import Numbers
+from rlops.envs.space_json import space_from_json, space_to_json
 from rlops.envs.spaces import ObservationCodec
 from rlops.errors import Failure
 
@@ -52,7 +53,9 @@ class AgentSpec:
 
     def fits(self, other: "AgentSpec") -> bool:
         """Whether one policy can act for both. A Box observation's bounds do not matter to it."""
-        return self._layout() == other._layout() and self.action.space == other.action.space
+        # As stored, since Gymnasium tells MultiBinary(3) from MultiBinary([3]).
+        ours, theirs = (space_from_json(space_to_json(each.action.space)) for each in (self, other))
+        return self._layout() == other._layout() and ours == theirs
 
     def _layout(self) -> list[Any]:
         codec = self.observation

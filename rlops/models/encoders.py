@@ -79,6 +79,7 @@ def _encoder_config(model: dict[str, Any], for_critic: bool) -> ModelConfig:
     return RecurrentEncoderConfig(
         recurrent_layer_type="lstm",
         hidden_dim=model["lstm_cell_size"],
+        num_layers=1,
         batch_major=True,
         tokenizer_config=parts,
     )

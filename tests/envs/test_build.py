@@ -31,9 +31,9 @@ class Curious(Walk):
         self.network = torch.nn.Linear(2, 2)
 
 
-class Old(Walk):
+class Short(Walk):
     def step(self, action):
-        return self.buffer, 0, False, {}
+        return self.buffer, 0, False
 
 
 class Misshapen(Walk):
@@ -133,8 +133,8 @@ def test_bad_settings_name_their_remedy(args, message):
 
 
 def test_an_env_that_breaks_its_contract_is_named():
-    with pytest.raises(ConfigError, match="old gym API"):
-        sampler_of(env_of(here("Old"))).sample(1)
+    with pytest.raises(ConfigError, match="a step must return"):
+        sampler_of(env_of(here("Short"))).sample(1)
     with pytest.raises(Failure, match=r"observation of shape \(5,\), which does not fit Box"):
         sampler_of(env_of(here("Misshapen"))).sample(1)
 

@@ -60,9 +60,18 @@ def test_an_image_stays_uint8_and_a_mask_is_no_input():
 
 
 def test_box_actions_are_rescaled_where_bounded():
-    codec = ActionCodec(spaces.Box(np.float32([[0, -np.inf, 1]]), np.float32([[10, np.inf, np.inf]])))
-    decoded = codec.to_numpy(torch.tensor([[-1.0, -7, 0], [0.5, 7, 3], [4, 0, 1]]))
-    assert decoded.tolist() == [[[0, -7, 1]], [[7.5, 7, 3]], [[10, 0, 1]]]
+    space = spaces.Box(np.float32([[0, -np.inf, 1]]), np.float32([[10, np.inf, np.inf]]))
+    actions = torch.tensor([[-1.0, -7, 0], [0.5, 7, 3], [4, 0, -3]])
+    assert ActionCodec(space).to_numpy(actions).tolist() == [[[0, -7, 2]], [[7.5, 7, 5]], [[10, 0, 1]]]
+    assert ActionCodec(space, literal_bounds=True).to_numpy(actions)[:, 0, 2].tolist() == [1, 3, 1]
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "decoded"),
+    [(-1e9, 1e9, 0.5), (-3e38, 3e38, 0.5), (0, 1e30, 1.5), (-np.inf, -50, -50.5), (2e6, 4e6, 3.5e6)],
+)
+def test_a_huge_bound_means_none_unless_the_other_is_like_it(low, high, decoded):
+    assert ActionCodec(spaces.Box(low, high, (1,))).to_numpy(torch.tensor([[0.5]])).item() == decoded
 
 
 def test_discrete_actions_begin_at_the_spaces_start():

@@ -39,6 +39,9 @@ def check(capsys, monkeypatch):
         (["env.target=pettingzoo.classic.tictactoe.tictactoe:env"], "multi_agent"),
         (["env.target=mpe2.simple_spread.simple_spread:parallel_env"], "multi_agent"),
         (own("Walk"), "single"),
+        (own("Walk", flaw="old_reset"), "single"),
+        (own("Walk", flaw="old_step"), "single"),
+        (own("Counters", does="SAME_STEP"), "batched"),
         (own("Walks"), "batched"),
         (own("Walks", flaw="one_generator"), "batched"),
         ([*own("Tasked"), *TASKS], "single"),
@@ -61,8 +64,6 @@ def test_a_sound_env_passes_and_its_kind_is_named(check, args, kind):
         (own("Walk", flaw="undefined"), "observation is not finite: NaN in slot 0, at step 7"),
         (own("Walk", flaw="inf_reward"), "reward is not finite: inf in slot 0, at step 7"),
         (own("Walk", flaw="two_rewards"), "a reward of shape (2,)"),
-        (own("Walk", flaw="old_reset"), "old gym API: reset()"),
-        (own("Walk", flaw="old_step"), "old gym API: step()"),
         (own("Walk", flaw="raises"), 'raise KeyError("no such square")'),
         (own("Walk", flaw="mask"), "no legal action in slot 0, at step 7"),
         (own("Walk", flaw="global"), "seed is ignored"),
@@ -75,9 +76,8 @@ def test_a_sound_env_passes_and_its_kind_is_named(check, args, kind):
         (own("Walks", flaw="one_draw"), "All slots draw the same numbers"),
         (own("Counters", does="SAME_STEP", says="NEXT_STEP"), "AutoresetMode.SAME_STEP"),
         (own("Counters", does="SAME_STEP", says="DISABLED"), "AutoresetMode.SAME_STEP"),
-        (own("Counters", does="SAME_STEP", final=False), "gave a reward, where a reset gives 0"),
-        (own("Counters", does="SAME_STEP", final=False, reward=0), "shows the start of the next"),
-        (own("Counters", does="NEXT_STEP", says="SAME_STEP"), 'no "final_obs"'),
+        (own("Counters", does="SAME_STEP", says="NEXT_STEP", final=False), "shows the start of the next"),
+        (own("Counters", does="NEXT_STEP", says="SAME_STEP"), "does not reset it"),
         (own("Counters", does="NEXT_STEP", says="DISABLED"), "changed slots outside the mask"),
         (own("Counters", does="DISABLED", says="NEXT_STEP", reward=0), "should have reset it"),
         ([*own("Tasked"), *TASKS, "+tasks.pool.odd.speed=1"], "On the task odd: The env raised"),
@@ -92,13 +92,13 @@ def test_a_flaw_is_named_and_nothing_else_is(check, args, words):
 
 def test_doubts_are_notes(check):
     assert "All tasks gave the same" in check(0, *own("Tasked", flaw="deaf"), *TASKS)
-    assert "takes it to be SAME_STEP" in check(0, *own("Counters", does="SAME_STEP"))
+    assert "was seen to do so in the step" in check(0, *own("Counters", does="SAME_STEP", final=False))
 
 
 def test_the_command_it_prints_is_one_the_launcher_takes(check):
     command = shlex.split(check(0, *own("Walks", flaw="five")).splitlines()[-1])
     config = load_config(command[3:])
-    assert (config.env.name, config.parallel.envs_per_worker) == ("batched", 5)
+    assert (config.env.name, config.env.kwargs) == ("batched", {"flaw": "five"})
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def overrides(env, parallel, algo, policy):
 
 
 @pytest.fixture(scope="module")
-def local_ray(tmp_path_factory):
+def local_ray(own_environment, tmp_path_factory):
     roomy = make_plan(load_config(["parallel=workers", "parallel.workers=4"]), Capacity((Node(1),)))
     with LocalBackend().ray(roomy, tmp_path_factory.mktemp("logs")):
         yield
