@@ -117,8 +117,7 @@ def test_rllib_s_sampler_reports_them_too(tmp_path):
 @pytest.mark.parametrize("network", ["mlp", "lstm"])
 def test_the_critic_s_part_reaches_the_critic_alone(tmp_path, network):
     run = QuickRun(tmp_path, *guest("Privileged"), *LEARN, f"policy={network}", "stop.env_steps=3072")
-    # The rewards' variance is 0.083, which is the least loss of a critic without that part.
-    assert run.metrics["learner/vf_loss"] < 0.02
+    assert run.metrics["learner/explained_variance"] > 0.8
     policy, own = run.policy(), np.float32([0.3])
     given = [{"policy": own, "critic": np.float32([secret])} for secret in (0, 1)] + [{"policy": own}]
     assert len({policy.reset() or policy.act(each).item() for each in given}) == 1

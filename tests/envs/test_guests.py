@@ -66,7 +66,7 @@ def test_evaluation_from_another_folder_says_where_the_run_was_trained(tmp_path)
     (home := tmp_path / "home").mkdir()
     (home / "pay.txt").write_text("3")
     train(home, *guest("ReadsFile"), *TINY)
-    assert f"launched from {home}" in evaluated(tmp_path, home / "run", code=2).stderr
+    assert f"launched from {home}" in evaluated(tmp_path, home / "run", code=1).stderr
 
 
 @pytest.mark.parametrize("strategy", ["vector", "subprocess"])

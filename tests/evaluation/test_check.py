@@ -43,6 +43,10 @@ def check(capsys, monkeypatch):
         (own("Walk", flaw="old_step"), "single"),
         (own("Counters", does="SAME_STEP"), "batched"),
         (own("Walks"), "batched"),
+        *(
+            ([f"env.target=tests.envs.libraries:{name}", "parallel.envs_per_worker=2"], "batched")
+            for name in ("sb3", "pool", "torch_rl", "OldVector", "IsaacLab", "ManiSkill", "RslRl")
+        ),
         (own("Walks", flaw="one_generator"), "batched"),
         ([*own("Tasked"), *TASKS], "single"),
         *((own("Counters", does=mode.name, says=mode.name), "batched") for mode in AutoresetMode),
@@ -66,7 +70,6 @@ def test_a_sound_env_passes_and_its_kind_is_named(check, args, kind):
         (own("Walk", flaw="two_rewards"), "a reward of shape (2,)"),
         (own("Walk", flaw="raises"), 'raise KeyError("no such square")'),
         (own("Walk", flaw="mask"), "no legal action in slot 0, at step 7"),
-        (own("Walk", flaw="global"), "seed is ignored"),
         (own("Walk", flaw="unseeded"), "seed is ignored"),
         (own("Walk", flaw="fixed"), "draws the same numbers whatever it is"),
         (own("OnTheClass"), "They have board"),
@@ -91,6 +94,7 @@ def test_a_flaw_is_named_and_nothing_else_is(check, args, words):
 
 
 def test_doubts_are_notes(check):
+    assert "draws from a global generator" in check(0, *own("Walk", flaw="global"))
     assert "All tasks gave the same" in check(0, *own("Tasked", flaw="deaf"), *TASKS)
     assert "was seen to do so in the step" in check(0, *own("Counters", does="SAME_STEP", final=False))
 

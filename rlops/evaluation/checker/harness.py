@@ -17,6 +17,7 @@ from rlops.envs.adapters import batched_group, slot_count
 from rlops.envs.adapters.apis import adapter_class
 from rlops.envs.build import EnvShard, Model, build_env, build_model, make_user_env
 from rlops.envs.contract import LocalEnv
+from rlops.envs.layers import has_attribute
 from rlops.envs.options import EnvNeeds
 from rlops.envs.seeding import seed_globals
 from rlops.errors import ConfigError, Failure, user_traceback
@@ -111,10 +112,8 @@ def identify_env(config: Config, args: list[str]) -> EnvUnderTest:
     fits = config.env.name in ("task_switching", found) or (
         config.env.name == "batched" and count and is_chosen
     )
-    name, kind = (
-        type(getattr(env, "unwrapped", env)).__name__,
-        config.env.name if fits or not found else found,
-    )
+    name = type(env.unwrapped if has_attribute(env, "unwrapped") else env).__name__
+    kind = config.env.name if fits or not found else found
     if kind != config.env.name and is_chosen:
         raise ConfigError(f"env={config.env.name} does not fit {name}. Use env={kind}, or leave it out.")
     missing = (f"env={kind}",) if kind != config.env.name else ()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rlops.envs.batched import BatchedEnvBase
 from rlops.envs.contract import LocalEnv, slot_seeds
+from rlops.envs.layers import base_names
 from rlops.envs.seeding import seed_globals
 from rlops.evaluation.checker.harness import CheckReport, EnvUnderTest, of_slot, same
 from rlops.sampling.random_play import RandomRunner, Trace
@@ -31,7 +32,17 @@ def check_seeding(target: EnvUnderTest, report: CheckReport, steps: int) -> bool
     with target.build(seed + _OTHER_SEED) as env:
         other = RandomRunner(env, task, action_seeds).trace(seed + _OTHER_SEED, steps)
     if not same(first, twin):
-        report.problem("seed", f"The seed is ignored: the same seed and actions played differently. {remedy}")
+        with target.build(seed) as env:
+            repeated = RandomRunner(env, task, action_seeds).trace(seed, steps)
+        if same(first, repeated):
+            report.notes.append(
+                "The env draws from a global generator. rlops seeds those, so a run repeats, but an episode "
+                "depends on the slots beside it."
+            )
+        else:
+            report.problem(
+                "seed", f"The seed is ignored: the same seed and actions played differently. {remedy}"
+            )
         return False
     if same(first, other) and not same(first, again):
         report.problem(
@@ -48,7 +59,7 @@ def check_seeding(target: EnvUnderTest, report: CheckReport, steps: int) -> bool
     elif not same(first, again):
         report.notes.append(
             "A second reset with the same seed played differently, so an evaluation episode cannot be "
-            f"repeated from its seed. Clear all state at a reset. {remedy}"
+            f"repeated from its seed. Some state outlasts a reset. {remedy}"
         )
     return True
 
@@ -60,6 +71,8 @@ def _slots_agree(trace: Trace) -> bool:
 def _remedy(env: object, batched: bool) -> str:
     if isinstance(env, BatchedEnvBase):
         return "Draw from self.random(slots, ...), or seed your own generators in seed_slots(seeds)."
+    if "EnvPoolMixin" in base_names(env):
+        return "EnvPool is seeded only when it is made: pass it your factory's `seed` argument."
     each = ", once for each slot" if batched else ""
     return (
         f"Call super().reset(seed=seed) in reset, and draw from self.np_random{each}: "
