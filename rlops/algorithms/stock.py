@@ -22,9 +22,11 @@ from rlops.models.modules import module_spec
 from rlops.models.policy_set import PolicySet, PolicySpec
 from rlops.plan.model import Plan
 from rlops.sampling.tasks import TaskRequest
-from rlops.sampling.transitions import Episodes, merge_episodes
+from rlops.sampling.transitions import Episodes, SlotStatus, merge_episodes
 
 _CURVES = {"policy_loss": "policy_loss", "value_loss": "vf_loss", "entropy": "entropy", "q_loss": "qf_loss"}
+_NONE = np.zeros(0, np.int64)
+_NO_EPISODES = Episodes(np.zeros((0, 1)), _NONE, _NONE, _NONE, SlotStatus(*[_NONE] * 5))
 
 
 class StockAlgorithm(Learners):
@@ -59,9 +61,8 @@ class StockAlgorithm(Learners):
             raise Failure(
                 "RLlib's runners gave no step within watchdog.stall_s. Raise it if the env is just slow."
             )
-        none = np.zeros(0, np.int64)
-        finished = [episode for _, episodes, _ in records for episode in episodes]
-        episodes = merge_episodes([Episodes(np.zeros((0, 1)), none, none, none), *finished])
+        reports = [report for _, reports, _ in records for report in reports]
+        episodes = merge_episodes(reports or [_NO_EPISODES])
         return Samples({}, policies, steps, episodes, {}, self._messages.read(said for *_, said in records))
 
     def learn(self, samples: Samples, env_steps: int) -> tuple[PolicySet, dict[str, float]]:

@@ -14,7 +14,7 @@ from rlops.errors import ConfigError, Failure
 from rlops.models.modules import module_spec
 from rlops.models.policy_set import PolicySpec
 from rlops.runs.output import SecretMasker, guard_output
-from rlops.sampling.transitions import Episodes
+from rlops.sampling.transitions import Episodes, SlotStatus
 from rlops.tracking.env_metrics import capture_env_metrics
 
 _SLOT = np.zeros(1, np.int64)
@@ -41,16 +41,17 @@ class StockEnv(gymnasium.Wrapper):
         self._conversion = self._policy.agent.action.conversion_to(self._slot_env.agents[0].action)
         self._steps, self._return, self._length = 0, 0.0, 0
         self._numbers: Numbers = {}
-        self._finished: list[Episodes] = []
+        self._slot = shard.first_slot
+        self._reports: list[Episodes] = []
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         env, was_done = self._slot_env, self._seed is None and bool(self._slot_env.frame.done)
         with capture_env_metrics():
             env.reset(_SLOT, None) if self._seed is None else env.restart(np.array([self._seed]), None)
         if not (was_done and env.has_own_rewards and env.frame.game_goes_on):
-            if was_done:
-                returns, lengths = np.array([[self._return]]), np.array([self._length])
-                self._finished.append(Episodes(returns, lengths, _SLOT, _SLOT, self._numbers))
+            # RLlib also resets in mid-episode, as before each sample with batch_mode=complete_episodes.
+            if was_done or self._length:
+                self._report(ended=was_done, cut=not was_done)
             self._return, self._length = 0.0, 0
         self._seed = None
         return self._observe()
@@ -78,11 +79,20 @@ class StockEnv(gymnasium.Wrapper):
 
     def take_record(self) -> tuple[int, list[Episodes], messages.Messages | None]:
         """The steps, the episodes and the process's messages since the last call."""
-        record, self._steps, self._finished = (self._steps, self._finished), 0, []
+        if self._seed is None:
+            self._report()
+        record, self._steps, self._reports = (self._steps, self._reports), 0, []
         return *record, messages.take()
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self._slot_env.call_method(name, args, kwargs)[0]
+
+    def _report(self, ended: bool = False, cut: bool = False) -> None:
+        length = 0 if ended or cut else self._length
+        status = SlotStatus(*(np.array([each]) for each in (self._slot, 0, length, False, cut)))
+        columns = (np.array([each])[: int(ended)] for each in ([self._return], self._length, 0, self._slot))
+        returns, lengths, tasks, slots = columns
+        self._reports.append(Episodes(returns, lengths, tasks, slots, status, self._numbers if ended else {}))
 
     def _observe(self) -> tuple[np.ndarray, dict[str, Any]]:
         frame = self._slot_env.frame

@@ -18,7 +18,7 @@ _BAR_EVERY_S = 0.25
 
 
 class ProgressBar(Callback):
-    """Prints the steps, the mean return, the speed and the time left."""
+    """Prints the steps, the mean return, any other score, the speed and the time left."""
 
     _bar: Progress | None = None
 
@@ -40,11 +40,10 @@ class ProgressBar(Callback):
         stop = trainer.config.stop
         # Towards the nearer of the step and time limits.
         done = min(1, max(steps / (stop.env_steps or math.inf), seconds / 60 / (stop.minutes or math.inf)))
-        parts = [
-            f"steps {steps:,}",
-            "return " + ("-" if math.isnan(mean) else f"{mean:,.1f}" if abs(mean) >= 10 else f"{mean:.3g}"),
-            f"{steps / seconds:,.0f} steps/s",
-        ]
+        parts = [f"steps {steps:,}", f"return {_short(mean)}"]
+        if trainer.progress.score_name != "return_mean":
+            parts.append(f"score {_short(trainer.progress.read_score(metrics))}")
+        parts.append(f"{steps / seconds:,.0f} steps/s")
         if done and not trainer.stop_reason:
             parts.append(f"at most {timedelta(seconds=round(seconds * (1 / done - 1)))} left")
         line = "  ".join(parts)
@@ -58,3 +57,9 @@ class ProgressBar(Callback):
     def on_end(self, trainer: "Trainer") -> None:
         if self._bar:
             self._bar.stop()
+
+
+def _short(value: float | None) -> str:
+    if value is None or math.isnan(value):
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}"

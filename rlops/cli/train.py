@@ -63,14 +63,24 @@ def _exit_code(result: Result, host: CommandHost) -> int:
 
 def _print_summary(job: Job, result: Result) -> None:
     mean = "" if result.return_mean is None else f", mean return {result.return_mean:,.2f}"
+    progress = job.trainer.progress if job.trainer else None
+    if progress and result.score is not None and progress.score_name != "return_mean":
+        mean += f", score {result.score:,.6g} ({progress.score_name})"
     why = f": reached {result.reason}" if result.status == "finished" else ""
     print(f"\n{result.status.capitalize()} at {result.env_steps:,} steps{mean}{why}.")
+    if progress and progress.this_launch.wall:
+        if result.return_mean is None:
+            print(f"No mean return yet. {progress.returns.why_absent()}")
+        if result.score is None and (result.return_mean is not None or progress.score_name != "return_mean"):
+            in_turn = job.config.tasks.name in ("phases", "curriculum")
+            print(f"No score yet: {progress.score_name} has no value{' on the last task' * in_turn}.")
     if job.trainer and (stopwatch := job.trainer.progress.this_launch).wall:
         print(bottleneck(job.config, job.plan, stopwatch.shares()))
     run = str(job.folder.path) if job.config.cluster.name == "local" else result.mlflow_run_id
     print(f"  Run:      {run}\n  MLflow:   {job.tracker.where()}")
     if result.checkpoint and run:
         further = f" stop.env_steps={2 * result.env_steps} stop.return_mean=null stop.minutes=null"
+        further += "" if job.config.stop.score is None else " stop.score=null"
         resume = shlex.quote(f"resume={run}") + (further if result.status == "finished" else "")
         print(f"  Evaluate: python -m rlops.evaluate {shlex.quote(f'run={run}')}")
         print(f"  Continue: python -m rlops.launch {resume}")

@@ -10,7 +10,9 @@ import os
 import re
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from rlops.errors import ConfigError
@@ -20,6 +22,8 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+PROGRESS = "progress.json"
+_EVALUATED = "evaluation/return_mean"
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -34,7 +38,7 @@ class Checkpoint:
     path: Path
     env_steps: int
     score: float | None
-    """What `best` compares: the evaluation's mean return if the run evaluates, else training's."""
+    """What `best` compares. Higher is better, so it is negated under `score.mode=min`."""
 
 
 def save(run: RunFolder, env_steps: int, score: float | None, write: Callable[[Path], None]) -> Checkpoint:
@@ -63,7 +67,7 @@ def find(run: RunFolder, which: str | int = "last") -> Checkpoint:
     """The whole checkpoint that is `last`, `best`, or at a given env step."""
     candidates = _listed(run)[::-1]
     if which == "best":
-        candidates.sort(key=_rank, reverse=True)
+        candidates = [each for ranking in _rankings(run, candidates[::-1]) for each in ranking]
     elif which != "last":
         steps = ", ".join(str(each.env_steps) for each in candidates[::-1]) or "none"
         candidates = [each for each in candidates if str(each.env_steps) == str(which)]
@@ -81,24 +85,44 @@ def find(run: RunFolder, which: str | int = "last") -> Checkpoint:
 
 
 def prune(run: RunFolder, keep: int, newest: Checkpoint) -> list[Path]:
-    """Remove all but the last `keep` and the best. Returns what was removed."""
+    """Remove all but the last `keep`, and the best by each score that the run has had. Returns the others."""
     listed = _listed(run)
     # Any that lie beyond the newest are damaged ones that a resumed run passed over.
     history = [each for each in listed if each.env_steps <= newest.env_steps]
-    # A damaged one must not push the best of the whole ones out.
-    ranked = sorted(history, key=_rank, reverse=True)
-    kept = [
-        *history[-keep:],
-        next(each for each in ranked if each.path == newest.path or _is_whole(each.path)),
-    ]
+    kept = history[-keep:]
+    for ranking in _rankings(run, history):
+        # A damaged one must not push the best of the whole ones out.
+        scored = (each for each in ranking if each.score is not None)
+        kept += islice((each for each in scored if each.path == newest.path or _is_whole(each.path)), 1)
     removed = [each.path for each in listed if each not in kept]
     for path in removed:
         _remove(path)
     return removed
 
 
-def _rank(checkpoint: Checkpoint) -> tuple[float, int]:
-    return (float("-inf") if checkpoint.score is None else checkpoint.score, checkpoint.env_steps)
+def _rankings(run: RunFolder, history: list[Checkpoint]) -> list[list[Checkpoint]]:
+    """The checkpoints whose scores can be compared, best first, for each score that a resume has set.
+
+    The score of the newest checkpoint comes first, and those without a score last. `history` is oldest first.
+    """
+    by_name: dict[str, list[Checkpoint]] = {}
+    unscored: list[Checkpoint] = []
+    for each in reversed(history):
+        ranking = by_name.setdefault(_ranked_by(run, each), [])
+        (unscored if each.score is None else ranking).append(each)
+    # The sort is stable, so the newer one wins a tie.
+    return [*(sorted(each, key=lambda one: -(one.score or 0)) for each in by_name.values()), unscored]
+
+
+def _ranked_by(run: RunFolder, checkpoint: Checkpoint) -> str:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return str(json.loads((checkpoint.path / PROGRESS).read_bytes())["ranked_by"])
+    # Version 1 of that file does not say. Only its scores from an evaluation compare with later ones.
+    with suppress(OSError, ValueError, KeyError, TypeError), run.metrics.open(encoding="utf-8") as lines:
+        for point in (json.loads(line) for line in lines if _EVALUATED in line):
+            if (point["env_steps"], point.get(_EVALUATED)) == (checkpoint.env_steps, checkpoint.score):
+                return f"max {_EVALUATED}"
+    return ""
 
 
 def _listed(run: RunFolder) -> list[Checkpoint]:

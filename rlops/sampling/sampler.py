@@ -160,7 +160,7 @@ class Sampler:
         self._tasks = np.zeros(env.slots, np.int64)
         turns = first_slot + self._slots if env.tasks_per_slot else np.array([first_slot // env.slots])
         self._task_sampler = TaskSampler(turns, derive_seed(seed, first_slot))
-        self._episode_stats = EpisodeStats(len(env.agents), env.slots)
+        self._episode_stats = EpisodeStats(len(env.agents), env.slots, first_slot)
         self._builders = {name: TransitionBuilder() for name in policies}
         self._steps_taken = np.zeros(env.slots, np.int64)
 
@@ -203,7 +203,7 @@ class Sampler:
         for end in ends:
             finished[end.step, end.slots] = True
         episodes = self._episode_stats.update(
-            fragment.own_rewards.cpu().numpy(), fragment.stepped, finished, tasks
+            fragment.own_rewards.cpu().numpy(), fragment.stepped, finished, tasks, self._stepper.parked.copy()
         )
         infos = concatenate_numbers([end.numbers for end in ends], [len(end.slots) for end in ends])
         return episodes._replace(returns=by_listed_agent(self._env.agents, episodes.returns), infos=infos)

@@ -1,14 +1,13 @@
 """Which task each episode gets: the driver's schedule, and the workers' draws from it."""
 
-from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from rlops.config.schema import TasksConfig
-from rlops.sampling.transitions import Episodes
+from rlops.sampling.transitions import Episodes, RecentMeans
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,14 @@ class TaskSampler:
 class TaskSchedule:
     """The driver's choice of the tasks in play, from the step count and the returns."""
 
-    def __init__(self, config: TasksConfig) -> None:
+    def __init__(self, config: TasksConfig, learning: Sequence[int] = (0,)) -> None:
+        """`learning` holds the indices of the agents whose policies learn. Their return passes a level."""
         self._config = config
         self._names = list(config.pool)
+        self._learning = list(learning)
         self._level = 0
         """Of a curriculum."""
-        self._level_returns: deque[float] = deque(maxlen=config.window)
+        self._returns = RecentMeans(len(self._names), config.window or 1)
 
     def request(self, env_steps: int) -> TaskRequest | None:
         config, everything = self._config, tuple(range(len(self._names)))
@@ -69,20 +70,17 @@ class TaskSchedule:
     def observe(self, episodes: Episodes) -> None:
         if self._config.name != "curriculum" or self._level == len(self._names) - 1:
             return
-        recent = self._level_returns
-        recent.extend(episodes.returns[episodes.tasks == self._level].sum(axis=1).tolist())
-        if len(recent) == recent.maxlen and fmean(recent) >= self._of_task(
-            self._config.threshold, self._level
-        ):
+        level, recent = self._level, self._returns
+        recent.add(episodes, episodes.returns[:, self._learning].sum(axis=1, keepdims=True), [level])
+        if recent.is_full(level) and recent.means[level, 0] >= self._of_task(self._config.threshold, level):
             self._level += 1
-            recent.clear()
 
     def state(self) -> dict[str, Any]:
-        return {"level": self._level, "level_returns": list(self._level_returns)}
+        """Without the level's returns: a resume restarts every slot, and a promotion needs new ones."""
+        return {"level": self._level}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._level = state["level"]
-        self._level_returns.extend(state["level_returns"])
 
     def _phase(self, env_steps: int) -> int:
         last = len(self._names) - 1

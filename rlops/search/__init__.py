@@ -2,7 +2,7 @@
 
 import logging
 import secrets
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -24,15 +24,17 @@ from rlops.tracking.tracker import Tracker
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_FROM_RESULT = ("return_mean", "env_steps", "mlflow_run_id")
+_FROM_RESULT = ("score", "return_mean", "env_steps", "mlflow_run_id")
 _PARENT_WAIT_S = 120
-# One parent run and one count of free capacity need these to be the same in every job.
+# One parent run, one ranking and one count of free capacity need these to be the same in every job.
 _SHARED = (
     "cluster.name",
     "cluster.address",
     "cluster.context",
     "tracking.uri",
     "tracking.experiment",
+    "score.metric",
+    "score.mode",
     "dry_run",
 )
 
@@ -161,32 +163,40 @@ def _nested(configs: list[Config], index: int, label: str, folder: RunFolder, pa
 def _report(trials: list[Trial], folder: RunFolder, tracker: Tracker, parent: str) -> None:
     summary = _summary(trials, parent)
     log.info(f"\n{_table(summary['jobs'])}\n\nMLflow: {tracker.where()}")
+    if any(job["status"] == "finished" and not job["rank"] for job in summary["jobs"]):
+        log.warning("a job that finished before it had a score has no rank. The end of its log says why.")
     write_json(folder.path / "sweep.json", summary)
     tracker.log_artifact(folder.path / "sweep.json")
     if (best := summary["jobs"][0])["rank"]:
-        tracker.log_metrics({"best_return_mean": best["return_mean"]}, step=0)
+        figures = {f"best_{key}": best[key] for key in ("score", "return_mean") if best[key] is not None}
+        tracker.log_metrics(figures, step=0)
         tracker.set_tags({"best_settings": best["settings"], "best_run_id": best["mlflow_run_id"] or ""})
 
 
 def _summary(trials: list[Trial], parent_run_id: str | None) -> dict[str, Any]:
-    """Only a finished job has a rank: another one's return is from part of a run."""
+    """Only a finished job has a rank: another one's score is from part of a run."""
     jobs = [
         {"rank": None, "settings": trial.label, "status": trial.status, "run_dir": trial.config.run.dir}
         | {key: trial.result.get(key) for key in _FROM_RESULT}
         for trial in trials
     ]
-    scored = [job for job in jobs if job["status"] == "finished" and job["return_mean"] is not None]
-    scored.sort(key=lambda job: job["return_mean"] or 0, reverse=True)
+    score = trials[0].config.score
+    scored = [job for job in jobs if job["status"] == "finished" and job["score"] is not None]
+    scored.sort(key=lambda job: job["score"] or 0, reverse=score.mode == "max")
     rest = [job for job in jobs if job not in scored]
     ranked = [job | {"rank": rank} for rank, job in enumerate(scored, 1)]
-    return {"format_version": FORMAT_VERSION, "mlflow_run_id": parent_run_id, "jobs": ranked + rest}
+    about = {"mlflow_run_id": parent_run_id, "score": asdict(score)}
+    return {"format_version": FORMAT_VERSION, **about, "jobs": ranked + rest}
 
 
 def _table(jobs: list[dict[str, Any]]) -> str:
-    rows = [("rank", "return", "env steps", "status", "MLflow run", "settings")]
+    rows: list[tuple[str, ...]] = [
+        ("rank", "score", "return", "env steps", "status", "MLflow run", "settings")
+    ]
     rows += [
         (
             str(job["rank"] or "-"),
+            "-" if job["score"] is None else f"{job['score']:.6g}",
             "-" if job["return_mean"] is None else f"{job['return_mean']:.2f}",
             "-" if job["env_steps"] is None else f"{job['env_steps']:,}",
             job["status"],
@@ -195,5 +205,7 @@ def _table(jobs: list[dict[str, Any]]) -> str:
         )
         for job in jobs
     ]
+    if all(job["score"] == job["return_mean"] for job in jobs):
+        rows = [(row[0], *row[2:]) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -16,7 +16,7 @@ class Callback:
         """Before the first iteration of each launch, when the envs exist and a resumed state is loaded."""
 
     def on_iteration(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        """After sampling and learning. `return_mean` is NaN until an episode has ended."""
+        """After sampling and learning. `return_mean` is NaN until every slot has finished an episode."""
 
     def on_evaluation(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         """After each evaluation during training, with its `evaluation/...` curves."""

@@ -1,6 +1,7 @@
-"""How far a run has come: its counters, recent returns and task schedule, and their file in a checkpoint."""
+"""How far a run has come: its counters, returns, score and task schedule, and their file in a checkpoint."""
 
 import json
+import logging
 import math
 import time
 from collections import defaultdict
@@ -9,104 +10,186 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlops.config.schema import Config
+from rlops.config.schema import Config, TasksConfig
 from rlops.errors import Failure
 from rlops.models.policy_set import PolicySet
+from rlops.runs.checkpoints import PROGRESS
 from rlops.runs.folder import require_format, write_json
 from rlops.sampling.tasks import TaskSchedule
-from rlops.sampling.transitions import Episodes
+from rlops.sampling.transitions import Episodes, RecentMeans
+from rlops.training.score_check import ScoreCheck
 
-FORMAT_VERSION = 1
+log = logging.getLogger(__name__)
+
+# Version 1 holds the last episodes to end. Their mean is biased, so only its counters are read.
+FORMAT_VERSION = 2
 WINDOW = 100
-_FILE = "progress.json"
 # One lucky episode must not end a run.
-_FEWEST_EPISODES = 20
+FEWEST_EPISODES = 20
 _MOST_INFO_KEYS = 200
 _MOST_EMPTY_ITERATIONS = 1000
 
 
+class Estimate(NamedTuple):
+    """A value of a curve, and what it is good for."""
+
+    value: float
+    may_stop: bool = True
+    """It rests on enough episodes."""
+    is_current: bool = True
+    """It is of the policies in training, and not kept from earlier."""
+
+
 class RecentReturns:
-    """Mean returns over the most recent episodes: in all, by agent, by policy and by task."""
+    """The curves that are means over episodes. Each task weighs as the schedule says, however long it is."""
 
-    def __init__(self, assignment: Mapping[str, str], tasks: Sequence[str]) -> None:
+    def __init__(self, assignment: Mapping[str, str], tasks: TasksConfig, multi_agent: bool) -> None:
         self._assignment = assignment
-        self._recent = np.empty((0, len(assignment) + 1))
-        """Each agent's return, then the length."""
-        self._by_task: dict[str, list[float]] = {task: [] for task in tasks}
-        self._task_counts = dict.fromkeys(tasks, 0)
-        self._by_info_key: dict[str, list[float]] = {}
+        self._multi_agent = multi_agent
+        self._task_counts = dict.fromkeys(tasks.pool, 0)
+        self._one_at_a_time = tasks.name in ("phases", "curriculum")
+        self._mix = np.array([(tasks.weights or {}).get(name, 1) for name in tasks.pool] or [1], float)
+        share = WINDOW if self._one_at_a_time else math.ceil(WINDOW / np.count_nonzero(self._mix))
+        self._recent = RecentMeans(len(self._mix), max(share, FEWEST_EPISODES))
+        """Its columns: each agent's return, the length, and for each info key its value and its presence."""
+        self.info_keys: list[str] = []
         self.episodes = 0
+        self._ended, self._ended_return, self._has_warned = 0, 0.0, False
 
-    def add(self, episodes: Episodes) -> None:
+    def add(self, episodes: Episodes, task: int = 0) -> None:
+        """`task` is the one in play, if the schedule has one at a time."""
         self.episodes += len(episodes.lengths)
-        rows = np.column_stack([episodes.returns, episodes.lengths])
-        self._recent = np.vstack([self._recent, rows])[-WINDOW:]
-        for index, task in enumerate(self._by_task):
-            totals = episodes.returns[episodes.tasks == index].sum(axis=1)
-            self._by_task[task] = (self._by_task[task] + totals[-WINDOW:].tolist())[-WINDOW:]
-            self._task_counts[task] += len(totals)
-        for key, values in episodes.infos.items():
-            given = values[np.isfinite(values)][-WINDOW:].tolist()
-            if given and (key in self._by_info_key or len(self._by_info_key) < _MOST_INFO_KEYS):
-                self._by_info_key[key] = (self._by_info_key.get(key, []) + given)[-WINDOW:]
+        self._ended += len(episodes.lengths)
+        self._ended_return += float(episodes.returns.sum())
+        counts = np.bincount(episodes.tasks, minlength=len(self._mix)).tolist()
+        for name, count in zip(self._task_counts, counts, strict=False):
+            self._task_counts[name] += count
+        new = [k for k, each in episodes.infos.items() if k not in self.info_keys and np.isfinite(each).any()]
+        self.info_keys = (self.info_keys + new)[:_MOST_INFO_KEYS]
+        columns = [episodes.returns, episodes.lengths]
+        for key in self.info_keys:
+            values = episodes.infos.get(key, np.full(len(episodes.lengths), np.nan))
+            columns += [np.where(np.isfinite(values), values, 0), np.isfinite(values)]
+        if self._one_at_a_time:
+            self._mix = self._only(task)
+        self._recent.add(episodes, np.column_stack(columns), self._mix.nonzero()[0].tolist())
+        if self._recent.overdue and not self._has_warned:
+            self._has_warned = True
+            log.warning(f"there is no mean return for now. {self.why_absent()}")
 
     @property
     def mean(self) -> float | None:
         """Summed over agents."""
-        return sum(self.by_agent.values()) if len(self._recent) else None
+        return self._curves(self._mix).get("return_mean")
 
     @property
     def by_agent(self) -> dict[str, float]:
-        if not len(self._recent):
-            return {}
-        return dict(zip(self._assignment, self._recent[:, :-1].mean(axis=0).tolist(), strict=True))
+        return dict(zip(self._assignment, self._means(self._mix), strict=False))
 
     @property
     def by_task(self) -> dict[str, float]:
-        return {task: float(np.mean(totals)) for task, totals in self._by_task.items() if totals}
+        totals = self._recent.means[:, : len(self._assignment)].sum(axis=1).tolist()
+        tasks = zip(self._task_counts, totals, self._recent.counts, strict=False)
+        return {task: total for task, total, count in tasks if count}
 
     @property
     def info_means(self) -> dict[str, float]:
-        return {key: fmean(values) for key, values in self._by_info_key.items()}
+        curves = self._curves(self._mix)
+        return {key: curves[f"info/{key}"] for key in self.info_keys if f"info/{key}" in curves}
 
-    def recent_of(self, task: str) -> list[float]:
-        return self._by_task[task]
+    @property
+    def names(self) -> list[str]:
+        """Of the means that the run has, or will have once enough episodes have ended."""
+        names = ["return_mean", "episode_length_mean", *(f"task_return/{task}" for task in self._task_counts)]
+        for agent, policy in self._assignment.items() if self._multi_agent else ():
+            names += [f"agent_return/{agent}", f"policy_return/{policy}"]
+        return names + [f"info/{key}" for key in self.info_keys]
 
-    def metrics(self, multi_agent: bool) -> dict[str, float]:
-        metrics: dict[str, float] = {"episodes": self.episodes}
-        if self.mean is not None:
-            metrics |= {"return_mean": self.mean, "episode_length_mean": float(self._recent[:, -1].mean())}
-        by_agent = self.by_agent if multi_agent else {}
-        metrics |= {f"agent_return/{agent}": value for agent, value in by_agent.items()}
-        for policy in {self._assignment[agent] for agent in by_agent}:
-            own = [value for agent, value in by_agent.items() if self._assignment[agent] == policy]
-            metrics[f"policy_return/{policy}"] = float(np.mean(own))
+    def metrics(self) -> dict[str, float]:
+        metrics = {"episodes": self.episodes} | self._curves(self._mix)
         metrics |= {f"task_return/{task}": value for task, value in self.by_task.items()}
-        metrics |= {f"info/{key}": value for key, value in self.info_means.items()}
         return metrics | {f"task_episodes/{task}": count for task, count in self._task_counts.items()}
 
+    def estimate(self, names: Sequence[str]) -> Estimate | None:
+        """The sum of some of `names`, as a goal: a good result on an earlier phase or level is none."""
+        mix = self._only(-1) if self._one_at_a_time else self._mix
+        kind, _, key = names[0].partition("/")
+        if kind == "task_return":
+            mix, names = self._only(list(self._task_counts).index(key)), ["return_mean"]
+        if names[0] not in (curves := self._curves(mix)):
+            return None
+        played = mix > 0
+        count = mix.sum() ** 2 / (mix[played] ** 2 / self._recent.counts[played]).sum()
+        if kind == "info":
+            count *= self._means(mix)[len(self._assignment) + 2 * self.info_keys.index(key) + 2]
+        is_current = bool(self._recent.is_current[played].all())
+        return Estimate(
+            sum(curves[name] for name in names), bool(round(count, 6) >= FEWEST_EPISODES), is_current
+        )
+
+    def why_absent(self) -> str:
+        """For a person, when there is no `mean`."""
+        recent = self._recent
+        if recent.overdue:
+            return (
+                "The episode in slot {} has lasted {:,} steps, far longer than any that ended. ".format(
+                    *recent.overdue
+                )
+                + "If episodes can go on for ever, set env.max_episode_steps."
+            )
+        if not self._ended:
+            return "No episode has ended since the launch."
+        tasks = zip(self._task_counts, self._mix, recent.counts, strict=False)
+        missing = ", ".join([task for task, weight, count in tasks if weight and not count][:5])
+        if recent.waiting:
+            cause = f"{recent.waiting:,} of {recent.slots:,} slots have yet to finish an episode"
+            cause += f" of {missing}" if missing else ""
+        else:
+            cause = f"No episode of {missing} has ended" if missing else "Restarts have cut episodes short"
+        return (
+            f"{cause}. Episodes that did end: {self._ended:,}, with a mean return of "
+            f"{self._ended_return / self._ended:,.2f}, which favours short ones."
+        )
+
     def state(self) -> dict[str, Any]:
-        tasks = {
-            task: {"returns": totals, "episodes": self._task_counts[task]}
-            for task, totals in self._by_task.items()
-        }
-        return {
-            "episodes": self.episodes,
-            "recent": self._recent.tolist(),
-            "tasks": tasks,
-            "infos": self._by_info_key,
-        }
+        tasks = {task: {"episodes": count} for task, count in self._task_counts.items()}
+        means = self._recent.state() | {"info_keys": self.info_keys, "mix": self._mix.tolist()}
+        return {"episodes": self.episodes, "tasks": tasks, "estimate": means}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.episodes = state["episodes"]
-        self._by_info_key = state.get("infos", {})
-        self._recent = np.array(state["recent"]).reshape(-1, self._recent.shape[1])
-        for task, saved in state["tasks"].items():
-            self._by_task[task], self._task_counts[task] = saved["returns"], saved["episodes"]
+        self._task_counts |= {task: saved["episodes"] for task, saved in state["tasks"].items()}
+        if saved := state.get("estimate"):
+            self._recent.restore(saved)
+            self.info_keys = saved["info_keys"]
+            self._mix = np.array(saved["mix"]) if self._one_at_a_time else self._mix
+
+    def _only(self, task: int) -> np.ndarray:
+        mix = np.zeros(len(self._mix))
+        mix[task] = 1
+        return mix
+
+    def _means(self, mix: np.ndarray) -> list[float]:
+        """Of each column; none while a task of the mix has no mean."""
+        return (mix @ self._recent.means / mix.sum()).tolist() if self._recent.counts[mix > 0].all() else []
+
+    def _curves(self, mix: np.ndarray) -> dict[str, float]:
+        if not (means := self._means(mix)):
+            return {}
+        by_agent = dict(zip(self._assignment, means, strict=False))
+        length, *infos = means[len(by_agent) :]
+        curves = {"return_mean": sum(by_agent.values()), "episode_length_mean": length}
+        by_policy = defaultdict(list)
+        for agent, value in by_agent.items() if self._multi_agent else ():
+            curves[f"agent_return/{agent}"] = value
+            by_policy[self._assignment[agent]].append(value)
+        curves |= {f"policy_return/{policy}": fmean(values) for policy, values in by_policy.items()}
+        pairs = zip(self.info_keys, infos[::2], infos[1::2], strict=False)
+        return curves | {f"info/{key}": total / share for key, total, share in pairs if share}
 
 
 @dataclass
@@ -130,11 +213,10 @@ class Stopwatch:
 
 
 class Progress:
-    """A run's counters, clock, recent returns and task schedule."""
+    """A run's counters, clock, recent returns, score and task schedule."""
 
     def __init__(self, config: Config, policies: PolicySet) -> None:
         self._config = config
-        self._multi_agent = policies.multi_agent
         self._empty_iterations = 0
         self.env_steps = 0
         self.iterations = 0
@@ -142,12 +224,33 @@ class Progress:
         """Of training, over all launches, without start-up and evaluation."""
         self.this_launch = Stopwatch()
         self.since_last_point = Stopwatch()
-        self.returns = RecentReturns(policies.assignment, policies.tasks)
-        self.schedule = TaskSchedule(config.tasks)
-        self.score: float | None = None
+        agents = list(policies.assignment)
+        learning = [agent for agent in agents if policies.assignment[agent] in policies.trained]
+        self.returns = RecentReturns(policies.assignment, config.tasks, policies.multi_agent)
+        self.schedule = TaskSchedule(config.tasks, [agents.index(agent) for agent in learning])
+        own = ["return_mean"] if learning == agents else [f"agent_return/{agent}" for agent in learning]
+        is_auto = config.score.metric == "auto"
+        self._scored = own if is_auto else [config.score.metric]
+        """The curves whose sum is the score."""
+        evaluates = is_auto and config.evaluation.every_steps
+        self._ranked = [f"evaluation/{name}" for name in own] if evaluates else self._scored
+        """The same for a checkpoint's score."""
+        self.score_name = " + ".join(self._scored)
+        self._adds_curve = self.score_name != "return_mean"
+        self._sign = 1 if config.score.mode == "max" else -1
+        self._score: Estimate | None = None
         self.checkpoint_score: float | None = None
         """Of the weights as they are now. The checkpoint with the highest is the best."""
+        self._check = None if is_auto else ScoreCheck(config, self.returns.names)
+        """Until `score.metric` has appeared."""
+        if learning != agents and config.stop.return_mean is not None:
+            log.warning("stop.return_mean adds the returns of frozen policies. stop.score leaves them out.")
         self.start_clock()
+
+    @property
+    def score(self) -> float | None:
+        """The newest value of `score.metric`."""
+        return self._score.value if self._score else None
 
     def start_clock(self) -> None:
         self._clock = time.perf_counter()
@@ -162,11 +265,13 @@ class Progress:
         """Counts one iteration, and returns its curves."""
         seconds = time.perf_counter() - self._clock
         self._clock += seconds
+        request = self.schedule.request(self.env_steps) if self._config.tasks.pool else None
         self.env_steps += env_steps
         self.iterations += 1
         self.seconds += seconds
         self.last_episodes = episodes
-        self.returns.add(episodes)
+        self.returns.add(episodes, request.tasks[0] if request else 0)
+        self.read_score({})
         for stopwatch in (self.this_launch, self.since_last_point):
             stopwatch.add(env_steps, seconds, phases)
         self._empty_iterations = 0 if env_steps else self._empty_iterations + 1
@@ -181,44 +286,78 @@ class Progress:
             "env_steps_per_s": env_steps / seconds,
             "training_seconds": self.seconds,
         }
-        return unknown | self.returns.metrics(self._multi_agent) | clock
+        return unknown | self.returns.metrics() | clock
 
     def update_score(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """From this iteration's curves. Returns the curves to add."""
-        self.score = self.returns.mean
-        evaluates = self._config.evaluation.every_steps
-        self.checkpoint_score = metrics.get("evaluation/return_mean") if evaluates else self.score
-        return {}
+        curves = {f"time/{phase}": share for phase, share in self.since_last_point.shares().items()} | {
+            **metrics
+        }
+        if self._check:
+            mean, is_last = self.returns.estimate(["return_mean"]), bool(self.stop_reached())
+            has_episodes = mean is not None and mean.is_current and (mean.may_stop or is_last)
+            if self._check.has_appeared([*curves, *self.returns.names], has_episodes, is_last):
+                self._check = None
+        self.read_score(curves)
+        ranked = self._score if self._ranked == self._scored else _sum_of(self._ranked, curves)
+        self.checkpoint_score = self._sign * ranked.value if ranked and ranked.is_current else None
+        # A callback's own curve named `score` stays as it is.
+        self._adds_curve &= "score" not in metrics
+        return (
+            {"score": self._score.value}
+            if self._adds_curve and self._score and self._score.is_current
+            else {}
+        )
+
+    def read_score(self, curves: Mapping[str, float]) -> float | None:
+        """Takes the score from the curves that this iteration has so far, or keeps the one from before."""
+        if self._scored[0] in self.returns.names:
+            self._score = self.returns.estimate(self._scored)
+        else:
+            kept = self._score and self._score._replace(is_current=False)
+            self._score = _sum_of(self._scored, curves) or kept
+        return self.score
 
     def stop_reached(self) -> str | None:
         stop = self._config.stop
-        if stop.return_mean is not None and self._return_reaches(stop.return_mean):
+        if stop.return_mean is not None and _reaches(
+            self.returns.estimate(["return_mean"]), stop.return_mean
+        ):
             return f"stop.return_mean={stop.return_mean:g}"
+        if stop.score is not None and _reaches(self._score, stop.score, self._sign):
+            return f"stop.score={stop.score:g}"
         if stop.env_steps and self.env_steps >= stop.env_steps:
             return f"stop.env_steps={stop.env_steps}"
         if stop.minutes and self.seconds >= stop.minutes * 60:
             return f"stop.minutes={stop.minutes:g}"
         return None
 
-    def _return_reaches(self, goal: float) -> bool:
-        mean = self.returns.mean
-        if mean is None or mean < goal or self.returns.episodes < _FEWEST_EPISODES:
-            return False
-        if self._config.tasks.name not in ("phases", "curriculum"):
-            return True
-        # A good return on an earlier task is no reason to end the run.
-        on_last = self.returns.recent_of(list(self._config.tasks.pool)[-1])
-        return len(on_last) >= _FEWEST_EPISODES and fmean(on_last) >= goal
-
     def write(self, folder: Path) -> None:
         counters = {"env_steps": self.env_steps, "iterations": self.iterations, "seconds": self.seconds}
         parts = {"returns": self.returns.state(), "schedule": self.schedule.state()}
-        write_json(folder / _FILE, {"format_version": FORMAT_VERSION, **counters, **parts})
+        score = {
+            "score": {"name": self.score_name, "value": self.score, "has_appeared": not self._check},
+            "ranked_by": f"{self._config.score.mode} {' + '.join(self._ranked)}",
+        }
+        write_json(folder / PROGRESS, {"format_version": FORMAT_VERSION, **counters, **parts, **score})
 
     def read(self, folder: Path) -> None:
-        saved = json.loads((folder / _FILE).read_bytes())
-        require_format(folder / _FILE, saved.get("format_version"), FORMAT_VERSION)
+        saved = json.loads((folder / PROGRESS).read_bytes())
+        require_format(folder / PROGRESS, saved.get("format_version"), FORMAT_VERSION)
         self.env_steps, self.iterations = saved["env_steps"], saved["iterations"]
         self.seconds = saved["seconds"]
         self.returns.restore(saved["returns"])
         self.schedule.restore(saved["schedule"])
+        if (score := saved.get("score")) and score["name"] == self.score_name:
+            self._score = None if score["value"] is None else Estimate(score["value"])
+            self._check = None if score["has_appeared"] else self._check
+        self.read_score({})
+
+
+def _sum_of(names: Sequence[str], curves: Mapping[str, float]) -> Estimate | None:
+    total = float(sum(curves.get(name, math.nan) for name in names))
+    return Estimate(total) if math.isfinite(total) else None
+
+
+def _reaches(estimate: Estimate | None, goal: float, sign: int = 1) -> bool:
+    return estimate is not None and estimate.may_stop and sign * estimate.value >= sign * goal

@@ -50,6 +50,7 @@ def test_local_jobs_get_a_gpu_each(user, monkeypatch):
     ("settings", "message"),
     [
         ("cluster=local,ray", "cluster cannot be swept"),
+        ("score.mode=min,max", "score.mode cannot be swept"),
         ("seed=0,1 cluster=ray cluster.detach=true", "cluster.detach=true cannot"),
         ("seed=0,1 cluster=ray cluster.job_name=one", "would name several jobs"),
         ("seed=0,1 cluster=kuberay", "Set tracking.uri"),

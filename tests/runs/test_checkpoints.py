@@ -138,3 +138,26 @@ def test_a_file_keeps_its_old_content_if_the_new_cannot_be_written(tmp_path):
     with pytest.raises(UnicodeEncodeError):
         write_atomically(path, "new \ud800")
     assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+
+
+def save_ranked(run, step, score, ranked_by):
+    def write(folder):
+        (folder / checkpoints.PROGRESS).write_text(json.dumps({"ranked_by": ranked_by} if ranked_by else {}))
+
+    checkpoints.prune(run, 1, checkpoints.save(run, step, score, write))
+    return checkpoints.find(run, "best").env_steps
+
+
+def test_only_scores_of_one_kind_are_compared_and_the_best_of_each_is_kept(run):
+    saves = [(9, "max a"), (5, "max a"), (None, "min b"), (-2, "min b"), (-3, "min b"), (7, "max a")]
+    assert [save_ranked(run, step, *each) for step, each in enumerate(saves, 1)] == [1, 1, 1, 4, 4, 1]
+    assert [int(name[5:]) for name in names(run)] == [1, 4, 6]
+
+
+@pytest.mark.parametrize("evaluated, best", [(True, 1), (False, 2)])
+def test_a_score_of_release_1_is_compared_only_if_it_is_an_evaluations(run, evaluated, best):
+    name = "evaluation/return_mean" if evaluated else "return_mean"
+    run.metrics.write_text(json.dumps({"env_steps": 1, name: 9.0}) + "\n")
+    save_ranked(run, 1, 9.0, None)
+    assert save_ranked(run, 2, 5.0, f"max {name}") == best
+    assert len(names(run)) == 2

@@ -16,7 +16,7 @@ def schedule_of(name, **keys):
 
 
 def play(schedule, task, *returns):
-    schedule.observe(episodes_of([([each], 1, task) for each in returns]))
+    schedule.observe(episodes_of([([each], 1, task, 0) for each in returns], task=task))
     return schedule.request(0).tasks[0]
 
 
@@ -56,14 +56,25 @@ def test_a_curriculum_moves_on_a_full_window_of_its_own_task():
     assert play(schedule, 2, 99, 99, 99) == 2
 
 
-@settings(derandomize=True, max_examples=50, deadline=None)
-@given(st.lists(st.integers(0, 2), max_size=20), st.integers(0, 20))
-def test_a_curriculum_restored_at_any_moment_goes_on_as_if_it_never_stopped(returns, moment):
-    steady, resumed = (schedule_of("curriculum", threshold=1, window=3) for _ in range(2))
-    task = 0
-    for index, each in enumerate(returns):
-        if index == moment:
-            saved, resumed = json.dumps(resumed.state()), schedule_of("curriculum", threshold=1, window=3)
-            resumed.restore(json.loads(saved))
-        task, after_resume = play(steady, task, each), play(resumed, task, each)
-        assert task == after_resume
+def test_a_curriculum_waits_for_the_slot_with_the_long_episode():
+    schedule = schedule_of("curriculum", threshold=-20, window=2)
+    schedule.observe(episodes_of([([-1], 1, 0, 0)] * 50, slots=2, in_flight=50))
+    schedule.observe(episodes_of([([-60], 60, 0, 1)], slots=2))
+    assert schedule.request(0).tasks == (0,)
+    schedule.observe(episodes_of([([-30], 30, 0, 1)], slots=2))
+    assert schedule.request(0).tasks == (1,)
+
+
+def test_a_curriculum_counts_only_the_agents_that_learn():
+    config = TasksConfig(name="curriculum", pool={"a": {}, "b": {}}, observe=False, threshold=1, window=1)
+    for learning, level in (([0], 0), ([1], 1)):
+        schedule = TaskSchedule(config, learning)
+        schedule.observe(episodes_of([([-1, 1], 1, 0, 0)]))
+        assert schedule.request(0).tasks == (level,)
+
+
+def test_a_resumed_curriculum_keeps_its_level_and_passes_it_on_new_episodes_alone():
+    schedule, resumed = (schedule_of("curriculum", threshold=1, window=3) for _ in range(2))
+    assert (play(schedule, 0, 1, 1, 1), play(schedule, 1, 1, 1)) == (1, 1)
+    resumed.restore(json.loads(json.dumps(schedule.state())))
+    assert (play(resumed, 1, 1, 1), play(resumed, 1, 1)) == (1, 2)

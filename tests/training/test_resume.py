@@ -143,7 +143,8 @@ def test_a_run_in_every_released_format_still_evaluates_and_resumes(drill, versi
     # Untrained, it would score about 10 to 20.
     assert summary["return_mean"] > 100
 
-    drill.resume(f"stop.env_steps={saved['env_steps'] + 1}", "stop.return_mean=null")
+    # Enough steps for each slot to finish an episode.
+    drill.resume(f"stop.env_steps={saved['env_steps'] + 4096}", "stop.return_mean=null")
     drill.ends(0, "finished", f"Resuming at step {saved['env_steps']:,}.")
     assert drill.result["env_steps"] > saved["env_steps"]
     assert drill.result["return_mean"] > 0.8 * saved["return_mean"]
