@@ -5,8 +5,11 @@ PY := $(VENV)/bin/python
 WRAP ?=
 ARGS ?=
 
-# The image. ACCELERATOR is cpu or cuda; an empty BASE_IMAGE keeps the Dockerfile's.
+# The build of PyTorch: cpu or cuda. Unless it is given, the image gets cpu, and .venv what suits this machine.
 ACCELERATOR ?= cpu
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
+
+# The image. An empty BASE_IMAGE keeps the Dockerfile's.
 IMAGE ?= rlops:0.1.0$(if $(filter cuda,$(ACCELERATOR)),-cuda)
 BASE_IMAGE ?=
 BUILD_OPTIONS ?=
@@ -17,13 +20,27 @@ ENGINE ?= $(shell docker info >/dev/null 2>&1 && echo docker || command -v podma
 
 install: $(VENV)/.installed
 
+is_recent = $(1) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null
+wants_cuda = $(if $(filter file,$(origin ACCELERATOR)),nvidia-smi -L >/dev/null 2>&1,[ $(ACCELERATOR) = cuda ])
+PIP_INSTALL := $(PY) -m pip install --constraint constraints.txt
+
 $(VENV)/.installed: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(PY) -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@case "$(ACCELERATOR)" in cpu|cuda) ;; *) echo "ACCELERATOR=$(ACCELERATOR): choose cpu or cuda." >&2; exit 2;; esac
+	@$(call is_recent,$(PY)) && $(PY) -m pip --version >/dev/null 2>&1 || { \
+		$(call is_recent,$(PYTHON)) || { \
+			echo "rlops needs Python 3.11 or later, and $(PYTHON) is $$($(PYTHON) --version 2>/dev/null || echo missing)." \
+				"Name another, as in: make install PYTHON=python3.11" >&2; exit 2; }; \
+		echo "Creating $(VENV)"; \
+		$(PYTHON) -m venv --clear $(VENV) || { rm -rf $(VENV); exit 2; }; }
+	@$(wants_cuda) || { \
+		echo "Installing PyTorch's CPU build. For the CUDA build, remove $(VENV) and add ACCELERATOR=cuda."; \
+		$(PIP_INSTALL) --no-deps --retries 0 --timeout 10 --index-url $(TORCH_CPU_INDEX) torch || \
+		echo "No CPU build came from $(TORCH_CPU_INDEX), so pip's usual index supplies PyTorch."; }
+	$(PIP_INSTALL) --editable '.[dev]'
 	touch $@
 
 $(VENV)/.bench: $(VENV)/.installed
-	$(PY) -m pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(PIP_INSTALL) --editable '.[bench]'
 	touch $@
 
 train: install

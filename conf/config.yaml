@@ -21,7 +21,7 @@ policies: {}
 
 stop:  # the first one reached ends the run; null turns one off
   env_steps: 500000  # steps of all slots together
-  return_mean: auto  # the curve return_mean; auto: the built-in example's, and off for your env
+  return_mean: auto  # the curve return_mean; auto: the built-in example's, and off for your env or your score
   minutes: null  # training time
   score: null  # at least this score, or at most with score.mode=min
 
@@ -48,6 +48,10 @@ checkpoint:
 evaluation:  # during training; its score then chooses the best checkpoint
   every_steps: null  # env steps between evaluations; null: never
   episodes: 10  # episodes in each
+
+secrets:  # dotted keys, which may hold *; the rest is guessed from names
+  mask: []  # never stored or printed, such as [env.kwargs.pin]
+  keep: []  # no secrets, whatever their names, such as [env.kwargs.secret]
 
 watchdog:
   stall_s: 600  # one env call that takes longer counts as hung; null: never

@@ -128,7 +128,7 @@ def train(*overrides: Overrides, env: Any = None, callbacks: Sequence[Callback |
             return _train_on_cluster(config, for_run)
         ray_is_running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         job = Job(
-            config, CallersRayBackend() if ray_is_running else LocalBackend(), BorrowedHost(), instances
+            config, CallersRayBackend() if ray_is_running else LocalBackend(config), BorrowedHost(), instances
         )
         result = job.run()
     run = Run(job.folder, for_run)

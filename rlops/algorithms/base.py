@@ -160,6 +160,18 @@ class ReplayAlgorithm(Algorithm):
     def replay_rows(self) -> int:
         return self.replay_capacity
 
+    @property
+    def replayed_per_step(self) -> float:
+        return self.training_intensity
+
+    @property
+    def fixed_by_buffer(self) -> dict[str, str]:
+        summed = {"algo.gamma": "the replay buffer holds n-step rewards that were discounted by it"}
+        return {
+            "algo.reward_scale": "the replay buffer holds rewards that were scaled by it",
+            "env.wrappers": "the replay buffer holds observations and rewards that they made",
+        } | (summed if self.n_step > 1 else {})
+
     def limits(self, config: Config) -> Iterator[str]:
         for choice in choices_of_network(config, "lstm"):
             yield (

@@ -81,9 +81,12 @@ class Learners:
         return self._with_weights(policies, self.call(weights_of), {}, env_steps)
 
     def write_state(self, folder: Path) -> None:
-        """All that resuming needs beside the policies."""
+        """All that resuming needs beside the policies and the replay buffers."""
         state = self.call(learner_state.snapshot)
         save_tensors({name: state[each] for name, each in self.ids.items()}, folder / _LEARNER_FILE)
+
+    def write_replay(self, folder: Path) -> None:
+        """Adds the replay buffers, if there are any, to a whole checkpoint. A failure leaves it as it was."""
 
     def read_state(self, folder: Path, env_steps: int) -> None:
         saved = {self.ids[name]: each for name, each in load_tensors(folder / _LEARNER_FILE).items()}
@@ -127,7 +130,8 @@ class ArrayLearners(Learners):
     def __init__(self, config: Config, plan: Plan, policies: PolicySet, placement_group: Any = None) -> None:
         algorithm = algorithm_of(config)
         self._seed, self._threads = config.seed, plan.learner_threads
-        self._replay = None if algorithm.on_policy else ReplayBuffers(algorithm, policies.trained)
+        stack = config.env.frame_stack
+        self.replay = None if algorithm.on_policy else ReplayBuffers(algorithm, policies, stack)
         # RLlib refuses many of the characters that agents' names have.
         ids = {name: f"policy_{index}" for index, name in enumerate(policies.trained)}
         specs = {ids[name]: policies.policies[name].spec for name in ids}
@@ -144,9 +148,9 @@ class ArrayLearners(Learners):
     def learn(self, samples: Samples, env_steps: int) -> tuple[PolicySet, dict[str, float]]:
         policies, batches, steps_after = samples.policies, samples.batches, env_steps + samples.env_steps
         seed = derive_seed(self._seed, steps_after)
-        if self._replay:
-            self._replay.add(batches)
-            batches = self._replay.draw(policies, env_steps, steps_after, seed)
+        if self.replay:
+            self.replay.add(batches)
+            batches = self.replay.draw(policies, env_steps, steps_after, seed)
         if not batches:
             return policies, {}
         torch.set_num_threads(self._threads)
@@ -166,15 +170,14 @@ class ArrayLearners(Learners):
             metrics["gpu/learner_peak_mb"] = result.peak_gpu_bytes / 2**20
         return self._with_weights(policies, result.weights, result.curves, steps_after), metrics
 
-    def write_state(self, folder: Path) -> None:
-        super().write_state(folder)
-        if self._replay:
-            self._replay.write(folder)
+    def write_replay(self, folder: Path) -> None:
+        if self.replay:
+            self.replay.write(folder)
 
     def read_state(self, folder: Path, env_steps: int) -> None:
         super().read_state(folder, env_steps)
-        if self._replay:
-            self._replay.read(folder)
+        if self.replay:
+            self.replay.read(folder, env_steps)
 
 
 def learner_curves(values: dict[str, float], ids: dict[str, str], multi_agent: bool) -> dict[str, float]:

@@ -1,100 +1,112 @@
-"""Replay buffers whose rows are written and sampled in bulk."""
+"""The replay buffers of a run: what is drawn from them, and how they outlast a resume."""
 
-import math
-from collections import deque
-from collections.abc import Sequence
+import ctypes
+import logging
+import platform
 from pathlib import Path
 
 import numpy as np
+import torch
 
+from rlops.algorithms import replay_file
 from rlops.algorithms.base import Algorithm, ReplayAlgorithm
-from rlops.models.policy_set import PolicySet, load_tensors, save_tensors
-from rlops.sampling.columns import Arrays, Columns, length, to_arrays, to_tensors
+from rlops.algorithms.frames import frame_layouts
+from rlops.algorithms.replay_buffer import OBSERVATIONS, FrameReplayBuffer
+from rlops.errors import ConfigError, Failure
+from rlops.models.policy_set import PolicySet
+from rlops.sampling.columns import Columns, to_arrays, to_tensors
 from rlops.sampling.policy import Normalizer
 
-_FILE = "replay.pt"
-_BLOCKS = 32
-_MASK = "next_action_mask"
+log = logging.getLogger(__name__)
 
-
-class BlockReplayBuffer:
-    """A ring of blocks of rows. When it is full, the oldest block, 1/32 of the capacity, makes way."""
-
-    def __init__(self, capacity: int) -> None:
-        self._block_rows = math.ceil(capacity / _BLOCKS)
-        self._blocks: deque[Arrays] = deque(maxlen=math.ceil(capacity / self._block_rows))
-        self._filled = self._block_rows
-        """Rows in use in the newest block."""
-
-    @property
-    def rows(self) -> int:
-        return (len(self._blocks) - 1) * self._block_rows + self._filled
-
-    def add_rows(self, columns: Arrays) -> None:
-        for block in self._blocks:
-            block |= {name: self._blank(name, columns[name]) for name in columns.keys() - block.keys()}
-        start = 0
-        while start < length(columns):
-            if self._filled == self._block_rows:
-                like = self._blocks[0] if self._blocks else columns
-                self._blocks.append({name: self._blank(name, values) for name, values in like.items()})
-                self._filled = 0
-            count = min(length(columns) - start, self._block_rows - self._filled)
-            for name, values in columns.items():
-                self._blocks[-1][name][self._filled : self._filled + count] = values[start : start + count]
-            self._filled += count
-            start += count
-
-    def sample_rows(self, count: int, random: np.random.Generator) -> Arrays:
-        """Uniformly, with replacement."""
-        return self._gather(random.integers(self.rows, size=count))
-
-    def all_rows(self) -> Arrays:
-        """Oldest first."""
-        return self._gather(np.arange(self.rows))
-
-    def _gather(self, indices: np.ndarray) -> Arrays:
-        blocks, rows = np.divmod(indices, self._block_rows)
-        like = self._blocks[0]
-        result = {name: np.empty((len(indices), *each.shape[1:]), each.dtype) for name, each in like.items()}
-        for index, block in enumerate(self._blocks):
-            places = (blocks == index).nonzero()[0]
-            for name, values in result.items():
-                values[places] = block[name][rows[places]]
-        return result
-
-    def _blank(self, name: str, like: np.ndarray) -> np.ndarray:
-        """A row that comes without a mask allows every action."""
-        return (np.ones if name == _MASK else np.zeros)((self._block_rows, *like.shape[1:]), like.dtype)
+_VERSION_1_FILE = "replay.pt"
+_LARGE_BATCH_BYTES = 4 * 2**20
 
 
 class ReplayBuffers:
     """A buffer for each learning policy, and their file in a checkpoint."""
 
-    def __init__(self, algorithm: Algorithm, policies: Sequence[str]) -> None:
+    def __init__(self, algorithm: Algorithm, policies: PolicySet, frame_stack: int) -> None:
         assert isinstance(algorithm, ReplayAlgorithm)
         self._algorithm = algorithm
-        self._buffers = {name: BlockReplayBuffer(algorithm.replay_capacity) for name in policies}
+        self._layouts = {
+            name: frame_layouts(policies.policies[name].spec.agent, frame_stack) for name in policies.trained
+        }
+        self.buffers = self._empty_buffers()
+        self._refilled_at = 0
+        """The env step up to which nothing is drawn, after a resume without the buffers."""
 
     def add(self, batches: dict[str, Columns]) -> None:
         for name, batch in batches.items():
-            self._buffers[name].add_rows(to_arrays(batch))
+            try:
+                self.buffers[name].add_rows(to_arrays(batch))
+            except MemoryError:
+                raise Failure(
+                    f"Memory ran out with {self.buffers[name].rows:,} transitions in the replay buffer. "
+                    f"Lower algo.replay_capacity={self._algorithm.replay_capacity} below that, and resume."
+                ) from None
+        # Batches of images leave holes in the heap, which over a run add tens of megabytes to its peak.
+        is_large = sum(batch["obs"].nbytes for batch in batches.values()) >= _LARGE_BATCH_BYTES
+        if is_large and platform.libc_ver()[0] == "glibc":
+            ctypes.CDLL(None).malloc_trim(0)
 
     def draw(self, policies: PolicySet, steps_before: int, steps_after: int, seed: int) -> dict[str, Columns]:
         """[updates, rows, ...] for each policy: the minibatches that fall due between the two step counts."""
+        steps_before = min(max(steps_before, self._refilled_at), steps_after)
         updates = self._algorithm.updates_by(steps_after) - self._algorithm.updates_by(steps_before)
         rows, random, batches = self._algorithm.train_batch_size, np.random.default_rng(seed), {}
-        for name, buffer in self._buffers.items():
+        for name, buffer in self.buffers.items():
             if updates and buffer.rows:
                 batch = to_tensors(buffer.sample_rows(updates * rows, random))
                 if moments := policies.policies[name].moments:
-                    batch |= {key: Normalizer(moments)(batch[key]) for key in ("obs", "new_obs")}
+                    batch |= {key: Normalizer(moments)(batch[key]) for key in OBSERVATIONS}
                 batches[name] = {key: values.unflatten(0, (updates, rows)) for key, values in batch.items()}
         return batches
 
     def write(self, folder: Path) -> None:
-        filled = {name: to_tensors(each.all_rows()) for name, each in self._buffers.items() if each.rows}
-        save_tensors(filled, folder / _FILE)
+        state = {"refilled_at": self._refilled_at, "gamma": self._algorithm.gamma}
+        replay_file.write_buffers(folder, self.buffers, state)
 
-    def read(self, folder: Path) -> None:
-        self.add(load_tensors(folder / _FILE))
+    def read(self, folder: Path, env_steps: int) -> None:
+        """Without usable buffers in the checkpoint, the run refills them before it learns again."""
+        try:
+            problem = self._read(folder)
+        except ConfigError:
+            raise
+        except MemoryError:
+            raise ConfigError(
+                f"The replay buffer of {folder} does not fit in memory. Resume with a lower "
+                f"algo.replay_capacity than {self._algorithm.replay_capacity}, which keeps the newest rows."
+            ) from None
+        except Exception as error:
+            # zipfile, numpy and torch each raise several kinds of error for a damaged file.
+            problem = f"has a damaged replay buffer ({str(error).partition(chr(10))[0]:.100})"
+        if problem:
+            algorithm, self.buffers = self._algorithm, self._empty_buffers()
+            steps = max(algorithm.num_steps_sampled_before_learning_starts, algorithm.train_batch_size)
+            self._refilled_at = env_steps + steps
+            log.warning(
+                f"the checkpoint {folder} {problem}. The run goes on from its weights with an empty buffer, "
+                f"and samples {steps:,} steps before it learns again."
+            )
+
+    def _read(self, folder: Path) -> str | None:
+        """Returns why the checkpoint's buffers cannot be used, if so."""
+        if (folder / replay_file.FILE).exists():
+            self.buffers, state = replay_file.read_buffers(folder, self._algorithm.replay_capacity)
+            self._refilled_at = state["refilled_at"]
+            blocks = (block for buffer in self.buffers.values() for block in buffer.ring.blocks())
+            # A run that has gone over to algo.n_step=1 may change gamma while older rows remain.
+            if state["gamma"] != self._algorithm.gamma and any(each["n_step"].max() > 1 for each in blocks):
+                return f"has rewards that were summed with algo.gamma={state['gamma']}"
+        elif (folder / _VERSION_1_FILE).exists():
+            saved = torch.load(folder / _VERSION_1_FILE, map_location="cpu", weights_only=True, mmap=True)
+            for name, batch in saved.items():
+                self.buffers[name].add_rows(to_arrays(batch))
+        else:
+            return "has no replay buffer"
+        return None
+
+    def _empty_buffers(self) -> dict[str, FrameReplayBuffer]:
+        capacity = self._algorithm.replay_capacity
+        return {name: FrameReplayBuffer(capacity, layouts) for name, layouts in self._layouts.items()}

@@ -5,18 +5,17 @@ import math
 import os
 import shutil
 import site
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 
-import psutil
 from filelock import FileLock
 
 from rlops.backends.ray_cluster import ClusterBackend
+from rlops.config.schema import Config
+from rlops.plan.machine import machine_memory, usable_gpus
 from rlops.plan.model import Capacity, Node, Plan
 from rlops.utils import temporary_environment
 
@@ -40,17 +39,17 @@ def private_ray_environment(folder: Path) -> dict[str, str]:
     return QUIET_RAY | {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
 
 
-def local_capacity() -> Capacity:
-    return Capacity((Node(_cores(), _gpus(), psutil.virtual_memory().total),))
+def local_capacity(*configs: Config) -> Capacity:
+    return Capacity((Node(_cores(), usable_gpus(*configs), machine_memory()),))
 
 
 class LocalBackend:
     """This machine. The process must have the settings of QUIET_RAY before it imports Ray."""
 
-    def __init__(self, remove_later: Callable[[Path], None] = lambda _: None) -> None:
+    def __init__(self, *configs: Config, remove_later: Callable[[Path], None] = lambda _: None) -> None:
         """`remove_later` takes a folder that must go even if this process is killed."""
         self._remove_later = remove_later
-        self._capacity = local_capacity()
+        self._capacity = local_capacity(*configs)
 
     def capacity(self) -> Capacity:
         return self._capacity
@@ -131,18 +130,3 @@ def _cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         cores = min(cores, max(1, int(quota) // int(period)))
     return cores
-
-
-def _gpus() -> int:
-    """Those that this torch can use, found without the seconds that importing it takes."""
-    if not shutil.which("nvidia-smi") or metadata.version("torch").endswith("+cpu"):
-        return 0
-    try:
-        listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return 0
-    found = sum(line.startswith("GPU ") for line in listing.splitlines())
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None:
-        return found
-    return min(found, sum(each.strip() not in ("", "-1") for each in visible.split(",")))

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rlops.backends.local import local_capacity
+from rlops.backends.local import QUIET_RAY, local_capacity
 from rlops.cli.show_config import describe, split_show_options
 from rlops.config.composition import EXPERIMENT, GROUPS, group_options
 from rlops.config.loading import load_config, resume_source
@@ -15,6 +15,8 @@ from rlops.errors import ConfigError
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import described_capacity
 from rlops.plan.planner import make_plan
+from rlops.runs.output import SecretMasker, safe_output
+from rlops.utils import temporary_environment
 
 _HELP = """\
 Train a policy: python -m rlops.launch [GROUP=CHOICE ...] [KEY=VALUE ...]
@@ -92,7 +94,13 @@ def launch(config: Config) -> int:
 
         return run_remote(config)
     if config.dry_run:
-        print(describe_plan(config, make_plan(config, described_capacity(config) or local_capacity())))
+        from rlops.training.dry_run import check_launch
+
+        plan = make_plan(config, described_capacity(config) or local_capacity(config))
+        # The user's code may import Ray, or print a secret.
+        with temporary_environment(QUIET_RAY), safe_output(SecretMasker(config)):
+            check_launch(config, plan)
+        print(describe_plan(config, plan))
         return 0
     if config.cluster.nodes:
         raise ConfigError(

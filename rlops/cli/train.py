@@ -47,7 +47,12 @@ def run_job(config: Config, backend: Backend | None) -> int:
 
     with supervised() as supervisor, safe_output(SecretMasker(config)):
         host = CommandHost(supervisor)
-        job = Job(config, backend or LocalBackend(supervisor.remove_later), host, [ProgressBar()])
+        job = Job(
+            config,
+            backend or LocalBackend(config, remove_later=supervisor.remove_later),
+            host,
+            [ProgressBar()],
+        )
         host.listen(give_up)
         result = job.run()
         _print_summary(job, result)

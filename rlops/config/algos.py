@@ -72,6 +72,16 @@ class AlgoConfig:
         """The transitions kept for each policy."""
         return 0
 
+    @property
+    def replayed_per_step(self) -> float:
+        """The rows drawn from each policy's buffer for one env step."""
+        return 0
+
+    @property
+    def fixed_by_buffer(self) -> dict[str, str]:
+        """The dotted keys that stored transitions depend on, and how."""
+        return {}
+
     def limits(self, config: "Config") -> Iterator[str]:
         """A message, with its remedy, for each setting of `config` that this algorithm cannot run with."""
         raise NotImplementedError

@@ -6,8 +6,9 @@ the caller's. So their values come from the tree's own `hydra` section, which is
 
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from datetime import datetime
 from typing import Any
 
@@ -16,7 +17,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from rlops.config.composition import GROUPS
-from rlops.config.overrides import CommandLine, Override
+from rlops.config.expansion import require_modest_expansion
+from rlops.config.overrides import CommandLine, Override, parse_command_line
+from rlops.config.schema import Config
 from rlops.config.secrets import MASK, redact, redact_text
 from rlops.config.targets import absolute
 from rlops.config.tree import (
@@ -40,7 +43,7 @@ _RUN_DIR_KEYS = ("runtime.output_dir", "run.dir", "sweep.dir")
 
 def with_command_line(tree: Tree, line: CommandLine) -> Tree:
     """`tree`, with what its `hydra` section says about the command that made it."""
-    typed = list(map(_masked, line.overrides))
+    typed = [_masked(override, tree.get("secrets")) for override in line.overrides]
     section = {
         "job": {"config_name": line.config_name or "config", "override_dirname": ",".join(sorted(typed))},
         "overrides": {"task": typed},
@@ -49,14 +52,21 @@ def with_command_line(tree: Tree, line: CommandLine) -> Tree:
     return merged(tree, {"hydra": section})
 
 
-def _masked(override: Override) -> str:
-    """As it was typed, unless its key or a key inside its value names a secret."""
+def masked_overrides(args: Sequence[str], config: Config) -> str:
+    """The arguments that made `config`, as one line that may be stored."""
+    line = parse_command_line(args)
+    return " ".join([*line.dir_flags, *(_masked(each, asdict(config.secrets)) for each in line.overrides)])
+
+
+def _masked(override: Override, secrets: Any) -> str:
+    """As it was typed, unless it holds a secret. `secrets` is that section of the config, as data."""
     value: Any = override.text
-    if "{" in override.text:
+    if "{" in override.text or "[" in override.text:
         with suppress(ConfigError):
             value = parse_value(override.key, override.text, Any)
     for name in reversed(override.path):
         value = {name: value}
+    value = {"env": None, "secrets": secrets} | value
     return str(override if redact(value) == value else replace(override, text=MASK))
 
 
@@ -77,6 +87,7 @@ def interpolate(tree: Tree) -> Tree:
     texts = [value for _, value in leaves(config) if isinstance(value, str)]
     if not any("${" in text or text == "???" for text in texts):
         return config
+    require_modest_expansion(config)
     section = hydra_section(tree)
     asked = {match[3] for text in texts for match in _RESOLVER.finditer(text) if match[2] == "hydra"}
     if keys := asked.intersection(_RUN_DIR_KEYS):

@@ -1,9 +1,11 @@
 """From a command line to a Config."""
 
 import copy
+import logging
 import os
+import re
 from collections.abc import Sequence
-from dataclasses import make_dataclass
+from dataclasses import asdict, make_dataclass
 from typing import Any, TypeVar
 
 from rlops.config.algos import AlgoConfig
@@ -17,14 +19,19 @@ from rlops.config.interpolation import interpolate, with_command_line
 from rlops.config.overrides import CommandLine, Override, apply_override, parse_command_line
 from rlops.config.policies import networks
 from rlops.config.schema import EXAMPLES, Config, PolicyConfig, TasksConfig
+from rlops.config.secrets import matches, redact
 from rlops.config.targets import with_absolute_paths
-from rlops.config.tree import KeyPath, Tree, lookup, map_leaves, setting
-from rlops.config.validation import fields, hint_at, unknown_key, validate
+from rlops.config.tree import KeyPath, Tree, as_text, dotted, leaves, lookup, map_leaves, setting
+from rlops.config.validation import fields, hint_at, means_off, unknown_key, validate
 from rlops.config.values import parse_value
 from rlops.config.yaml_files import group_defaults
 from rlops.errors import ConfigError, did_you_mean
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+
+_WORD_OR_VALUE = re.compile(r"yes|no|on|off|[1-9]\d*\.[1-9]\d*0", re.IGNORECASE)
 
 # Keys that always have a value, and the choices that read them.
 _READ_ONLY_WITH = {
@@ -32,11 +39,32 @@ _READ_ONLY_WITH = {
     "parallel.cpus_per_env_process": ("parallel.name", ("subprocess", "remote_envs", "auto")),
     "env.model.max_wait_ms": ("env.model.host", ("shared",)),
 }
+# The keys that a saved config can hold masked and still be read.
+_MAY_BE_SECRET = (
+    *("env.kwargs", "env.model.kwargs", "env.wrappers", "policy.kwargs", "policies.*.network.kwargs"),
+    *("tasks.pool", "algo.rllib", "tracking.tags", "tracking.uri", "cluster.env_vars", "cluster.pip"),
+)
 
 
 def load_config(args: list[str]) -> Config:
     """The checked config of a new run. It may be called from any thread, and inside a Hydra app."""
-    return build_config(composed_config(parse_command_line(args)))
+    line = parse_command_line(args)
+    config = build_config(composed_config(line))
+    _warn_of_changed_words(line, config)
+    return config
+
+
+def _warn_of_changed_words(line: CommandLine, config: Config) -> None:
+    """An env's argument has no declared type, so a language `no` or a version `1.10` is not read as text."""
+    tree = redact(asdict(config))
+    for override in line.overrides:
+        value = lookup(tree, override.key)
+        is_changed = isinstance(value, bool | float) and _WORD_OR_VALUE.fullmatch(override.text)
+        if is_changed and matches(override.key, ("*.kwargs", "tasks.pool")):
+            log.warning(
+                f"{override} is read as {as_text(value)}. If it is text, write "
+                f"\"{override.prefix}{override.key}='{override.text}'\" with both kinds of quotes."
+            )
 
 
 def composed_config(line: CommandLine) -> Tree:
@@ -80,6 +108,7 @@ def build_config(tree: Tree, saved: Tree | None = None) -> Config:
         _require_keys_of_choice(key, "policy", network)
     _require_keys_of_choice("tasks", "tasks", config.tasks)
     _require_read(tree, saved or {})
+    _require_secret_keys(config, saved or {})
     return config
 
 
@@ -99,7 +128,30 @@ def _apply_example(tree: Tree) -> None:
     else:
         raise ConfigError(f"env.example={name} is not a built-in example. {did_you_mean(name, EXAMPLES)}")
     if stop.get("return_mean") == "auto":
-        stop["return_mean"] = threshold
+        stop["return_mean"] = None if has_own_goal(tree) else threshold
+
+
+def has_own_goal(tree: Tree) -> bool:
+    """The user has said what the run is for, so a built-in example's return must not end it."""
+    is_own_score = (lookup(tree, "score.metric") or "auto") != "auto" or lookup(tree, "score.mode") == "min"
+    stop = lookup(tree, "stop.score")
+    return is_own_score or not (stop is None or means_off(stop))
+
+
+def _require_secret_keys(config: Config, saved: Tree) -> None:
+    """A misspelt key would leave its secret in the open."""
+    tree = asdict(config)
+    keys = [dotted(path) for path, _ in leaves(tree) if path[0] != "secrets"]
+    for name, patterns in vars(config.secrets).items():
+        for pattern in set(patterns) - set(lookup(saved, f"secrets.{name}") or ()):
+            if not (found := [key for key in keys if matches(key, [pattern])]):
+                advice = did_you_mean(pattern, [key for key in keys if matches(key, _MAY_BE_SECRET)])
+                raise ConfigError(f"secrets.{name} has {pattern}, which is not set. {advice}".strip())
+            if name == "mask" and (own := [key for key in found if not matches(key, _MAY_BE_SECRET)]):
+                raise ConfigError(
+                    f"secrets.mask has {pattern}, and a run cannot be opened without {own[0]}. "
+                    f"Name keys within {', '.join(_MAY_BE_SECRET)}."
+                )
 
 
 def _require_keys_of_choice(key: str, group: str, section: PolicyConfig | TasksConfig) -> None:

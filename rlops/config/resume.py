@@ -1,5 +1,6 @@
 """The config that continues a run: the saved one, with the changes that a checkpoint allows."""
 
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -9,10 +10,12 @@ from typing import Any
 from rlops.config.policies import networks
 from rlops.config.schema import Config
 from rlops.config.secrets import MASK, redact_text
-from rlops.config.stored import ACTING_SECTIONS, UNSET_SECRET, load_saved_config, require_secrets
-from rlops.config.targets import require_targets
-from rlops.config.tree import lookup, setting
+from rlops.config.stored import ACTING_SECTIONS, UNSET_SECRET, load_saved_config
+from rlops.config.targets import is_code_key, require_targets
+from rlops.config.tree import Tree, dotted, lookup, map_leaves, setting
 from rlops.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 _WEIGHTS = "the saved weights belong to that network"
 _FIXED = {
@@ -27,29 +30,65 @@ _FIXED = {
     "tasks.name": "the checkpoint holds that schedule's position",
     "sampler": "the two samplers keep different state",
 }
+_ENV_KEYS = ("env.id", "env.target", "env.kwargs", "env.model.target", "env.model.kwargs", "tasks.pool")
 # These belong to one launch, not to the run.
 _FRESH = ("run.dir=null", "resume=null", "dry_run=false")
 
 
 def config_for_resume(path: Path, overrides: Sequence[str] = ()) -> Config:
     """`path` is the run's saved config."""
-    before = _fixed_values(load_saved_config(path, needs=()))
-    config = _with_tracking_credentials(load_saved_config(path, [*_FRESH, *overrides], needs=("algo",)))
-    after = _fixed_values(config)
-    for key, (value, reason) in before.items():
-        if key in after and after[key][0] != value:
+    saved = load_saved_config(path, needs=())
+    needs = (*ACTING_SECTIONS, "algo", "cluster")
+    config = _with_tracking_credentials(load_saved_config(path, [*_FRESH, *overrides], needs))
+    after = _fixed_values(config, saved)
+    for key, (value, reason) in _fixed_values(saved, saved).items():
+        if key in after and not _is_same(value, after[key][0]):
             raise ConfigError(
                 f"Cannot resume with {setting(key, after[key][0])}: the run has {setting(key, value)}, "
                 f"and {reason}. Leave it as it was, or start a new run."
             )
-    require_secrets(config, (*ACTING_SECTIONS, "cluster"))
     if MASK in (config.tracking.uri or ""):
         raise ConfigError(
             "The saved config leaves out the secret in tracking.uri. "
             "Give the address again, as tracking.uri=URI or in MLFLOW_TRACKING_URI."
         )
     require_targets(asdict(config))
+    _warn_of_old_transitions(saved, config)
     return config
+
+
+def _is_same(saved: Any, given: Any) -> bool:
+    """A secret that was left out of the saved config is the same as any value."""
+    if isinstance(saved, dict) and isinstance(given, dict):
+        return saved.keys() == given.keys() and all(_is_same(saved[name], given[name]) for name in saved)
+    if isinstance(saved, list) and isinstance(given, list):
+        return len(saved) == len(given) and all(map(_is_same, saved, given))
+    return saved == given or (isinstance(saved, str) and MASK in saved)
+
+
+def _has_saved_buffer(config: Config) -> bool:
+    return bool(config.algo.replay_rows) and config.sampler == "array"
+
+
+def _warn_of_old_transitions(saved: Config, config: Config) -> None:
+    before, after = (_with_class_names(asdict(each)) for each in (saved, config))
+    changed = [key for key in _ENV_KEYS if not _is_same(lookup(before, key), lookup(after, key))]
+    if changed and _has_saved_buffer(saved):
+        log.warning(
+            f"{' and '.join(changed)} changed, and the replay buffer holds transitions from before. They are "
+            f"learned from until {config.algo.replay_rows:,} new ones have replaced them. To start without "
+            "them, train a new run from these weights with +policies.NAME.load=RUN."
+        )
+
+
+def _with_class_names(tree: Tree) -> Tree:
+    """The file of a class may move."""
+    return map_leaves(
+        lambda path, value: (
+            value.rpartition(":")[2] if isinstance(value, str) and is_code_key(dotted(path)) else value
+        ),
+        tree,
+    )
 
 
 def _with_tracking_credentials(config: Config) -> Config:
@@ -59,10 +98,11 @@ def _with_tracking_credentials(config: Config) -> Config:
     return config
 
 
-def _fixed_values(config: Config) -> dict[str, tuple[Any, str]]:
-    """Each value that a checkpoint depends on, and why."""
-    tree = asdict(config)
-    fixed = {key: (lookup(tree, key), reason) for key, reason in _FIXED.items()}
+def _fixed_values(config: Config, saved: Config) -> dict[str, tuple[Any, str]]:
+    """Each value of `config` that a checkpoint of the run `saved` depends on, and why."""
+    tree = _with_class_names(asdict(config))
+    reasons = _FIXED | (saved.algo.fixed_by_buffer if _has_saved_buffer(saved) else {})
+    fixed = {key: (lookup(tree, key), reason) for key, reason in reasons.items()}
     fixed |= {f"algo.{key}": (getattr(config.algo, key), _WEIGHTS) for key in config.algo.fixed_on_resume}
     fixed["tasks.pool"] = (list(config.tasks.pool), "the checkpoint counts its tasks by name and order")
     roles = {

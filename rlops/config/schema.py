@@ -6,7 +6,7 @@ A key added after a release needs a default here too, so that saved configs stil
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from rlops.config.algos import AlgoConfig, make_algo
 from rlops.config.targets import Target
@@ -249,12 +249,26 @@ class StopConfig:
     score: Real | None = None
 
 
+def _curve_name(name: str) -> str:
+    if not name or name != name.strip():
+        raise ValueError("Input should be auto or a curve's name, such as info/success")
+    return name
+
+
 @section
 class ScoreConfig:
     """`score`: the one number that stops a run, picks its best checkpoint and ranks it."""
 
-    metric: str = "auto"
+    metric: Annotated[str, AfterValidator(_curve_name)] = "auto"
     mode: Literal["max", "min"] = "max"
+
+
+@section
+class SecretsConfig:
+    """`secrets`: the keys that are secret, and those that are not, whatever their names suggest."""
+
+    mask: list[str] = field(default_factory=list)
+    keep: list[str] = field(default_factory=list)
 
 
 @section
@@ -325,3 +339,4 @@ class Config:
     dry_run: bool
     callbacks: list[Target] = field(default_factory=list)
     score: ScoreConfig = field(default_factory=ScoreConfig)
+    secrets: SecretsConfig = field(default_factory=SecretsConfig)

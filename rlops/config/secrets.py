@@ -1,48 +1,94 @@
-"""Keep credentials out of whatever is printed, logged or stored."""
+"""Keep credentials out of whatever is printed, logged or stored.
+
+The config's `secrets` section says what is secret and what is not. The rest is guessed from names.
+"""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from typing import Any
 
 MASK = "***"
 
-_SECRET_NAME = (
-    r"(?:passw(?:or)?d|passphrase|pwd|secret|credentials?|authorization|(?<![a-z])auth"
+_CREDENTIAL = (
+    r"passw(?:or)?d|passphrase|pwd|credentials?|authorization"
     r"|(?:api|access|account|secret|private|licen[sc]e)[_-]?key(?:[_-]?id)?"
-    # A language model's special tokens are settings, not secrets.
-    r"|(?<!pad_)(?<!eos_)(?<!bos_)(?<!unk_)(?<!mask_)token)"
+    r"|(?:access|api|auth|bearer|client|github|hf|refresh|session)[_-]?(?:token|secret)"
 )
-_SECRET_KEY = re.compile(rf"{_SECRET_NAME}$", re.IGNORECASE)
+# Envs use these words for settings too, so the value decides.
+_AMBIGUOUS = r"secret|(?<![a-z])auth|token"
+_CREDENTIAL_KEY = re.compile(rf"(?:{_CREDENTIAL})$", re.IGNORECASE)
+_SUSPECT_KEY = re.compile(rf"(?:{_CREDENTIAL}|{_AMBIGUOUS})$", re.IGNORECASE)
+_SPECIAL_TOKEN = re.compile(
+    r"(?<![a-z])(?:pad|eos|bos|unk|mask|sep|cls|start|stop|end)[_-]?token$", re.IGNORECASE
+)
+# Short text, a number, or a marker such as </s> or [SEP].
+_PLAIN_VALUE = re.compile(r".{0,5}|[-+]?\d{1,15}(?:\.\d+)?|<.*>|\[[A-Z_]+\]", re.DOTALL)
 _USER_AND_PASSWORD = re.compile(r"(://[^\s/:@]*:)(?!\d+/)[^\s\"]+@")
 _LONE_TOKEN = re.compile(r"(https?://)[^\s/:@?]+@")
-_QUERY = re.compile(r"([?&](?:key|sig|[\w-]{0,40}signature)=)[^\s&#\"']+", re.IGNORECASE)
-_ASSIGNMENT = re.compile(rf"""({_SECRET_NAME}=)(?:"[^"]*"|'[^']*'|[^\s&;"']+)""", re.IGNORECASE)
+_QUERY = re.compile(rf"([?&](?:key|sig|[\w-]{{0,40}}(?:signature|{_AMBIGUOUS}))=)[^\s&#\"']+", re.IGNORECASE)
+_ASSIGNMENT = re.compile(rf"""(?:{_CREDENTIAL}|{_AMBIGUOUS})=("[^"]*"|'[^']*'|[^\s&;"']+)""", re.IGNORECASE)
+
+
+def may_name_a_secret(name: object) -> bool:
+    return bool(_SUSPECT_KEY.search(str(name)))
+
+
+def _looks_secret(name: str, value: object) -> bool:
+    if _CREDENTIAL_KEY.search(name):
+        return True
+    return may_name_a_secret(name) and not (_SPECIAL_TOKEN.search(name) or _PLAIN_VALUE.fullmatch(str(value)))
 
 
 def redact_text(text: str) -> str:
     """`text` without the credentials of its URIs, and without the values of secret-looking names."""
+
+    def masked(match: re.Match[str]) -> str:
+        equals = match.start(1) - 1
+        is_secret = _looks_secret(match.string[max(0, equals - 40) : equals], match[1].strip("\"'"))
+        return match[0].removesuffix(match[1]) + MASK if is_secret else match[0]
+
     for pattern in (_USER_AND_PASSWORD, _LONE_TOKEN):
         text = pattern.sub(rf"\1{MASK}@", text)
-    for pattern in (_QUERY, _ASSIGNMENT):
-        text = pattern.sub(rf"\1{MASK}", text)
-    return text
+    return _ASSIGNMENT.sub(masked, _QUERY.sub(rf"\1{MASK}", text))
+
+
+def matches(key: str, patterns: Sequence[str]) -> bool:
+    """Whether one of the patterns names this dotted key, or a mapping or list that holds it."""
+    return any(fnmatchcase(key, each) or fnmatchcase(key, f"{each}.*") for each in patterns)
 
 
 def redact(data: Any) -> Any:
-    """A copy of nested dicts and lists, with every secret masked."""
-    return _redact(data, secret=False)
+    """A copy of nested dicts and lists, with every secret masked. A config in it follows its own rules."""
+    return _redact(data, (), {}, "")
 
 
-def _redact(data: Any, secret: bool) -> Any:
+def _redact(data: Any, path: tuple[str, ...], rules: Mapping[str, Sequence[str]], holder: str) -> Any:
+    """`holder` is the nearest name above `data` that may name a secret."""
     if isinstance(data, Mapping):
-        return {key: _redact_entry(key, value, secret) for key, value in data.items()}
+        if not rules and "env" in data and isinstance(data.get("secrets"), Mapping):
+            path, rules = (), {name: _patterns(data["secrets"].get(name)) for name in ("mask", "keep")}
+        return {
+            name: _redact(value, (*path, str(name)), rules, _nearest(holder, str(name)))
+            for name, value in data.items()
+        }
     if isinstance(data, list | tuple):
-        return [_redact(item, secret) for item in data]
+        return [_redact(item, (*path, str(index)), rules, holder) for index, item in enumerate(data)]
+    if data is None or data == "" or isinstance(data, bool) or (rules and path[0] == "secrets"):
+        return data
+    if matches(".".join(path), rules.get("mask", ())):
+        return MASK
+    if matches(".".join(path), rules.get("keep", ())):
+        return data
     if isinstance(data, str):
-        return MASK if secret and data else redact_text(data)
-    return data
+        return MASK if _looks_secret(holder, data) else redact_text(data)
+    return MASK if type(data) is int and path and _looks_secret(path[-1], data) else data
 
 
-def _redact_entry(key: object, value: Any, inside_secret: bool) -> Any:
-    secret = bool(_SECRET_KEY.search(str(key)))
-    return MASK if secret and type(value) is int else _redact(value, secret or inside_secret)
+def _nearest(holder: str, name: str) -> str:
+    return name if may_name_a_secret(name) and not _CREDENTIAL_KEY.search(holder) else holder
+
+
+def _patterns(given: Any) -> list[str]:
+    """`--cfg` shows a config that has not been checked yet."""
+    return list(map(str, given)) if isinstance(given, list | tuple) else [str(given)] if given else []

@@ -1,6 +1,7 @@
 """A Config as data: whole for a job, and without its secrets for a run folder or MLflow."""
 
 import copy
+import logging
 import math
 import os
 import re
@@ -12,10 +13,10 @@ from typing import Any
 from rlops.config.algos import BUILT_IN, AlgoConfig
 from rlops.config.composition import GROUPS, OWN_ALGO, compose, split_choices
 from rlops.config.interpolation import with_command_line
-from rlops.config.loading import build_config, with_overrides
+from rlops.config.loading import build_config, has_own_goal, with_overrides
 from rlops.config.overrides import CommandLine, parse_command_line
 from rlops.config.schema import EXAMPLES, Config
-from rlops.config.secrets import MASK, redact
+from rlops.config.secrets import MASK, matches, may_name_a_secret, redact
 from rlops.config.tree import (
     KeyPath,
     Tree,
@@ -32,6 +33,8 @@ from rlops.config.validation import validate
 from rlops.config.yaml_files import dump_yaml, group_defaults, read_yaml
 from rlops.errors import ConfigError
 from rlops.utils import write_atomically
+
+log = logging.getLogger(__name__)
 
 # Version 2 only adds keys. Their defaults in the schema are what version 1 did.
 FORMAT_VERSION = 2
@@ -70,7 +73,8 @@ def with_changes(saved: Tree, line: CommandLine) -> Tree:
 
     tree = changed(saved)
     if _env_identity(tree) == _env_identity(saved):
-        return tree
+        is_new_goal = has_own_goal(tree) and not has_own_goal(saved)
+        return changed(_without_example_stop(saved)) if is_new_goal else tree
     tree = changed(_without_env(saved))
     if _had_example_tasks(saved) and not tree["tasks"]["pool"] and "tasks" not in choices:
         tree["tasks"] = group_defaults("tasks", "none")
@@ -110,12 +114,17 @@ def _had_example_tasks(saved: Tree) -> bool:
 
 
 def _without_env(saved: Tree) -> Tree:
-    tree = copy.deepcopy(saved)
+    tree = _without_example_stop(saved)
     tree["env"] = group_defaults("env", saved["env"]["name"]) | {
         key: saved["env"][key] for key in _KEPT["env"]
     }
     if _had_example_tasks(saved):
         tree["tasks"]["pool"] = {}
+    return tree
+
+
+def _without_example_stop(saved: Tree) -> Tree:
+    tree = copy.deepcopy(saved)
     example = EXAMPLES.get(saved["env"]["example"])
     if example and saved["stop"]["return_mean"] == example.return_mean:
         tree["stop"]["return_mean"] = "auto"
@@ -180,12 +189,7 @@ def _flat(value: Any, path: KeyPath) -> Iterator[tuple[str, str]]:
 def save_config(config: Config, path: Path) -> None:
     """A secret is masked, or replaced by the name of the environment variable that holds it."""
     tree = asdict(config)
-    real = dict(leaves(tree))
-    variables = {
-        value: name
-        for name, value in sorted(os.environ.items())
-        if len(value) >= _SHORTEST_MATCHED_SECRET and re.fullmatch(r"\w+", name, re.ASCII)
-    }
+    real, variables = dict(leaves(tree)), _variables_by_value()
 
     def stored(key: KeyPath, value: Any) -> Any:
         if value != real[key] and real[key] in variables:
@@ -194,6 +198,31 @@ def save_config(config: Config, path: Path) -> None:
 
     data = {"format_version": FORMAT_VERSION, **map_leaves(stored, redact(tree))}
     write_atomically(path, dump_yaml(data))
+    if keys := ",".join(_guessed_secrets(config)):
+        log.warning(
+            f"the saved config leaves out what looks like a secret, so resuming and evaluating must be given "
+            f"it again: {keys}. If it is none, launch with 'secrets.keep=[{keys}]'. If it is one, give it "
+            "as ${oc.env:NAME}, or list it in secrets.mask."
+        )
+
+
+def _variables_by_value() -> dict[str, str]:
+    return {
+        value: name
+        for name, value in sorted(os.environ.items())
+        if len(value) >= _SHORTEST_MATCHED_SECRET and re.fullmatch(r"\w+", name, re.ASCII)
+    }
+
+
+def _guessed_secrets(config: Config) -> list[str]:
+    """The keys that acting needs, and that are left out only because of how they look."""
+    tree, variables = asdict(config), _variables_by_value()
+    return [
+        dotted(path)
+        for (path, value), (_, shown) in zip(leaves(tree), leaves(redact(tree)), strict=True)
+        if path[0] in ACTING_SECTIONS and value != shown and value not in variables
+        if not matches(dotted(path), config.secrets.mask)
+    ]
 
 
 def load_saved_config(
@@ -204,8 +233,10 @@ def load_saved_config(
     saved = merged(_ADDED_SINCE_VERSION_1, saved)
     if "algo" not in needs and lookup(saved, "algo.target"):
         saved["algo"] = _loadable(saved["algo"])
+    # By the saved rules, since an override may change what counts as a secret.
+    left_out = _left_out(saved)
     config = build_config(with_changes(saved, parse_command_line(overrides)), saved)
-    require_secrets(config, needs)
+    _require_secrets(config, needs, left_out)
     return config
 
 
@@ -236,17 +267,37 @@ def with_folder_hint(message: str, config: Config) -> str:
     )
 
 
-def require_secrets(config: Config, sections: Sequence[str]) -> None:
-    tree = {name: value for name, value in asdict(config).items() if name in sections}
-    # Redacting puts a mask back where it was swapped out, but not stars that the user typed.
-    swapped = map_leaves(lambda _, value: value.replace(MASK, "x") if isinstance(value, str) else value, tree)
+def _left_out(saved: Tree) -> dict[KeyPath, str]:
+    """The values that were masked when the config was saved. Stars that the user typed are not among them."""
+    swapped = map_leaves(
+        lambda _, value: value.replace(MASK, "x") if isinstance(value, str) else value, saved
+    )
+    rules = saved.get("secrets") or {}
+    return {
+        path: value
+        for (path, value), (_, again) in zip(leaves(saved), leaves(redact(swapped)), strict=True)
+        if value == UNSET_SECRET
+        or (value == again and MASK in str(value))
+        # By name too, since the value that decided the guess is gone.
+        or (_is_masked_by_name(path, value) and not matches(dotted(path), rules.get("keep", ())))
+    }
+
+
+def _is_masked_by_name(path: KeyPath, value: Any) -> bool:
+    if value == MASK:
+        return any(map(may_name_a_secret, path)) and path[-1] != "mask_token"
+    return isinstance(value, str) and any(map(may_name_a_secret, value.split(f"={MASK}")[:-1]))
+
+
+def _require_secrets(config: Config, sections: Sequence[str], left_out: dict[KeyPath, str]) -> None:
     masked = [
         dotted(path)
-        for (path, value), (_, again) in zip(leaves(tree), leaves(redact(swapped)), strict=True)
-        if value == UNSET_SECRET or (value == again and MASK in str(value))
+        for path, value in leaves(asdict(config))
+        if path[0] in sections and path in left_out and value == left_out[path]
     ]
     if masked:
         raise ConfigError(
             f"The saved config leaves out the secret in {', '.join(masked)}. Give it again, as "
-            f"{masked[0]}=VALUE or '{masked[0]}=${{oc.env:NAME}}'."
+            f"{masked[0]}=VALUE or '{masked[0]}=${{oc.env:NAME}}'. If it is no secret, add "
+            f"'secrets.keep=[{masked[0]}]' and a resume will save it."
         )

@@ -78,13 +78,15 @@ def difference(tree: Tree, base: Tree) -> Tree:
 
 def require_modest(data: Any, source: str) -> None:
     """Refuse data beyond the limits. This also ends on YAML aliases that loop or multiply."""
-    pending = [(data, 0)]
+    pending, characters = [(data, 0)], 0
     for _ in range(MAX_VALUES):
         if not pending:
             return
         value, depth = pending.pop()
         if depth > MAX_DEPTH:
             raise too_deep(source)
+        if isinstance(value, str) and (characters := characters + len(value)) > MAX_BYTES:
+            break
         if isinstance(value, dict | list):
             pending += [(item, depth + 1) for item in (value.values() if isinstance(value, dict) else value)]
     raise too_large(source)

@@ -137,10 +137,14 @@ def _conform(root: type, hint: Any, value: Any, path: KeyPath) -> Any:
         ]
     if allowed == {list} and value is not None:
         return [value]
-    if (value is False or value in ("none", "None")) and _TURNED_OFF_BY_NULL.fullmatch(dotted(path)):
+    if means_off(value) and _TURNED_OFF_BY_NULL.fullmatch(dotted(path)):
         return None
     _require_storable(value, allowed, dotted(path))
     return value
+
+
+def means_off(value: Any) -> bool:
+    return value is False or value in ("none", "None")
 
 
 def _require_storable(value: Any, allowed: set[Any], key: str) -> None:

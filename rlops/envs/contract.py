@@ -60,7 +60,9 @@ class AgentSpec:
     def _layout(self) -> list[Any]:
         codec = self.observation
         leaves = [(leaf.path, leaf.space.shape, leaf.columns) for leaf in codec.leaves]
-        return [leaves, codec.dtype, self.task_inputs]
+        # A discrete space's start and sizes decide which value each column stands for.
+        one_hots = [None if leaf.one_hot is None else leaf.one_hot.tolist() for leaf in codec.leaves]
+        return [leaves, one_hots, codec.dtype, self.task_inputs]
 
     def __str__(self) -> str:
         return f"observations {self.observation.space}, actions {self.action.space}"

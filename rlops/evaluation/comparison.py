@@ -31,7 +31,17 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _FEW_RUNS = 3
-_NOT_ABOUT_LEARNING = ("seed", "run", "tracking", "cluster", "checkpoint", "watchdog", "resume", "dry_run")
+_NOT_ABOUT_LEARNING = (
+    "seed",
+    "run",
+    "tracking",
+    "cluster",
+    "checkpoint",
+    "watchdog",
+    "resume",
+    "dry_run",
+    "secrets",
+)
 _NAMED_FIRST = ("algo", "policy", "env", "tasks")
 
 

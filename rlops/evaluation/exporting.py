@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -108,7 +108,8 @@ def export(options: ExportOptions, run: SavedRun, output: OutputFolder, reporter
     log.info("Exporting %s.", run.title)
     with output.tracked(run.tracking, name, mlflow_params(options, run), tags) as tracker:
         with preserve_random_state():
-            policies = write_policies(policy_set, output.scratch, options.formats or FORMATS, run.config.env)
+            env = replace(run.config.env, wrappers=redact(asdict(run.config))["env"]["wrappers"])
+            policies = write_policies(policy_set, output.scratch, options.formats or FORMATS, env)
         description = {
             "format_version": FORMAT_VERSION,
             "training_run_id": run.run_id,
@@ -183,11 +184,7 @@ def _describe(policy_set: PolicySet, name: str, graph: PolicyGraph) -> dict[str,
 
 def _expected_env(env: EnvConfig | None) -> dict[str, Any]:
     """What lay between the env and the graph's inputs in training."""
-    return (
-        {"wrappers": redact({"wrappers": env.wrappers})["wrappers"], "drop_keys": env.drop_keys}
-        if env
-        else {}
-    )
+    return {"wrappers": env.wrappers, "drop_keys": env.drop_keys} if env else {}
 
 
 def to_onnx(name: str, graph: PolicyGraph, description: Mapping[str, Any]) -> onnx.ModelProto:

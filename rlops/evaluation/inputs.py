@@ -15,6 +15,7 @@ from rlops.config.stored import ACTING_SECTIONS, load_saved_config
 from rlops.config.targets import require_file, split_target
 from rlops.config.types import Count, Whole, section
 from rlops.errors import ConfigError
+from rlops.plan.limits import MAX_EPISODES
 from rlops.runs import checkpoints
 from rlops.runs.checkpoints import Checkpoint
 from rlops.runs.folder import RunFolder
@@ -41,7 +42,7 @@ class EpisodeOptions:
     """The keys that evaluate and compare have in common."""
 
     checkpoint: Literal["last", "best"] | Whole = "last"
-    episodes: Count = 50
+    episodes: Annotated[Count, Field(le=MAX_EPISODES)] = 50
     workers: Count = 1
     threads: Count = 1
     slots: Count | None = None

@@ -13,8 +13,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from rlops.config.interpolation import masked_overrides
 from rlops.config.schema import TrackingConfig
-from rlops.config.secrets import redact_text
 from rlops.config.targets import absolute
 from rlops.config.tree import as_text
 from rlops.errors import ConfigError, Failure
@@ -137,7 +137,7 @@ def mlflow_name(run: SavedRun, default: str) -> str:
 
 def mlflow_params(options: Any, run: SavedRun) -> dict[str, str]:
     params = {name: as_text(value) for name, value in asdict(options).items()}
-    return params | {"overrides": " ".join(map(redact_text, run.overrides))}
+    return params | {"overrides": masked_overrides(run.overrides, run.config)}
 
 
 def format_number(value: float) -> str:

@@ -42,7 +42,7 @@ _SHARED = (
 def run_sweep(labels: list[str], configs: list[Config]) -> int:
     """Run jobs that `check_sweep` has passed. The exit code is 0 only if every one of them finished."""
     first = configs[0]
-    capacity, uri = _capacity_and_mlflow(first)
+    capacity, uri = _capacity_and_mlflow(configs)
     plans = [_plan(label, config, capacity) for label, config in zip(labels, configs, strict=True)]
     check_destination(uri, first.tracking.experiment)
     folder = _folder(configs)
@@ -109,14 +109,15 @@ def _same(configs: list[Config], key: str) -> bool:
     return len({getattr(getattr(each, section) if section else each, name, None) for each in configs}) == 1
 
 
-def _capacity_and_mlflow(config: Config) -> tuple[Capacity, str]:
+def _capacity_and_mlflow(configs: list[Config]) -> tuple[Capacity, str]:
     """What the jobs share, and where this machine reaches their MLflow."""
+    config = configs[0]
     if config.cluster.name == "local":
         if config.cluster.nodes:
             raise ConfigError(
                 "cluster.nodes describes a cluster, and this sweep runs here. Add dry_run=true, or drop it."
             )
-        return local_capacity(), resolve_uri(config.tracking.uri)
+        return local_capacity(*configs), resolve_uri(config.tracking.uri)
     backend = REMOTE_BACKENDS[config.cluster.name]
     if not (uri := backend.route(config).launcher):
         raise ConfigError(

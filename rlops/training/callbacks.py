@@ -144,6 +144,7 @@ class Checkpointing(Callback):
             return False
         finally:
             self._saved_at = time.monotonic()
+        trainer.learners.write_replay(trainer.checkpoint.path)
         checkpoints.prune(trainer.folder, config.checkpoint.keep, trainer.checkpoint)
         trainer.emit("on_checkpoint", trainer.checkpoint.path)
         if problem:

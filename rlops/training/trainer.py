@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rlops.algorithms.learner_group import ArrayLearners, Learners, Samples
+from rlops.algorithms.memory import learning_agents, require_memory
 from rlops.algorithms.stock import StockAlgorithm
 from rlops.config.schema import Config
 from rlops.envs.build import EnvShard, build_env
@@ -181,6 +182,7 @@ class Trainer:
             workers.set_plan(plan)
             log.info(describe_plan(config, plan))
         self.policies = self._first_policies(agents, multi_agent)
+        require_memory(config, plan, learning_agents(self.policies))
         workers.set_policies(self.policies)
         reservation = self.services.reservation
         self.learners = ArrayLearners(config, plan, self.policies, reservation and reservation.group)
@@ -192,6 +194,7 @@ class Trainer:
             probe = build_env(self.config, EnvShard(1, self.config.seed))
             probe.close()
         self.policies = self._first_policies(probe.agents, probe.multi_agent)
+        require_memory(self.config, self.plan, learning_agents(self.policies))
         stock = StockAlgorithm(self.config, self.plan, self._launch, self.policies, self.folder.logs)
         self.workers = self.learners = stock
         cleanup.callback(stock.close)

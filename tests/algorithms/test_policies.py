@@ -1,11 +1,15 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
+from rlops.config.loading import load_config
+from rlops.envs.contract import AgentSpec
 from rlops.errors import ConfigError
+from rlops.models.assignment import new_policy_set, require_fit
 from rlops.models.policy_set import read_policy_set, write_policy_set
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
@@ -130,3 +134,18 @@ def test_each_policy_can_have_its_own_network(tmp_path):
 def test_refusals(tmp_path, args, message):
     with pytest.raises(ConfigError, match=message), job_of(tmp_path, *args):
         pass
+
+
+@pytest.mark.parametrize(
+    ("trained", "now"),
+    [
+        (spaces.Discrete(3), spaces.Discrete(3, start=1)),
+        (spaces.MultiDiscrete([2, 3]), spaces.MultiDiscrete([3, 2])),
+        (spaces.Dict(a=spaces.MultiDiscrete([2])), spaces.Dict(a=spaces.MultiDiscrete([2], start=[-1]))),
+    ],
+)
+def test_a_policy_does_not_fit_discrete_values_that_have_moved(trained, now):
+    before, after = ([AgentSpec("agent", space, spaces.Discrete(2))] for space in (trained, now))
+    policies = new_policy_set(load_config([]), before, False, None)
+    with pytest.raises(ConfigError, match="does not fit"):
+        require_fit(policies, after)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from rlops.algorithms.replay_file import read_buffers
 from rlops.models.policy_set import load_tensors, read_policy_set
 from rlops.runs.folder import RunFolder
 from tests.commands import Command
@@ -93,9 +94,9 @@ def test_sac_goes_on_with_its_replay_buffer_targets_and_alpha(drill):
     torch.testing.assert_close(after["log_alpha"], before["log_alpha"])
     torch.testing.assert_close(after["targets"], before["targets"])
     assert (adam_steps(before), adam_steps(after)) == ({32}, {48})
-    old, new = (load_tensors(each.path / "replay.pt")["agent"]["obs"] for each in (first, drill.checkpoint))
-    assert (len(old), len(new)) == (192, 256)
-    assert torch.equal(new[:192], old)
+    old, new = (read_buffers(each.path, 1000)[0]["agent"] for each in (first, drill.checkpoint))
+    assert (old.rows, new.rows) == (192, 256)
+    assert np.array_equal(new.take(np.arange(192))["obs"], old.take(np.arange(192))["obs"])
 
 
 def test_refusals_leave_a_run_alone_and_a_damaged_checkpoint_falls_back(drill):
