@@ -83,7 +83,7 @@ class Run:
                 point = json.loads(line)
                 del point["format_version"]
                 points.setdefault(point["env_steps"], {}).update(point)
-        return pandas.DataFrame(list(points.values()) or {"env_steps": []})
+        return pandas.DataFrame([points[step] for step in sorted(points)] or {"env_steps": []})
 
     def policy(
         self, checkpoint: str | int = "last", *, stochastic: bool = False, seed: int | None = None

@@ -60,6 +60,8 @@ class ColumnLearner(TorchLearner):
     overlap: ClassVar[bool]
     """Batches come from the policy before the last update."""
     is_subclassed: ClassVar[bool]
+    gradient_steps = 0
+    """The watchdog's sign that a long update gets on."""
 
     def __init__(self, *, config: Any, **_: Any) -> None:
         # Made here and not sent, since this process may have to import the user's module from its file.
@@ -144,6 +146,7 @@ class ColumnLearner(TorchLearner):
 
     def step(self, module_id: str, loss: Tensor) -> None:
         """One gradient step of each of the module's optimisers."""
+        self.gradient_steps += 1
         optimizers = [optimizer for _, optimizer in self.get_optimizers_for_module(module_id)]
         groups = [[each for group in one.param_groups for each in group["params"]] for one in optimizers]
         for parameters in groups:

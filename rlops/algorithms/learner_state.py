@@ -10,6 +10,7 @@ from ray.rllib.core.learner.learner import Learner
 from rlops.algorithms.learner import as_timesteps, target_pairs
 from rlops.sampling.columns import Arrays, to_tensors
 
+LEARNER_FILE = "learner.pt"
 # RLlib's own state leaves these out. Each is a dict by module, on the learners that have it.
 _COEFFICIENTS = {"kl_coeff": "curr_kl_coeffs_per_module", "log_alpha": "curr_log_alpha"}
 
@@ -44,6 +45,16 @@ def snapshot(learner: Learner) -> dict[str, Any]:
     return tree.map_structure(lambda each: each.cpu() if isinstance(each, torch.Tensor) else each, state)
 
 
+def blank_snapshot(earlier: dict[str, Any]) -> dict[str, Any]:
+    """For a lost learner's module: new optimisers, targets at the weights, and earlier coefficients."""
+    coefficients = {key: earlier[key] for key in _COEFFICIENTS if key in earlier}
+    return {"optimizers": {}, "targets": [], "target_updated_at": 0, **coefficients}
+
+
+def is_finite(state: Any) -> bool:
+    return all(each.isfinite().all() for each in tree.flatten(state) if isinstance(each, torch.Tensor))
+
+
 def restore(learner: Learner, state: dict[str, Any], env_steps: int) -> None:
     """Learning rates and other settings stay as the config has them now."""
     if isinstance(learner, APPOLearner):
@@ -54,7 +65,8 @@ def restore(learner: Learner, state: dict[str, Any], env_steps: int) -> None:
         saved = state[module_id]
         for kind, optimizer in learner.get_optimizers_for_module(module_id):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["optimizers"].get(kind, {})})
-        for (_, target), weights in zip(target_pairs(module), saved["targets"], strict=True):
+        pairs = target_pairs(module) if saved["targets"] else []
+        for (_, target), weights in zip(pairs, saved["targets"], strict=True):
             target.load_state_dict(weights)
         if hasattr(learner, "last_update_ts_by_mid"):
             learner.last_update_ts_by_mid[module_id] = saved["target_updated_at"]

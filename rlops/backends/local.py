@@ -9,11 +9,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import psutil
 from filelock import FileLock
 
-from rlops.backends.ray_cluster import ClusterBackend
+from rlops.backends.ray_cluster import ClusterBackend, start_ray
 from rlops.config.schema import Config
 from rlops.plan.machine import machine_memory, usable_gpus
 from rlops.plan.model import Capacity, Node, Plan
@@ -69,19 +71,22 @@ class LocalBackend:
             "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
         }
         try:
+            start = partial(
+                ray.init,
+                address="local",
+                # More processes than cores may run here: the plan has warned of it.
+                num_cpus=math.ceil(max(self._capacity.cpus, sum(each.cpus for each in plan.bundles))),
+                num_gpus=self._capacity.gpus,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                runtime_env={"env_vars": {"HOME": home}},
+                _temp_dir=str(folder),
+            )
+            remedy = "Let the machine calm down and launch again, or use parallel=vector, which needs no Ray."
             # `ray.init` has no argument for its children's environment.
             with temporary_environment(for_children):
-                ray.init(
-                    address="local",
-                    # More processes than cores may run here: the plan has warned of it.
-                    num_cpus=math.ceil(max(self._capacity.cpus, sum(each.cpus for each in plan.bundles))),
-                    num_gpus=self._capacity.gpus,
-                    include_dashboard=False,
-                    log_to_driver=False,
-                    logging_level=logging.ERROR,
-                    runtime_env={"env_vars": {"HOME": home}},
-                    _temp_dir=str(folder),
-                )
+                start_ray(start, remedy, partial(_end_half_started_ray, folder, logs))
             yield
         finally:
             ray.shutdown()
@@ -115,6 +120,18 @@ def _temporary_folder() -> tuple[Path, FileLock]:
     in_use = FileLock(folder / _IN_USE)
     in_use.acquire()
     return folder, in_use
+
+
+def _end_half_started_ray(folder: Path, logs: Path) -> None:
+    """A failed `ray.init` leaves its processes running. Each names `folder` on its command line."""
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if any(str(folder) in argument for argument in child.cmdline()):
+                child.kill()
+    with suppress(OSError), (logs / "ray-start.log").open("ab") as kept:
+        for name in ("gcs_server.out", "gcs_server.err", "raylet.out", "raylet.err"):
+            for path in folder.glob(f"session_latest/logs/{name}"):
+                kept.write(path.read_bytes())
 
 
 def _keep_worker_output(folder: Path, target: Path) -> None:

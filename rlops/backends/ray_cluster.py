@@ -1,15 +1,20 @@
 """A Ray cluster as the planner sees it, from the launcher and from inside a submitted job."""
 
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
-from rlops.errors import ConfigError
+from rlops.errors import ConfigError, Failure
 from rlops.plan.model import Capacity, Node, Plan
 from rlops.plan.processes import Demand
 
+log = logging.getLogger(__name__)
+
+_START_TRIES = 3
 # The capacity of a cluster that starts whatever nodes the plan needs.
 ON_DEMAND = Capacity((), elastic=True)
 
@@ -62,4 +67,24 @@ def _connect() -> None:
 
     if not ray.is_initialized():
         # A job's supervisor has set RAY_ADDRESS.
-        ray.init(address="auto", logging_level=logging.WARNING)
+        connect = partial(ray.init, address="auto", logging_level=logging.WARNING)
+        start_ray(connect, "Check that the cluster's head is up, then launch again.")
+
+
+def start_ray(init: Callable[[], object], remedy: str, clean_up: Callable[[], None] = lambda: None) -> None:
+    """On a busy machine, Ray's processes can miss their deadlines, or lose a port to another program."""
+    import ray
+
+    for attempt in range(1, _START_TRIES + 1):
+        try:
+            init()
+            return
+        except Exception as error:
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        with suppress(Exception):
+            ray.shutdown()
+        clean_up()
+        if attempt < _START_TRIES:
+            log.warning(f"Ray did not start ({cause}). Trying again.")
+            time.sleep(attempt)
+    raise Failure(f"Ray did not start in {_START_TRIES} tries: {cause}. {remedy}")

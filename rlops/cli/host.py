@@ -1,9 +1,11 @@
 """What the process does for a job: signals, Ray's log, and ending at once when the job cannot stop."""
 
+import ctypes
 import faulthandler
 import logging
 import os
 import signal
+import sys
 import threading
 import time
 import warnings
@@ -12,8 +14,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
-from rlops.cli.supervisor import Supervisor
-from rlops.runtime.watchdog import Due, Host
+from rlops.cli.supervisor import RESCUE_SIGNAL, Supervisor, gil_hang
+from rlops.runtime.watchdog import Due, Host, stack_text
 
 _GRACE_S = 120
 # A process manager may signal both the process and its group.
@@ -73,11 +75,13 @@ class BorrowedHost(Host):
 class CommandHost(BorrowedHost):
     """The process of a command. SIGTERM and Ctrl-C become a request, obeyed where the job can save."""
 
+    is_supervised = True
+
     def __init__(self, supervisor: Supervisor) -> None:
         self.exit_code: int | None = None
         """Set by the first signal."""
         self._supervisor = supervisor
-        self._asked_at = 0.0
+        self._asked_at = self._heartbeat_s = 0.0
         self._give_up: Callable[[str], None] = self._exit_now
 
     def listen(self, give_up: Callable[[str], None]) -> None:
@@ -88,13 +92,20 @@ class CommandHost(BorrowedHost):
         # A closed terminal stops the job too, unless nohup has said otherwise.
         if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
             signal.signal(signal.SIGHUP, self._on_signal)
+        # Python's own handlers wait for the interpreter. A C handler runs at once, even inside native code.
+        self._rescuer = ctypes.CFUNCTYPE(None, ctypes.c_int)(self._rescue)
+        ctypes.CDLL(None).signal(int(RESCUE_SIGNAL), self._rescuer)
+
+    def began(self, folder: Path) -> None:
+        self._supervisor.send("run", str(folder.absolute()))
 
     def abandon(self, reason: str) -> None:
         self._give_up(reason)
 
     def expect_heartbeat(self, seconds: float | None) -> None:
-        """faulthandler's thread needs no GIL. The supervisor kills the job at its second dump in a row."""
+        """faulthandler's thread needs no GIL. The supervisor steps in at its second dump in a row."""
         if seconds:
+            self._heartbeat_s = seconds
             self._supervisor.send("heartbeat", seconds)
             faulthandler.dump_traceback_later(seconds / 2, repeat=True, file=self._supervisor.pipe)
         else:
@@ -118,6 +129,15 @@ class CommandHost(BorrowedHost):
             yield
         finally:
             timer.cancel()
+
+    def _rescue(self, _: int) -> None:
+        """Runs on top of the hung call, and never returns to it. Its sleep frees the GIL."""
+        self._supervisor.send("rescuing")
+        reason = f"{gil_hang(self._heartbeat_s)} It hung at:\n{stack_text(sys._getframe().f_back)}"
+        threading.Thread(target=self._give_up, args=(reason,), daemon=True).start()
+        while True:
+            with suppress(BaseException):
+                time.sleep(_GRACE_S)
 
     def _on_signal(self, number: int, _: FrameType | None = None) -> None:
         if self.exit_code is None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import sys
 import tempfile
 from dataclasses import replace
@@ -41,7 +42,9 @@ def run(request: JobRequest, folder: RunFolder) -> int:
 
 def _config(request: JobRequest, folder: RunFolder) -> "Config":
     from rlops.config.stored import from_dict
+    from rlops.config.targets import RUN_ID
     from rlops.tracking.fetch import find_run, mark_killed
+    from rlops.tracking.lasting import require_lasting_artifacts
 
     assert request.config is not None
     config = from_dict(request.config)
@@ -50,6 +53,8 @@ def _config(request: JobRequest, folder: RunFolder) -> "Config":
         print(f"An earlier attempt began the MLflow run {earlier}. Continuing it.")
         mark_killed(earlier, None)
         resume = earlier
+    run_id = resume if resume and RUN_ID.fullmatch(resume) else None
+    require_lasting_artifacts(config.tracking.experiment, run_id)
     return replace(
         config,
         resume=resume,
@@ -58,14 +63,27 @@ def _config(request: JobRequest, folder: RunFolder) -> "Config":
     )
 
 
-def _clean_up(folder: RunFolder) -> None:
-    """A node's disk is no place to keep runs, unless MLflow has not got this one."""
-    if folder.spool.is_dir():
-        from rlops.tracking.spool import Spool
+def _is_delivered(folder: RunFolder) -> bool:
+    if not folder.spool.is_dir():
+        return True
+    from rlops.tracking.spool import Spool
 
-        if not Spool(folder).is_delivered():
-            return
-    shutil.rmtree(folder.path.parent, ignore_errors=True)
+    return Spool(folder).is_delivered()
+
+
+def conclude(code: int, folder: RunFolder) -> JobOutcome:
+    """A node's disk is no place to keep runs. One that MLflow has not got stays there, and is no success."""
+    result = read_result(folder) if folder.result.is_file() else None
+    if _is_delivered(folder):
+        shutil.rmtree(folder.path.parent, ignore_errors=True)
+    elif result and result["status"] == "finished":
+        reason = (
+            f"The job reached {result['reason']}, but MLflow has not got all of it. The run is in "
+            f"{folder.path} on {socket.gethostname()}, for as long as that node lasts."
+        )
+        print(f"rlops: {reason}", file=sys.stderr)
+        return JobOutcome(EXIT_FAILED, result | {"status": "failed", "reason": reason})
+    return JobOutcome(code, result)
 
 
 def main() -> None:
@@ -76,13 +94,12 @@ def main() -> None:
         run_command(lambda _: run(request, folder))
     except SystemExit as ending:
         code = ending.code if isinstance(ending.code, int) else EXIT_FAILED
-        raise
     finally:
-        result = read_result(folder) if folder.result.is_file() else None
+        outcome = conclude(code, folder)
         # One write, so that no worker's output lands in the middle of it.
-        sys.stdout.write(JobOutcome(code, result).line() + "\n")
+        sys.stdout.write(outcome.line() + "\n")
         sys.stdout.flush()
-        _clean_up(folder)
+    sys.exit(outcome.exit_code)
 
 
 if __name__ == "__main__":

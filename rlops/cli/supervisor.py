@@ -1,10 +1,12 @@
 """A small process beside a command's job. It ends whatever the job has started, however the job ends.
 
 Ray's own processes die with the launcher, but not a simulator that an env started, nor a worker that is
-stuck. It also kills a job that hangs while holding the GIL, where no thread of the job's can run.
+stuck. It also breaks into a job that hangs while holding the GIL, where no thread of the job's can run, and
+records the end of a job whose process has died.
 """
 
 import json
+import math
 import os
 import secrets
 import shutil
@@ -19,6 +21,8 @@ from typing import Any
 
 import psutil
 
+from rlops.runs.folder import RunFolder
+from rlops.training.killed import record_killed
 from rlops.utils import watch_parent
 
 _MARK = "RLOPS_JOB_MARK"
@@ -28,6 +32,13 @@ _GRACE_S = 2.0
 _SPARED = ("rlops.tracking.sender", "multiprocessing.resource_tracker")
 # How faulthandler begins each dump of the job's stacks.
 _DUMP = "Timeout ("
+# Asks a job that hangs while holding the GIL to save and end. Nothing else sends it.
+RESCUE_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF)
+_ANSWER_S, _RESCUE_S = 5, 120
+_DIED = (
+    "The job's process died without a word: it was killed, as when memory runs out, or it crashed in "
+    "native code. With parallel=workers, an env that crashes is replaced."
+)
 
 
 class Supervisor:
@@ -76,23 +87,39 @@ def main(job: int, mark: str, earlier: set[int]) -> None:
         signal.signal(number, signal.SIG_IGN)
     started: set[psutil.Process] = set()
     folders, dumps, limit_s, looked_at = [], "", 0.0, 0.0
+    run, reason, kill_at = None, _DIED, math.inf
     for line in _lines(job):
         if time.monotonic() - looked_at > _LOOK_EVERY_S:
             started = {each for each in started if each.is_running()} | _descendants(job, earlier)
             looked_at = time.monotonic()
         kind, value = json.loads(line) if line.startswith('["') else ("dump", line and f"{line}\n")
         if kind == "end":
+            run = None
             break
         if kind == "remove":
             folders.append(value)
+        elif kind == "run":
+            run = RunFolder(Path(value))
+        elif kind == "rescuing":
+            kill_at = time.monotonic() + _RESCUE_S
         elif kind == "heartbeat":
             dumps, limit_s = "", float(value)
         # One dump alone may come from a job that was suspended, and has just woken.
-        elif (dumps := dumps + value).count(_DUMP) > 1:
+        elif (dumps := dumps + value).count(_DUMP) > 1 and reason == _DIED:
+            stacks = dumps.split(_DUMP)[1].partition("\n")[2]
+            reason, kill_at = f"{gil_hang(limit_s)}\n{stacks}", time.monotonic() + _ANSWER_S
+            _signal(job, RESCUE_SIGNAL)
+        if time.monotonic() > kill_at and not (run and run.result.exists()):
             started |= _descendants(job, earlier)
-            _kill_hung(job, limit_s, dumps.split(_DUMP)[1].partition("\n")[2])
-            break
+            with suppress(OSError):
+                print(
+                    f"rlops: {reason}\nThe job does not answer, so it is killed.", file=sys.stderr, flush=True
+                )
+            kill_at = math.inf
+            _signal(job, signal.SIGKILL)
     _end(started | _descendants(job, earlier) | _marked(mark))
+    if run:
+        record_killed(run, reason)
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
 
@@ -111,16 +138,17 @@ def _lines(job: int) -> Iterator[str]:
         yield from (rest + os.read(0, 65536)).decode(errors="replace").splitlines()
 
 
-def _kill_hung(job: int, limit_s: float, stacks: str) -> None:
-    with suppress(OSError):
-        print(
-            f"rlops: The env has hung for {limit_s:g} seconds in native code that holds the GIL, so the job "
-            "is killed. Resume it with parallel=workers, where such an env is replaced, or raise "
-            f"watchdog.stall_s if it is only slow.\n{stacks}",
-            file=sys.stderr,
-            flush=True,
-        )
-    os.kill(job, signal.SIGKILL)
+def gil_hang(limit_s: float) -> str:
+    return (
+        f"The job has hung for {limit_s:g} seconds in native code that holds the GIL. If that is the env's, "
+        "resume with parallel=workers, where such an env is replaced. "
+        "Raise watchdog.stall_s if it is only slow."
+    )
+
+
+def _signal(job: int, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(job, number)
 
 
 def _descendants(job: int, earlier: set[int]) -> set[psutil.Process]:

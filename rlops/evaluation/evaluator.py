@@ -30,6 +30,7 @@ from rlops.evaluation.video import VideoRecorder, with_rendering
 from rlops.models.assignment import require_fit
 from rlops.models.policy_set import PolicySet
 from rlops.plan.traits import is_batched
+from rlops.runtime.blame import fault_outside_env
 from rlops.sampling.policy import MultiAgentPolicy, PolicyInput
 from rlops.sampling.sampler import EnvStep, EnvStepper, empty_mask, no_legal_action
 from rlops.tracking.env_metrics import capture_env_metrics
@@ -41,6 +42,10 @@ _BLOCKS_OF_COPIES, _BLOCKS_OF_BATCHES = 24, 6
 
 OnStep = Callable[[int], None]
 """Called after every step with the number of episodes that it ended. It may raise to stop the evaluation."""
+
+
+class EnvRaised(Failure):
+    """The env raised in an episode. A new one may do better."""
 
 
 @dataclass(frozen=True)
@@ -139,6 +144,11 @@ class Evaluator:
         self._shard = _shard(settings, worker_index, num_workers)
         self._env = env = self._build_env()
         self.layout = SlotLayout(env.slots, env.tasks_per_slot, env.seeds_per_slot or env.slots == 1)
+
+    @property
+    def env_calls(self) -> int:
+        """It changes with every call of an env's own."""
+        return self._env.calls
 
     def load(self, policy_set: PolicySet) -> None:
         _require_same_tasks(policy_set, self._settings.config)
@@ -365,4 +375,5 @@ def _as_failure(activity: str, config: Config) -> Iterator[None]:
         raise
     except Exception as error:
         message = f"An error was raised {activity}:\n{user_traceback(error)}"
-        raise Failure(with_folder_hint(message, config)) from None
+        kind = Failure if fault_outside_env(error) else EnvRaised
+        raise kind(with_folder_hint(message, config)) from None

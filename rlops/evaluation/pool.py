@@ -125,12 +125,12 @@ def open_workers(
             yield pool
     else:
         worker = EvaluationWorker(candidates)
-        with _IN_PROCESS, preserve_random_state(), _thread_limit(threads), closing(worker):
+        with _IN_PROCESS, preserve_random_state(), thread_limit(threads), closing(worker):
             yield worker
 
 
 @contextmanager
-def _thread_limit(threads: int) -> Iterator[None]:
+def thread_limit(threads: int) -> Iterator[None]:
     """Sums round differently on another number of threads, so it must not follow the cores or the workers."""
     before = torch.get_num_threads()
     try:
@@ -154,7 +154,7 @@ def _serve(
     # The pool's SIGTERM interrupts even an episode in progress, and the env is still closed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     worker = EvaluationWorker(candidates, worker_index, num_workers)
-    with suppress(KeyboardInterrupt, EOFError), _thread_limit(threads):
+    with suppress(KeyboardInterrupt, EOFError), thread_limit(threads):
         while True:
             message = connection.recv()
             if isinstance(message, Block):

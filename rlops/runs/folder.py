@@ -59,6 +59,11 @@ class RunFolder:
         return self.path / ".reserve"
 
     @property
+    def standby(self) -> Path:
+        """Holds a running job's most recent weights, in case its process dies."""
+        return self.path / ".standby"
+
+    @property
     def lock(self) -> Path:
         """Held, with `filelock`, by the one process that may write here."""
         return self.path / "run.lock"
@@ -83,7 +88,7 @@ def require_format(path: Path, found: object, newest: int) -> None:
 class Result:
     """How a run ended: the content of result.json."""
 
-    status: Literal["finished", "failed", "stopped"] = "failed"
+    status: Literal["finished", "failed", "stopped", "killed"] = "failed"
     reason: str = ""
     """The stop that was reached, or what went wrong."""
     env_steps: int = 0

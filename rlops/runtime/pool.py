@@ -34,6 +34,7 @@ import torch
 from ray import cloudpickle
 
 from rlops.errors import ConfigError, Failure, user_traceback
+from rlops.runtime.blame import fault_outside_env
 from rlops.utils import watch_parent
 
 Job = Callable[[Connection], None]
@@ -62,11 +63,15 @@ class ChildDied(ProcessFault):
         super().__init__(exit_code)
         self.exit_code = exit_code
 
-    def __str__(self) -> str:
+    @property
+    def cause(self) -> str:
+        """What follows the word "died"."""
         if (code := self.exit_code) is None:
-            return "one of its child processes died."
-        how = f"with exit code {code}" if code >= 0 else f"of signal {-code} ({signal.strsignal(-code)})"
-        return f"one of its child processes died {how}."
+            return ""
+        return f" with exit code {code}" if code >= 0 else f" of signal {-code} ({signal.strsignal(-code)})"
+
+    def __str__(self) -> str:
+        return f"one of its child processes died{self.cause}."
 
 
 def pickle_by_value(value: Any) -> bytes:
@@ -103,6 +108,8 @@ def encode_call(function: Callable[..., Any], *arguments: Any, culprit: str = "i
     except (ConfigError, Failure, ProcessFault) as error:
         return encode_error(error)
     except Exception as error:
+        if culprit == "its env" and (fault := fault_outside_env(error)):
+            return encode_error(fault)
         # As text: the user's exception class may not pickle, or be importable on the other side.
         return encode_error(ProcessFault(f"{culprit} raised:\n{user_traceback(error)}"))
 

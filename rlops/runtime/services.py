@@ -28,10 +28,6 @@ class Services:
         assert self.reservation
         return self.reservation.options(role, index)
 
-    def model(self, config: Config, plan: Plan, device: str) -> Model | None:
-        """For an env that runs on its own, as in evaluation: its calls wait for no others."""
-        return self.shared_model or build_model(config, device)
-
     def worker_model(self, config: Config, plan: Plan, device: str) -> Model | None:
         """What a worker passes to `open_env`. It outlives the worker's envs."""
         if self.shared_model:
@@ -63,14 +59,9 @@ def env_device(config: Config, plan: Plan) -> str:
     return "cuda" if plan.env_gpu and not shares_model(config) else "cpu"
 
 
-def _may_fork(config: Config) -> bool:
-    """Not with evaluation during training: its copy of the env may have started threads in this process."""
-    return can_fork() and config.evaluation.every_steps is None
-
-
 def open_env(config: Config, plan: Plan, shard: EnvShard, services: Services, model: Model | None) -> SlotEnv:
     if plan.strategy == "subprocess":
-        return SubprocessEnv(config, shard, plan.env_processes, _may_fork(config))
+        return SubprocessEnv(config, shard, plan.env_processes, can_fork())
     if plan.strategy == "remote_envs":
         first = shard.first_slot // plan.envs_per_worker * plan.env_processes
         options = [services.options("env", first + index) for index in range(plan.env_processes)]

@@ -9,11 +9,13 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import TypeVar
+
+import psutil
 
 from rlops.config.schema import Config, WatchdogConfig
 from rlops.errors import Failure
@@ -25,6 +27,9 @@ Due = Callable[[], type[BaseException] | None]
 
 log = logging.getLogger(__name__)
 
+RAYLET_DIED = (
+    "Ray's raylet on this machine has died, most often for lack of memory. Free some, then resume the run."
+)
 _BUDGET_WINDOW_S = 600
 _RAISING_S = 30
 _SHORTEST_BUILD_S = 60
@@ -45,11 +50,26 @@ class Host:
     """What the process that hosts a job does for it. This one uses no signal, and never ends the process."""
 
     stop_requested = False
+    is_supervised = False
+    """Another process records the job's end if this one dies."""
+    raylet: psutil.Process | None = None
+    """Of this node, while the job is connected to Ray."""
 
     def check(self) -> None:
         """Called wherever the job's state is whole."""
         if self.stop_requested:
             raise Stopped
+        if self.raylet and self.ray_is_lost():
+            raise Failure(RAYLET_DIED)
+
+    def ray_is_lost(self) -> bool:
+        try:
+            return self.raylet is not None and self.raylet.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    def began(self, folder: Path) -> None:
+        """The run in `folder` has begun, and is owed a result."""
 
     @contextmanager
     def interruptible(self, due: Due) -> Iterator[Callable[[], None]]:
@@ -67,7 +87,7 @@ class Host:
 
     def abandon(self, reason: str) -> None:
         """Called from another thread, when the job's own cannot be got back."""
-        log.warning(f"{reason}\nWith parallel=workers, such an env is replaced.")
+        log.warning(f"{reason}\nWith parallel=workers, an env that does so is replaced.")
 
     def starting_ray(self) -> AbstractContextManager[None]:
         """Around `ray.init`, which takes SIGTERM for itself."""
@@ -93,10 +113,14 @@ class Timeouts:
 
     @classmethod
     def of(cls, config: Config, plan: Plan) -> "Timeouts":
-        if (stall_s := config.watchdog.stall_s) is None:
-            return cls(None, None, None)
         # An env process is heard from only once it has stepped all of its slots.
         in_turn = math.ceil(plan.envs_per_worker / plan.env_processes) if plan.env_processes else 1
+        return cls.of_one_process(config, in_turn)
+
+    @classmethod
+    def of_one_process(cls, config: Config, in_turn: int = 1) -> "Timeouts":
+        if (stall_s := config.watchdog.stall_s) is None:
+            return cls(None, None, None)
         return cls(stall_s, stall_s * in_turn, max(stall_s, _SHORTEST_BUILD_S))
 
     def hang(self, where: str) -> str:
@@ -145,8 +169,13 @@ class HangWatch:
     interrupted, since a signal would break the system calls of native code.
     """
 
-    def __init__(self, heartbeat: Callable[[], int], host: Host, timeouts: Timeouts) -> None:
-        """`heartbeat` gives a count that grows while the watched call gets on."""
+    def __init__(
+        self, heartbeat: Callable[[], int], host: Host, timeouts: Timeouts, stop_after_s: float = 0
+    ) -> None:
+        """`heartbeat` changes while the watched call gets on. A stop waits for `stop_after_s` of silence."""
+        self.subject = "The env"
+        self._stop_after_s = stop_after_s
+        self._host_expects = False
         self._heartbeat = heartbeat
         self._host = host
         self._timeouts = timeouts
@@ -180,13 +209,17 @@ class HangWatch:
     def _tell_host(self) -> None:
         # The pydevd debugger pauses every thread.
         limit_s = self._limit_s if self._interrupt and "pydevd" not in sys.modules else None
-        self._host.expect_heartbeat(limit_s and limit_s + _UNINTERRUPTIBLE_S)
+        # An idle watch must not cancel what another one has asked for.
+        if limit_s or self._host_expects:
+            self._host.expect_heartbeat(limit_s and limit_s + _UNINTERRUPTIBLE_S)
+            self._host_expects = bool(limit_s)
 
     def _overdue_s(self) -> float:
         return self._quiet_ticks * _TICK_S - (self._limit_s or math.inf)
 
     def _due(self) -> type[BaseException] | None:
-        if self._interrupt and self._stoppable and self._host.stop_requested:
+        may_stop = self._stoppable and self._quiet_ticks * _TICK_S >= self._stop_after_s
+        if self._interrupt and may_stop and self._host.stop_requested:
             return Stopped
         return Hung if self._interrupt and self._overdue_s() > 0 else None
 
@@ -205,11 +238,25 @@ class HangWatch:
                 abandoned = True
                 # Reporting the failure may take long.
                 self._host.expect_heartbeat(None)
-                self._host.abandon(f"The env cannot be interrupted: {self._timeouts.hang(self._where)}")
+                self._host.abandon(
+                    f"{self.subject} cannot be interrupted: {self._timeouts.hang(self._where)}"
+                )
             # The pause lets the env's own clean-up run.
             if calm_ticks >= _TICKS_BETWEEN_INTERRUPTS and self._due():
                 calm_ticks = 0
                 interrupt()
+
+
+def find_raylet() -> psutil.Process | None:
+    """The one that this process is connected to. Ray ends the process, with no error, soon after it dies."""
+    import ray
+
+    node = ray.get_runtime_context().get_node_id()
+    for process in psutil.process_iter(["name"]):
+        with suppress(psutil.Error):
+            if process.info["name"] == "raylet" and f"--node_id={node}" in process.cmdline():
+                return process
+    return None
 
 
 def _is_debugged(thread: int) -> bool:

@@ -15,6 +15,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 
 from rlops.runs.checkpoints import MANIFEST
 from rlops.runs.folder import RunFolder
+from rlops.runs.recovery import optional_files
 from rlops.tracking.destination import artifact_root, is_missing, is_server, sqlite_path, sqlite_uri
 
 Point = tuple[str, float, int, int]
@@ -70,14 +71,23 @@ class MlflowStore:
     def ensure_experiment(self, name: str) -> str:
         if found := self.experiment_id(name):
             return found
-        chooses_itself = is_server(self.uri) or self.uri.startswith("databricks")
         try:
-            location = None if chooses_itself else artifact_root(self.uri).as_uri()
-            return self.client.create_experiment(name, location)
+            return self.client.create_experiment(name, self._own_location())
         except MlflowException:
             if found := self.experiment_id(name):  # Another launch was faster.
                 return found
             raise
+
+    def artifact_location(self, experiment: str) -> str:
+        """Where its runs' artifacts go. A server tells only once the experiment exists."""
+        if not self.experiment_id(experiment) and (own := self._own_location()):
+            return own
+        return self.client.get_experiment(self.ensure_experiment(experiment)).artifact_location
+
+    def _own_location(self) -> str | None:
+        """For a new experiment's artifacts. None if the store chooses."""
+        chooses_itself = is_server(self.uri) or self.uri.startswith("databricks")
+        return None if chooses_itself else artifact_root(self.uri).as_uri()
 
     def search(self, experiment_ids: list[str], tags: Mapping[str, str], status: str = "") -> Iterator[Run]:
         """The runs that have all of `tags`, newest first."""
@@ -127,12 +137,17 @@ def upload(artifacts: ArtifactRepository, folder: RunFolder, relative: str) -> b
 
 
 def _files_in(source: Path, folder: RunFolder) -> list[Path]:
-    """A checkpoint's manifest comes last, because it marks the checkpoint as complete."""
+    """A checkpoint's manifest comes last, because it marks the checkpoint as complete.
+
+    Its replay buffer is left out, and goes only when it is named.
+    """
+    optional = {path for manifest in source.rglob(MANIFEST) for path in optional_files(manifest.parent)}
     files = [
         path
         for path in source.rglob("*")
         if path.is_file()
         and path != folder.lock
+        and path not in optional
         and not path.is_relative_to(folder.spool)
         and not any(part.startswith(".") for part in path.relative_to(source).parts)
     ]

@@ -38,6 +38,7 @@ FIRST_SAMPLE_S = 2.0
 SAMPLE_EVERY_S = 10.0
 LAST_TRIES = 3
 ORPHAN_GRACE_S = 10.0
+RECOVERY_WAIT_S = 4.0
 _GPU_FIELDS = {
     "utilization.gpu": "utilization_percentage",
     "memory.used": "memory_usage_megabytes",
@@ -152,9 +153,18 @@ class Sender:
         for pause in range(LAST_TRIES):
             time.sleep(pause)
             if self._attempt(self._job.status):
+                self._send_recovered()
                 self._mark_killed_runs()
                 return True
         return False
+
+    def _send_recovered(self) -> None:
+        """A dead job's supervisor spools its last weights and its result, then removes the reserve."""
+        if self._job.status == "killed":
+            deadline = time.monotonic() + RECOVERY_WAIT_S
+            while self._folder.reserve.exists() and time.monotonic() < deadline:
+                time.sleep(0.1)
+            self._attempt(self._job.status)
 
     def await_begin(self) -> None:
         """A job that is still starting may yet be refused, and must then have left nothing in the store."""

@@ -151,12 +151,20 @@ class Tracker:
             time.sleep(0.1)
         return self.run_id
 
-    def close(self, status: Literal["finished", "failed", "stopped"]) -> bool:
+    def close(self, status: Literal["finished", "failed", "stopped", "killed"], retry_s: float = 0) -> bool:
         """End the run. False, with a message that says what to do, if something is left to send."""
         if self._open:
             self._append("end", status=status)
             self._open = False
+            deadline = time.monotonic() + retry_s
             self._delivered = self._sender.finish(status)
+            if retry_s and not self._delivered:
+                log.warning(
+                    f"MLflow has yet to take the run's end. Trying for {retry_s:g} s (cluster.wait_s)."
+                )
+            while not self._delivered and time.monotonic() < deadline:
+                time.sleep(1)
+                self._delivered = self._sender.finish(status)
             if self._writer.is_behind:
                 self._delivered = False
                 log.warning("the disk is full, so MLflow lacks the last points.")

@@ -1,49 +1,30 @@
-"""rlops's own callbacks: the task schedule, evaluation, checkpoints and tracking."""
+"""rlops's own callbacks: the task schedule, the score, checkpoints and tracking."""
 
 import json
 import logging
 import math
-import pickle
 import time
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from ray import cloudpickle
-
 from rlops.algorithms.learner_group import LearnerBroken
-from rlops.errors import Failure, user_traceback
-from rlops.models.policy_set import write_policy_set
-from rlops.runs import checkpoints
-from rlops.runs.folder import require_format
+from rlops.errors import Failure
+from rlops.runs import checkpoints, recovery
 from rlops.tracking.tracker import Tracker
 from rlops.training.callback import Callback
 from rlops.training.progress import Stopwatch
-from rlops.training.rllib_callbacks import RLlibCallbacks
+from rlops.training.saving import CallbackStates, write_after_fault, write_checkpoint
 from rlops.training.trainer import Trainer
 from rlops.utils import write_atomically
 
 log = logging.getLogger(__name__)
 
 METRICS_FORMAT_VERSION = 1
-STATE_FORMAT_VERSION = 1
-_STATE_FILE = "callbacks.pkl"
-
-
-def all_callbacks(trainer: Trainer, tracker: Tracker, users: Sequence[Callback]) -> list[Callback]:
-    """In the order of their calls. The user's come early, so that what they log or stop is saved at once."""
-    config = trainer.config
-    has_rllib_callbacks = any(key.startswith(("callbacks", "on_")) for key in config.algo.rllib)
-    return [
-        *([TaskScheduling()] if config.tasks.pool else []),
-        *([RLlibCallbacks(trainer)] if has_rllib_callbacks and config.sampler == "array" else []),
-        *users,
-        *([Evaluation(trainer)] if config.evaluation.every_steps else []),
-        Scoring(),
-        Checkpointing(trainer, users),
-        Tracking(tracker),
-    ]
+# Standby checkpoints may take this share of the time, and some seconds more, which covers a short run.
+_STANDBY_SHARE, _STANDBY_CREDIT_S = 0.005, 0.1
 
 
 class TaskScheduling(Callback):
@@ -59,30 +40,6 @@ class TaskScheduling(Callback):
         self.on_start(trainer)
 
 
-class Evaluation(Callback):
-    """Scores the policies every `evaluation.every_steps`, and at the end."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        from rlops.evaluation.periodic import PeriodicEvaluator
-
-        config = trainer.config
-        model = trainer.services.model(config, trainer.plan, "cpu")
-        self._evaluator = PeriodicEvaluator(config, model, trainer.plan.workers + 1)
-        self._every = config.evaluation.every_steps or 1
-        self._done = trainer.env_steps // self._every
-
-    def on_iteration(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        before, self._done = self._done, trainer.env_steps // self._every
-        if trainer.stop_reason or self._done > before:
-            with trainer.progress.paused():
-                scores = self._evaluator.score(trainer.policies, trainer.host.check)
-            trainer.log(scores)
-            trainer.emit("on_evaluation", scores)
-
-    def on_end(self, trainer: Trainer) -> None:
-        self._evaluator.close()
-
-
 class Scoring(Callback):
     """Reads the run's score once every other callback has logged, since any curve can be the score."""
 
@@ -93,100 +50,164 @@ class Scoring(Callback):
 
 
 class Checkpointing(Callback):
-    """Saves every `checkpoint.every_s`, after each evaluation, and however the run ends if it is sound."""
+    """Saves every `checkpoint.every_s`, for each evaluation, and however the run ends.
 
-    def __init__(self, trainer: Trainer, users: Sequence[Callback]) -> None:
-        self._saved_at = time.monotonic()
-        self._stateful: dict[str, Callback] = {}
-        """By class name, and by number where that repeats."""
-        seen: Counter[str] = Counter()
-        for callback in users:
-            name = type(callback).__name__
-            seen[name] += 1
-            if type(callback).state_dict is not Callback.state_dict:
-                self._stateful[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
-        if trainer.checkpoint and (file := trainer.checkpoint.path / _STATE_FILE).exists():
-            self._read_states(file)
+    The weights are on disk, and on their way to MLflow, before the replay buffer is touched.
+    """
+
+    def __init__(self, trainer: Trainer, users: Sequence[Callback], tracking: "Tracking") -> None:
+        self._tracking = tracking
+        self._states = CallbackStates(trainer, users)
+        self._saved_at = self._standby_at = time.monotonic()
+        self._standby_credit_s = _STANDBY_CREDIT_S
+        self._is_due = self._awaits_score = False
+        self._score: tuple[int, float | None] = (0, None)
+        """An iteration, and the score of its weights."""
+
+    def save_soon(self, awaits_score: bool) -> None:
+        """In this iteration. One that awaits its score may be the best, so nothing is pruned meanwhile."""
+        self._is_due, self._awaits_score = True, awaits_score
+
+    def set_score(self, trainer: Trainer, env_steps: int, score: float | None) -> None:
+        self._awaits_score = False
+        path = trainer.folder.checkpoints / f"step-{env_steps:012d}"
+        try:
+            trainer.watched(partial(recovery.write_score, path, score), "The save")
+        except OSError as error:
+            log.warning(f"checkpoint=best cannot choose step {env_steps}: {error}.")
+            return
+        assert trainer.checkpoint
+        if trainer.checkpoint.env_steps == env_steps:
+            trainer.checkpoint = replace(trainer.checkpoint, score=score)
+        self._tracking.tracker.log_artifact(path / checkpoints.MANIFEST)
+        self._prune(trainer)
 
     def on_iteration(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        every_s = trainer.config.checkpoint.every_s or math.inf
-        is_due = "evaluation/return_mean" in metrics or time.monotonic() - self._saved_at >= every_s
-        if (is_due or trainer.stop_reason) and not self._save(trainer) and trainer.stop_reason:
-            raise LearnerBroken(
-                "The last checkpoint could not be written. Free some space, then resume the run."
-            )
+        self._score = (trainer.iteration, trainer.progress.checkpoint_score)
+        now, every_s = time.monotonic(), trainer.config.checkpoint.every_s or math.inf
+        is_due, self._is_due = self._is_due or now - self._saved_at >= every_s, False
+        if is_due or trainer.stop_reason:
+            if (
+                not self._save(trainer, partial(write_checkpoint, trainer, self._states))
+                and trainer.stop_reason
+            ):
+                raise Failure(
+                    "The last checkpoint could not be written. Free some space, then resume the run."
+                )
+        elif trainer.host.is_supervised:
+            self._keep_standby(trainer, now)
 
     def on_error(self, trainer: Trainer, error: BaseException) -> None:
-        if not isinstance(error, LearnerBroken):
-            self._save(trainer)
+        self._awaits_score = False
+        is_sound = not isinstance(error, LearnerBroken)
+        # Ray ends a process that calls it once its raylet is dead.
+        can_answer = trainer.learners.group.is_local or not trainer.host.ray_is_lost()
+        write = partial(write_after_fault, trainer, self._states, is_sound and can_answer)
+        # The batch that broke the learner is in the buffer.
+        self._save(trainer, write, with_buffer=is_sound)
 
-    def _save(self, trainer: Trainer) -> bool:
+    def rescue(self, trainer: Trainer) -> None:
+        """From another thread, while the job's own is stuck. It runs none of the user's code."""
+        write = partial(write_after_fault, trainer, self._states, trainer.learners.group.is_local)
+        earlier = trainer.checkpoint
+        if self._is_unsaved(trainer) and (path := self._save_weights(trainer, write)) and earlier:
+            recovery.link_optional_files(earlier.path, path)
+        self._tracking.on_end(trainer)
+
+    def _is_unsaved(self, trainer: Trainer) -> bool:
+        return trainer.env_steps != (trainer.checkpoint.env_steps if trainer.checkpoint else 0)
+
+    def _own_score(self, trainer: Trainer) -> float | None:
+        """None if the iteration was cut short before its weights were scored."""
+        iteration, score = self._score
+        return score if iteration == trainer.iteration else None
+
+    def _save(self, trainer: Trainer, write: Callable[[Path], None], with_buffer: bool = True) -> bool:
         """A failed save leaves the earlier checkpoints as they were, and training may go on."""
-        steps, config, earlier = trainer.env_steps, trainer.config, trainer.checkpoint
-        if steps == (earlier.env_steps if earlier else 0):
+        if not self._is_unsaved(trainer):
             return True
-        score = trainer.progress.checkpoint_score
-        states, problem = self._states()
-
-        def write(folder: Path) -> None:
-            write_policy_set(trainer.policies, folder)
-            trainer.learners.write_state(folder)
-            trainer.progress.write(folder)
-            if states:
-                saved = {"format_version": STATE_FORMAT_VERSION, "states": states}
-                (folder / _STATE_FILE).write_bytes(pickle.dumps(saved))
-
+        problem, earlier = self._states.refresh(trainer), trainer.checkpoint
         try:
-            trainer.checkpoint = checkpoints.save(trainer.folder, steps, score, write)
-        except (OSError, LearnerBroken) as error:
-            kept = f"The last good one is {earlier.path}." if earlier else "There is no earlier one."
-            log.warning(f"the checkpoint at step {steps} could not be written: {error}. {kept}")
-            return False
+            if not (path := trainer.watched(partial(self._save_weights, trainer, write), "The save")):
+                return False
+            if not (with_buffer and self._save_buffer(trainer, path)) and earlier:
+                recovery.link_optional_files(earlier.path, path)
         finally:
             self._saved_at = time.monotonic()
-        trainer.learners.write_replay(trainer.checkpoint.path)
-        checkpoints.prune(trainer.folder, config.checkpoint.keep, trainer.checkpoint)
-        trainer.emit("on_checkpoint", trainer.checkpoint.path)
+        # A cluster's job is retried on another node, from what MLflow has.
+        if trainer.config.cluster.name != "local":
+            self._tracking.mirror_buffer(path)
+        if not self._awaits_score:
+            self._prune(trainer)
+        trainer.emit("on_checkpoint", path)
         if problem:
             raise Failure(problem)
         return True
 
-    def _states(self) -> tuple[dict[str, bytes], str]:
-        """Each is pickled apart, so that one that fails costs neither the others nor the weights."""
-        states, problem = {}, ""
-        for name, callback in self._stateful.items():
-            try:
-                states[name] = cloudpickle.dumps(callback.state_dict())
-            except Exception as error:
-                problem = f"The checkpoint lacks {name}.state_dict(), which failed:\n{user_traceback(error)}"
-        return states, problem
+    def _save_weights(self, trainer: Trainer, write: Callable[[Path], None]) -> Path | None:
+        steps, earlier = trainer.env_steps, trainer.checkpoint
+        try:
+            trainer.checkpoint = checkpoints.save(trainer.folder, steps, self._own_score(trainer), write)
+        except (OSError, MemoryError) as error:
+            kept = f"The last good one is {earlier.path}." if earlier else "There is no earlier one."
+            log.warning(f"the checkpoint at step {steps} could not be written: {_cause(error)}. {kept}")
+            return None
+        self._tracking.tracker.log_artifact(trainer.checkpoint.path)
+        return trainer.checkpoint.path
 
-    def _read_states(self, file: Path) -> None:
-        saved = pickle.loads(file.read_bytes())
-        require_format(file, saved["format_version"], STATE_FORMAT_VERSION)
-        for name, state in saved["states"].items():
-            if name in self._stateful:
-                self._stateful[name].load_state_dict(pickle.loads(state))
-            else:
-                log.warning(f"The run had the callback {name}, and goes on without it and its saved state.")
+    def _save_buffer(self, trainer: Trainer, path: Path) -> bool:
+        try:
+            trainer.watched(partial(trainer.learners.write_replay, path), "It")
+        except Exception as error:
+            log.warning(
+                f"the replay buffer could not be saved at step {trainer.env_steps}: {_cause(error)}. The "
+                "weights are saved. A resumed run starts with an earlier buffer, or an empty one."
+            )
+            return False
+        return True
+
+    def _prune(self, trainer: Trainer) -> None:
+        assert trainer.checkpoint
+        folder, keep = trainer.folder, trainer.config.checkpoint.keep
+        before = set(folder.checkpoints.glob("step-*"))
+        try:
+            trainer.watched(partial(checkpoints.prune, folder, keep, trainer.checkpoint), "Pruning")
+        except OSError as error:
+            log.warning(f"an old checkpoint could not be removed: {error}.")
+        for path in before - set(folder.checkpoints.glob("step-*")):
+            self._tracking.tracker.remove_artifact(path)
+
+    def _keep_standby(self, trainer: Trainer, now: float) -> None:
+        """For a process that is killed or crashes, and so cannot save."""
+        earned_s = (now - self._standby_at) * _STANDBY_SHARE
+        if self._standby_credit_s + earned_s <= 0:
+            return
+        # The next real checkpoint reports what is wrong.
+        with suppress(OSError, MemoryError):
+            self._states.refresh(trainer)
+            write = partial(write_checkpoint, trainer, self._states)
+            steps, score = trainer.env_steps, self._own_score(trainer)
+            trainer.watched(partial(recovery.save_standby, trainer.folder, steps, score, write), "The save")
+        self._standby_at = time.monotonic()
+        credit_s = min(self._standby_credit_s + earned_s, _STANDBY_CREDIT_S)
+        self._standby_credit_s = credit_s - (self._standby_at - now)
 
 
 class Tracking(Callback):
-    """Writes the curves to metrics.jsonl and MLflow, and mirrors the checkpoints there.
+    """Writes the curves to metrics.jsonl and MLflow.
 
     A point holds the newest value of each curve since the point before, and the mean speed.
     """
 
-    def __init__(self, tracker: Tracker) -> None:
-        self._tracker = tracker
+    def __init__(self, trainer: Trainer, tracker: Tracker) -> None:
+        self.tracker = tracker
         self._pending: dict[str, float] = {}
-        self._checkpoints: set[Path] = set()
+        self._buffer_in_mlflow: Path | None = None
+        self._file, self._first_checkpoint = trainer.folder.metrics, trainer.checkpoint
         self._written = {"env_steps"}
         """The curves that have a value at the step of the last point."""
 
     def on_start(self, trainer: Trainer) -> None:
-        self._checkpoints = set(trainer.folder.checkpoints.glob("step-*"))
-        self._file = trainer.folder.metrics
         _drop_points_after(self._file, trainer.env_steps)
         self._write_point(trainer)
 
@@ -198,14 +219,23 @@ class Tracking(Callback):
 
     def on_checkpoint(self, trainer: Trainer, path: Path) -> None:
         self._write_point(trainer)
-        self._tracker.log_artifact(path)
-        self._tracker.log_artifact(self._file)
-        before, self._checkpoints = self._checkpoints, set(path.parent.glob("step-*"))
-        for pruned in before - self._checkpoints:
-            self._tracker.remove_artifact(pruned)
+        self.tracker.log_artifact(self._file)
 
     def on_end(self, trainer: Trainer) -> None:
         self._write_point(trainer)
+        if trainer.checkpoint and trainer.checkpoint != self._first_checkpoint:
+            self.mirror_buffer(trainer.checkpoint.path)
+
+    def mirror_buffer(self, checkpoint: Path) -> None:
+        """A checkpoint's own upload leaves the replay buffer out."""
+        if checkpoint != self._buffer_in_mlflow:
+            self._buffer_in_mlflow = checkpoint
+            for path in recovery.optional_files(checkpoint):
+                self.tracker.log_artifact(path)
+
+    def write_late(self, curves: dict[str, float], env_steps: int) -> None:
+        """Adds to the point of an earlier iteration."""
+        self._append({name: value for name, value in curves.items() if math.isfinite(value)}, env_steps)
 
     def _write_point(self, trainer: Trainer) -> None:
         point, self._pending = self._pending | trainer.metrics, {}
@@ -221,11 +251,18 @@ class Tracking(Callback):
         if not point:
             return
         self._written |= point.keys()
-        self._tracker.log_metrics(point, trainer.env_steps)
-        line = {"format_version": METRICS_FORMAT_VERSION, "env_steps": trainer.env_steps, **point}
+        self._append(point, trainer.env_steps)
+
+    def _append(self, point: dict[str, float], env_steps: int) -> None:
+        self.tracker.log_metrics(point, env_steps)
+        line = {"format_version": METRICS_FORMAT_VERSION, "env_steps": env_steps, **point}
         # A full disk is reported by the next checkpoint.
         with suppress(OSError), self._file.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line, default=float) + "\n")
+
+
+def _cause(error: BaseException) -> str:
+    return str(error) or type(error).__name__
 
 
 def _drop_points_after(file: Path, env_steps: int) -> None:

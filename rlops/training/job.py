@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -16,10 +16,10 @@ from rlops.errors import ConfigError, Failure, UnusableEnv, did_you_mean, user_t
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.planner import make_plan
-from rlops.runs import checkpoints
+from rlops.runs import checkpoints, recovery
 from rlops.runs.folder import Result, write_result
 from rlops.runs.output import SecretMasker, masked_log
-from rlops.runtime.watchdog import Host
+from rlops.runtime.watchdog import RAYLET_DIED, Host, find_raylet
 from rlops.tracking.destination import check_destination
 from rlops.tracking.provenance import provenance_tags, write_package_versions
 from rlops.tracking.tracker import Tracker
@@ -28,6 +28,7 @@ from rlops.training.workspace import claim_folder, run_name
 from rlops.utils import quick_imports, write_atomically
 
 if TYPE_CHECKING:
+    from rlops.training.callbacks import Checkpointing
     from rlops.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,8 @@ class Job:
         self._capacity = backend.capacity()
         self._masker = SecretMasker(config)
         self._begun = False
+        self._checkpointing: Checkpointing | None = None
+        self._abandoning = threading.Lock()
         self._reporting = threading.Lock()
         """Never released: the run is reported once, by its own thread or by one that gives up on it."""
         self.config = config
@@ -73,6 +76,8 @@ class Job:
         with claim_folder(self.config) as self.folder:
             self.tracker = Tracker(self.folder, self.config.tracking)
             check_destination(self.tracker.uri, self.config.tracking.experiment)
+            # Left by a job that was lost together with its supervisor.
+            recovery.publish_standby(self.folder)
             # A run may have ended before its first save.
             has_checkpoint = any(self.folder.checkpoints.glob("step-*"))
             self._resumed = checkpoints.find(self.folder) if has_checkpoint else None
@@ -93,7 +98,13 @@ class Job:
 
     def abandon(self, reason: str) -> Result:
         """Records the run's end from another thread, when its own cannot be got back."""
-        result = self.result or self._settle(self._cut_short(reason))
+        with self._abandoning:
+            if self.trainer and self._checkpointing and not self.result:
+                try:
+                    self._checkpointing.rescue(self.trainer)
+                except Exception as error:
+                    log.warning(f"the last weights could not be saved:\n{user_traceback(error)}")
+            result = self.result or self._settle(self._cut_short(reason))
         self._report(result)
         return result
 
@@ -108,20 +119,26 @@ class Job:
         if self.plan.needs_ray or self.config.sampler == "rllib":
             with self._host.starting_ray():
                 cleanup.enter_context(self._backend.ray(self.plan, self.folder.logs))
+            self._host.raylet = find_raylet()
         # Only now: torch and RLlib take seconds to import. The first optimiser would import dynamo.
         with quick_imports():
             import torch._dynamo  # noqa: F401
 
-            from rlops.training.callbacks import all_callbacks
+            from rlops.evaluation.periodic import PeriodicEvaluator
+            from rlops.training.assembly import all_callbacks
             from rlops.training.trainer import Trainer
 
         self._host.check()
         cleanup.enter_context(masked_log(self._masker))
         cleanup.enter_context(self._host.training(self.folder.logs))
+        evaluator = None
+        if self.config.evaluation.every_steps:
+            evaluator = cleanup.enter_context(closing(PeriodicEvaluator(self.config)))
         self.trainer = Trainer(self.config, self.plan, self.folder, self._host, cleanup, self._resumed)
         self.plan = self.trainer.plan
-        callbacks = all_callbacks(self.trainer, self.tracker, users)
+        callbacks, checkpointing = all_callbacks(self.trainer, self.tracker, users, evaluator, self._capacity)
         self._begin()
+        self._checkpointing = checkpointing
         if self.config.resume:
             log.info(f"Resuming at step {self.trainer.env_steps:,}.")
         return self.trainer.fit(callbacks)
@@ -144,6 +161,7 @@ class Job:
             ) from None
         self._begun = True
         folder.result.unlink(missing_ok=True)
+        self._host.began(folder.path)
         for path in (folder.config, folder.plan, folder.packages):
             self.tracker.log_artifact(path)
         if config.resume:
@@ -155,7 +173,9 @@ class Job:
 
     def _cut_short(self, reason: str) -> Result:
         # A signal to the whole process group also kills workers, and that is no failure.
-        return Result("stopped", "a signal") if self._was_stopped else Result("failed", self._masker(reason))
+        if self._was_stopped:
+            return Result("stopped", "a signal")
+        return Result("failed", RAYLET_DIED if self._host.ray_is_lost() else self._masker(reason))
 
     def _settle(self, result: Result) -> Result:
         """Writes the result before anything that may take long, since a SIGKILL may be on its way."""
@@ -163,6 +183,9 @@ class Job:
             self._begin()
         self.result = result
         checkpoint = self.trainer.checkpoint if self.trainer else self._resumed
+        if standby := recovery.publish_standby(self.folder):
+            checkpoint = standby
+            self.tracker.log_artifact(standby.path)
         result.checkpoint = str(checkpoint.path) if checkpoint else None
         result.env_steps = checkpoint.env_steps if checkpoint else 0
         result.mlflow_run_id = self.tracker.run_id
@@ -198,7 +221,9 @@ class Job:
         self.tracker.set_tags({"rlops.reason": result.reason})
         for path in (self.folder.metrics, self.folder.result):
             self.tracker.log_artifact(path)
-        self.tracker.close(result.status)
+        # A node's disk may be gone as soon as the job is.
+        retry_s = 0 if self.config.cluster.name == "local" else self.config.cluster.wait_s
+        self.tracker.close(result.status, retry_s)
 
     def _write(self, result: Result) -> None:
         try:

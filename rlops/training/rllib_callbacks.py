@@ -1,5 +1,6 @@
 """Runs the RLlib callbacks of `algo.rllib` on the array sampler, where there is no RLlib Algorithm."""
 
+from functools import partial
 from typing import Any
 
 from ray.rllib.callbacks.utils import make_callback
@@ -70,9 +71,9 @@ class RLlibCallbacks(Callback):
     def _call(self, trainer: Trainer, hook: str, **arguments: Any) -> None:
         algorithm = self._algorithm
         arguments |= {"algorithm": algorithm, "metrics_logger": algorithm.metrics}
-        make_callback(
-            hook, algorithm.callbacks, getattr(algorithm.config, f"callbacks_{hook}"), kwargs=arguments
-        )
+        functions = getattr(algorithm.config, f"callbacks_{hook}")
+        call = partial(make_callback, hook, algorithm.callbacks, functions, kwargs=arguments)
+        trainer.watched(call, f"The RLlib callback {hook}", stoppable=True)
         trainer.log(logged_by_user(algorithm.metrics.compile()))
         if algorithm.has_shared_modules:
             trainer.adopt_edits()

@@ -2,10 +2,11 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rlops.algorithms.learner_group import ArrayLearners, Learners, Samples
 from rlops.algorithms.memory import learning_agents, require_memory
@@ -13,7 +14,7 @@ from rlops.algorithms.stock import StockAlgorithm
 from rlops.config.schema import Config
 from rlops.envs.build import EnvShard, build_env
 from rlops.envs.contract import AgentSpec
-from rlops.errors import ConfigError, user_traceback
+from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.models.assignment import new_policy_set, require_fit
 from rlops.models.policy_set import PolicySet, read_policy_set
 from rlops.plan.describe import describe_plan
@@ -23,7 +24,7 @@ from rlops.runs import checkpoints
 from rlops.runs.checkpoints import Checkpoint
 from rlops.runs.folder import RunFolder
 from rlops.runtime.services import Services, open_services
-from rlops.runtime.watchdog import Host
+from rlops.runtime.watchdog import HangWatch, Host, Hung, Timeouts
 from rlops.runtime.worker_group import LocalWorkers, RemoteWorkers, WorkerGroup
 from rlops.sampling.tasks import TaskRequest
 from rlops.tracking.env_metrics import capture_env_metrics
@@ -31,7 +32,12 @@ from rlops.tracking.fetch import open_run
 from rlops.training.callback import Callback
 from rlops.training.progress import Progress
 
+T = TypeVar("T")
+
 log = logging.getLogger(__name__)
+
+# A signal lets an update or a callback end by itself, unless it has been silent for this long.
+_STOP_AFTER_S = 5
 
 
 class Trainer:
@@ -72,6 +78,7 @@ class Trainer:
             self.learners.read_state(checkpoint.path, checkpoint.env_steps)
             self.progress.read(checkpoint.path)
         self.stop_reason = self.progress.stop_reached()
+        self._start_watch(cleanup)
 
     def fit(self, callbacks: Sequence[Callback]) -> str:
         """Returns the stop that was reached."""
@@ -83,7 +90,8 @@ class Trainer:
                 self.host.check()
                 samples = self.workers.sample(self.policies, self.env_steps, self.tasks)
                 sampled_at = time.perf_counter()
-                self.policies, metrics = self.learners.learn(samples, self.env_steps)
+                learn = partial(self.learners.learn, samples, self.env_steps)
+                self.policies, metrics = self.watched(learn, "The update", self._learner is not None, True)
                 self._record(samples, metrics, time.perf_counter() - sampled_at)
                 self.emit("on_iteration", self.metrics)
         except BaseException as error:
@@ -131,19 +139,31 @@ class Trainer:
 
     def call_envs(self, name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Calls a method of every training env, wherever it lives. The results are in the slots' order."""
-        return self.workers.call_envs(name, args, kwargs)
+        self._is_calling_envs = True
+        try:
+            return self.workers.call_envs(name, args, kwargs)
+        finally:
+            self._is_calling_envs = False
+
+    def watched(self, call: Callable[[], T], what: str, timed: bool = True, stoppable: bool = False) -> T:
+        """Under the watchdog. `what` begins the message if the call hangs."""
+        self._watch.subject = what
+        try:
+            return self._watch.run(call, self._limit_s if timed else None, stoppable)
+        except Hung as hung:
+            raise Failure(f"{what} was interrupted: {hung}") from None
 
     def emit(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks:
             self._call(callback, hook, *arguments)
 
-    def _emit_to_all(self, hook: str, *arguments: Any, report: bool = True) -> list[Exception]:
+    def _emit_to_all(self, hook: str, *arguments: Any, report: bool = True) -> list[BaseException]:
         """One callback's error must not keep the others from saving or closing."""
-        errors: list[Exception] = []
+        errors: list[BaseException] = []
         for callback in self.callbacks:
             try:
                 self._call(callback, hook, *arguments)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 if report or errors:
                     log.warning(f"{type(callback).__name__}.{hook} raised:\n{user_traceback(error)}")
                 errors.append(error)
@@ -153,9 +173,13 @@ class Trainer:
         method = getattr(callback, hook)
         if getattr(method, "__func__", None) is getattr(Callback, hook):
             return
-        method(self, *arguments)
-        may_edit = hook not in ("on_error", "on_end") and not type(callback).__module__.startswith("rlops.")
-        if self._modules_are_shared and may_edit:
+        if type(callback).__module__.startswith("rlops."):
+            method(self, *arguments)
+            return
+        is_ending = hook in ("on_error", "on_end")
+        what = f"{type(callback).__name__}.{hook}"
+        self.watched(partial(method, self, *arguments), what, stoppable=not is_ending)
+        if self._modules_are_shared and not is_ending:
             self.adopt_edits()
 
     def adopt_edits(self) -> None:
@@ -167,6 +191,22 @@ class Trainer:
             samples.metrics | metrics | self.progress.add(samples.env_steps, samples.episodes, seconds)
         )
         self.stop_reason = self.progress.stop_reached()
+
+    def _start_watch(self, cleanup: ExitStack) -> None:
+        """Only a learner in this process shows that it gets on, so only its updates are timed."""
+        is_visible = self.config.sampler == "array" and self.learners.group.is_local
+        self._learner = self.learners.call(lambda learner: learner) if is_visible else None
+        self._is_calling_envs = False
+        timeouts = Timeouts.of_one_process(self.config)
+        self._limit_s = timeouts.build_s
+        self._watch = HangWatch(self._heartbeat, self.host, timeouts, _STOP_AFTER_S)
+        cleanup.callback(self._watch.close)
+
+    def _heartbeat(self) -> int:
+        # The envs have a watchdog of their own.
+        if self._is_calling_envs:
+            return time.monotonic_ns()
+        return self._learner.gradient_steps if self._learner else 0
 
     def _start_array(self, cleanup: ExitStack) -> None:
         config, plan = self.config, self.plan

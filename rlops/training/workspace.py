@@ -33,7 +33,8 @@ def claim_folder(config: Config) -> Iterator[RunFolder]:
     try:
         folder.path.mkdir(parents=True, exist_ok=True)
         found = set(folder.path.iterdir())
-        lock.acquire(timeout=0)
+        # A killed job's supervisor holds it for a moment.
+        lock.acquire(timeout=1)
     except Timeout:
         raise ConfigError(
             f"Another process is writing to {folder.path}. Let it end, or choose another run.dir."

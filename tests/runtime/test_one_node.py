@@ -70,9 +70,9 @@ def test_single_envs_in_actors_share_one_model(tmp_path):
         found = play(worker_env(config, plan, services), tasks=2)
         metrics = services.shared_model.metrics()
         with pytest.raises(AttributeError, match=r"can only call its model, so there is no model\.eval"):
-            services.model(config, plan, "cpu").eval()
+            services.shared_model.eval()
         with pytest.raises(ProcessFault, match=r"(?s)the shared model raised.*envs.py.*shapes cannot be"):
-            services.model(config, plan, "cpu")(torch.zeros(9))
+            services.shared_model(torch.zeros(9))
     torch.testing.assert_close(found, frames_here(WALK, TASKS, NETWORK, tasks=2))
     assert 0.5 < metrics["model/batch_fill"] <= 1 and metrics["model/queue_ms"] > 0
     assert len(reports(tmp_path, "model")) == 1
@@ -93,7 +93,7 @@ def test_workers_train_on_one_copy_that_comes_back_after_a_kill(tmp_path):
     layout = "parallel=workers parallel.workers=2 algo.train_batch_size=512 algo.num_epochs=1"
     config, plan = planned(DRIFT, NETWORK, SHARED, settings, layout)
     with trainer_of(config, plan, tmp_path) as trainer:
-        model, states = trainer.services.model(config, plan, "cpu"), torch.ones(3, 4)
+        model, states = trainer.services.shared_model, torch.ones(3, 4)
         assert trainer.iterate()["env_steps"] == 512
         (host,) = reports(tmp_path, "model")
         assert large_blocks(400) == [host["pid"]]
@@ -113,7 +113,7 @@ def test_a_model_that_comes_back_with_other_weights_ends_the_run(tmp_path):
     with open_services(config, plan, nothing) as services:
         os.kill(reports(tmp_path, "model")[0]["pid"], signal.SIGKILL)
         with pytest.raises(Failure, match="other weights"):
-            services.model(config, plan, "cpu")(torch.ones(4))
+            services.shared_model(torch.ones(4))
 
 
 def test_a_shared_model_has_the_gpu_and_its_envs_do_not(tmp_path):

@@ -10,7 +10,6 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from tests.tracking.server import wait_until
 from tests.training.drills import wait_until_gone
 
 
@@ -57,20 +56,23 @@ def test_values_that_are_not_finite_end_the_run_and_never_reach_a_checkpoint(dri
     drill.trains()
     drill.order("huge_reward", how="always")
     drill.ends(1, "failed", "loss of policy agent is not finite at env step")
-    assert drill.checkpoint == good
-    assert drill.result["checkpoint"] == str(good.path)
+    assert drill.checkpoint.env_steps == drill.result["env_steps"] > good.env_steps
+    (drill.post / "always-0").unlink()
+    drill.resume()
+    drill.trains()
+    drill.finishes()
 
 
 def test_a_deadlock_in_native_code_ends_the_run(drill):
-    drill.start("watchdog.stall_s=1", "checkpoint.every_s=0.001")
+    drill.start("watchdog.stall_s=1")
     drill.trains()
     drill.order("deadlock")
     drill.ends(1, "failed", "cannot be interrupted", "pthread_mutex_lock")
     assert drill.checkpoint.env_steps == drill.result["env_steps"]
 
 
-def test_a_deadlock_that_holds_the_gil_is_killed_and_a_longer_suspension_is_not(drill):
-    drill.start("watchdog.stall_s=1", "checkpoint.every_s=0.001")
+def test_a_deadlock_that_holds_the_gil_ends_the_run_and_a_longer_suspension_does_not(drill):
+    drill.start("watchdog.stall_s=1")
     drill.trains()
     drill.order("slow")
     os.kill(drill.command.pid, signal.SIGSTOP)
@@ -79,12 +81,20 @@ def test_a_deadlock_that_holds_the_gil_is_killed_and_a_longer_suspension_is_not(
     drill.trains()
 
     drill.order("deadlock_with_gil")
-    command = drill.command.wait(-signal.SIGKILL)
-    assert "hung for 11 seconds in native code that holds the GIL" in command.stderr
-    assert "in obey" in command.stderr
-    wait_until(lambda: drill.has_status("killed"))
-    wait_until_gone(command.descendants())
-    assert drill.checkpoint.env_steps
+    drill.ends(1, "failed", "hung for 11 seconds in native code that holds the GIL")
+    assert "in obey" in drill.result["reason"]
+    assert drill.checkpoint.env_steps == drill.result["env_steps"] == drill.points[-1]["env_steps"]
+
+
+@pytest.mark.parametrize("learners", [0, 1])
+def test_the_weights_outlive_the_raylet(drill, learners):
+    drill.start("parallel=workers", "parallel.workers=1", f"algo.num_learners={learners}")
+    drill.trains()
+    (raylet,) = [each for each in drill.command.descendants() if each.name() == "raylet"]
+    raylet.kill()
+    drill.ends(1, "failed", "raylet on this machine has died")
+    assert drill.checkpoint.env_steps == drill.result["env_steps"] == drill.points[-1]["env_steps"]
+    assert "Traceback" not in drill.command.stderr
 
 
 def test_sigterm_is_obeyed_by_an_env_that_hangs_will_not_close_and_leaves_threads_and_processes(drill):

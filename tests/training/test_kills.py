@@ -76,7 +76,8 @@ def test_a_run_killed_at_twenty_moments_always_resumes_from_a_whole_checkpoint(d
         if kill == 0:
             wait_until_gone([simulator])
             wait_until(lambda: drill.has_status("killed"))
-        assert "damaged" not in command.stderr and not drill.run.result.exists()
+            assert wait_until(lambda: drill.run.result.exists() and drill.result)["status"] == "killed"
+        assert "damaged" not in command.stderr
         checkpoint = drill.checkpoint
         assert checkpoint.env_steps == saved_steps(drill)[-1]
         assert_all_of_one_moment(checkpoint)

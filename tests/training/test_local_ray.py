@@ -1,14 +1,20 @@
 """The settings that a job's own Ray is started with. A stand-in takes `ray.init`, so nothing starts."""
 
 import os
+import signal
+import subprocess
+import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import ray
 
+from rlops.backends import ray_cluster
 from rlops.backends.local import LocalBackend
+from rlops.errors import Failure
 
 PLAN = SimpleNamespace(bundles=())
 
@@ -51,3 +57,21 @@ def test_the_folder_of_a_dead_job_is_removed_but_not_a_live_job_s_or_a_stranger_
             (Path(stranger) / "ray_bootstrap_config.yaml").touch()
             with LocalBackend().ray(PLAN, tmp_path):
                 assert live.exists() and Path(stranger).exists() and not Path(dead).exists()
+
+
+@pytest.mark.parametrize("failures", [2, 3])
+def test_a_ray_that_does_not_start_is_tried_three_times_and_leaves_nothing(monkeypatch, tmp_path, failures):
+    leftovers = []
+
+    def init(_temp_dir, **_):
+        if len(leftovers) < failures:
+            command = [sys.executable, "-c", "import time; time.sleep(100)", f"--log_dir={_temp_dir}/logs"]
+            leftovers.append(subprocess.Popen(command))
+            raise Exception("The current node timed out during startup.\nA page of advice.")
+
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.setattr(ray_cluster, "time", SimpleNamespace(sleep=lambda _: None))
+    explained = pytest.raises(Failure, match=r"in 3 tries: The current node timed out during startup\. Let")
+    with explained if failures == 3 else nullcontext(), LocalBackend().ray(PLAN, tmp_path):
+        assert failures == 2
+    assert [each.wait(30) for each in leftovers] == [-signal.SIGKILL] * failures

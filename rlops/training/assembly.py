@@ -1,0 +1,39 @@
+"""Which callbacks a job has, and in what order."""
+
+from collections.abc import Sequence
+
+from rlops.evaluation.periodic import PeriodicEvaluator
+from rlops.plan.model import Capacity
+from rlops.tracking.tracker import Tracker
+from rlops.training.callback import Callback
+from rlops.training.callbacks import Checkpointing, Scoring, TaskScheduling, Tracking
+from rlops.training.evaluation import Evaluation, LastEvaluation, may_run_in_background
+from rlops.training.rllib_callbacks import RLlibCallbacks
+from rlops.training.trainer import Trainer
+
+
+def all_callbacks(
+    trainer: Trainer,
+    tracker: Tracker,
+    users: Sequence[Callback],
+    evaluator: PeriodicEvaluator | None,
+    capacity: Capacity,
+) -> tuple[list[Callback], Checkpointing]:
+    """In the order of their calls. The user's come early, so that what they log or stop is saved at once."""
+    config = trainer.config
+    has_rllib_callbacks = any(key.startswith(("callbacks", "on_")) for key in config.algo.rllib)
+    tracking = Tracking(trainer, tracker)
+    checkpointing = Checkpointing(trainer, users, tracking)
+    scoring: list[Callback] = [Scoring()]
+    if evaluator:
+        in_background = may_run_in_background(trainer, users, capacity)
+        evaluation = Evaluation(trainer, evaluator, checkpointing, tracking, in_background)
+        scoring = [evaluation, *scoring, LastEvaluation(evaluation)]
+    return [
+        *([TaskScheduling()] if config.tasks.pool else []),
+        *([RLlibCallbacks(trainer)] if has_rllib_callbacks and config.sampler == "array" else []),
+        *users,
+        *scoring,
+        checkpointing,
+        tracking,
+    ], checkpointing
