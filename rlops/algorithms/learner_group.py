@@ -26,7 +26,6 @@ from rlops.sampling.columns import Arrays, Columns, to_arrays, to_tensors
 from rlops.sampling.transitions import Episodes
 
 
-
 class LearnerBroken(Failure):
     """A learner has died or diverged, so what it holds must not be saved."""
 
@@ -82,13 +81,17 @@ class Learners:
     def write_state(self, folder: Path) -> None:
         """All that resuming needs beside the policies and the replay buffers."""
         state = self.call(learner_state.snapshot)
-        save_tensors({name: state[each] for name, each in self.ids.items()}, folder / learner_state.LEARNER_FILE)
+        save_tensors(
+            {name: state[each] for name, each in self.ids.items()}, folder / learner_state.LEARNER_FILE
+        )
 
     def write_replay(self, folder: Path) -> None:
         """Adds the replay buffers, if there are any, to a whole checkpoint. A failure leaves it as it was."""
 
     def read_state(self, folder: Path, env_steps: int) -> None:
-        saved = {self.ids[name]: each for name, each in load_tensors(folder / learner_state.LEARNER_FILE).items()}
+        saved = {
+            self.ids[name]: each for name, each in load_tensors(folder / learner_state.LEARNER_FILE).items()
+        }
         self.call(learner_state.restore, state=saved, env_steps=env_steps)
 
     def close(self) -> None:

@@ -52,7 +52,7 @@ class SAC(ReplayAlgorithm):
         if action.choices or not action.bounded:
             raise ConfigError(
                 f"algo=sac needs a bounded Box of actions, and the env has {agent.action.space}. "
-                "Use algo=ppo."
+                "Use algo=ppo, or env.action_bounds=literal if the bounds are only very large."
             )
         # The critics join observation and action in these layers, which would otherwise be 2 x 256.
         fusion = {"fusionnet_hiddens": network.hidden[-1:], "fusionnet_activation": network.activation}
