@@ -246,7 +246,7 @@ class RecentMeans:
     @property
     def is_current(self) -> np.ndarray:
         """[K] bool: new episodes go into the mean, which is not just kept from before a cut or a resume."""
-        return self._admitted.any(axis=1)
+        return np.any(self._admitted, axis=1)
 
     def is_full(self, task: int) -> bool:
         """Its mean rests on a whole window, or on all that the slots hold while a worker is missing."""

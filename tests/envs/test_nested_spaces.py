@@ -1,14 +1,18 @@
 """Whatever the spaces, a policy trains, is saved, and acts alike through `load_policy` and ONNX."""
 
 import os
+import shutil
 
 import gymnasium
 import numpy as np
+import onnxruntime
 import pytest
 from gymnasium import spaces
 
+import rlops
 from rlops.envs.space_parts import dotted, parts_of, pick
-from tests.commands import TINY
+from tests.commands import ROOT, TINY, Command, result_of
+from tests.envs.guests import Camera
 from tests.envs.quick_runs import QuickRun
 
 DRAWS = int(os.environ.get("RLOPS_TEST_DRAWS", 8))
@@ -74,3 +78,18 @@ def test_any_spaces_train_and_export(tmp_path, draw):
             (found,) = session.run([dotted(("action", *path))], inputs)
             assert found[0] in part
             np.testing.assert_allclose(found[0], pick(action, path), atol=1e-3)
+
+
+def test_a_stored_run_with_an_encoder_per_part_exports_and_resumes(tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/parts-format-2", tmp_path / "run")
+    Command("export", tmp_path, f"run={run}", "out=out", "formats=[onnx]").wait()
+    session = onnxruntime.InferenceSession(next((tmp_path / "out").rglob("policy.onnx")))
+    stored, env = rlops.load_policy(run), Camera()
+    Command("launch", tmp_path, f"resume={run}", "stop.env_steps=4352").wait()
+    assert result_of(tmp_path)["env_steps"] == 4352
+    resumed = rlops.load_policy(run)
+    for seed in range(10):
+        obs, _ = env.reset(seed=seed)
+        inputs = {each.name: obs[each.name.partition(".")[2]][None] for each in session.get_inputs()}
+        (exported,) = session.run(["action.side"], inputs)
+        assert stored.act(obs)["side"] == resumed.act(obs)["side"] == exported[0] == env.side

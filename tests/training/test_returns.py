@@ -103,20 +103,23 @@ def test_the_mean_over_many_runs_shows_no_bias_at_its_first_value_or_when_it_may
     """Averaging runs shows a bias that is well below one run's sampling error."""
     found = []
     for seed in range(100):
-        returns, group, (shares, means, _) = simulate(seed, kinds, slots, workers, weights, in_rounds)
+        returns, group, (shares, means, stds) = simulate(seed, kinds, slots, workers, weights, in_rounds)
         while returns.mean is None:
             returns.add(sample_all(group, 5))
-        values = [returns.mean]
+        values = [(returns.mean, returns._recent.counts.sum())]
         for restart in (False, True):
             if restart:
                 group[0].restart()
             returns.add(sample_all(group, 12))
             while not returns.estimate(["return_mean"]).may_stop:
                 returns.add(sample_all(group, 12))
-            values.append(returns.mean)
+            values.append((returns.mean, returns._recent.counts.sum()))
         found.append(values)
-    errors = np.std(found, axis=0) / np.sqrt(len(found))
-    assert (np.abs(np.mean(found, axis=0) - shares @ means) < 3.5 * errors).all()
+    values, counts = np.moveaxis(found, 2, 0)
+    errors = values.std(axis=0) / np.sqrt(len(found))
+    # The iteration that first passes a count of episodes tends to be one in which short ones ended.
+    from_timing = shares @ stds / counts.mean(axis=0)
+    assert (np.abs(values.mean(axis=0) - shares @ means) < 3.5 * errors + from_timing).all()
 
 
 AGENTS = {"red_0": "red", "red_1": "red", "blue": "blue"}
