@@ -1,11 +1,10 @@
 """The Python API: train from a script or a notebook, and open a run."""
 
-import json
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +22,7 @@ from rlops.errors import EXIT_REFUSED, ConfigError, Failure
 from rlops.evaluation import evaluate_run, export_run
 from rlops.evaluation.inputs import POLICY_SECTIONS, given, open_saved_run
 from rlops.runs.folder import RunFolder, read_result
+from rlops.runs.points import read_points
 from rlops.tracking import fetch
 from rlops.training.callback import Callback
 from rlops.training.job import Job, as_callback
@@ -76,14 +76,8 @@ class Run:
         """A row for each point, with `env_steps` and a column for each curve."""
         import pandas
 
-        points: dict[int, dict[str, float]] = {}
-        for line in self._folder.metrics.read_bytes().splitlines() if self._folder.metrics.exists() else ():
-            # A kill may have left half a line.
-            with suppress(ValueError):
-                point = json.loads(line)
-                del point["format_version"]
-                points.setdefault(point["env_steps"], {}).update(point)
-        return pandas.DataFrame([points[step] for step in sorted(points)] or {"env_steps": []})
+        rows = [{"env_steps": step, **curves} for step, curves in read_points(self._folder.metrics).items()]
+        return pandas.DataFrame(rows or {"env_steps": []})
 
     def policy(
         self, checkpoint: str | int = "last", *, stochastic: bool = False, seed: int | None = None

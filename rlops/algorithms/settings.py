@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import sys
 from collections.abc import Mapping
 from importlib import import_module
@@ -45,7 +46,10 @@ _METRIC_MODULES = (
 _UNLISTED_METRICS = (
     *("alpha_loss", "alpha_value", "log_alpha_value", "target_entropy", "iterations_since_restore"),
     *("time_since_restore", "weights_seq_no", "timers", "perf", "config", "fault_tolerance"),
+    *("env_runner_group", "agent_episode_return_mean", "module_episode_return_mean"),
 )
+# The names that RLlib derives from an optimiser's or another metric's.
+_DERIVED_METRICS = re.compile(r".*_learning_rate|gradients_.*_global_norm|num_.*_lifetime_throughput")
 
 
 def rllib_config(config: Config, plan: Plan, **more: Any) -> AlgorithmConfig:
@@ -133,7 +137,7 @@ def logged_by_user(metrics: Mapping[Any, Any], prefix: str = "") -> dict[str, fl
     """The finite numbers in RLlib's nested metrics that are not its own, by their paths."""
     found: dict[str, float] = {}
     for name, value in metrics.items():
-        is_rllibs = name in _rllibs_names() or str(name).endswith("_learning_rate")
+        is_rllibs = name in _rllibs_names() or _DERIVED_METRICS.fullmatch(str(name))
         if isinstance(value, Mapping):
             if not is_rllibs or name in ("env_runners", "learners"):
                 found |= logged_by_user(value, f"{prefix}{name}/")

@@ -1,10 +1,8 @@
 """Evaluates several saved runs on the same episodes, in groups that differ by more than their seed."""
 
-import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import combinations
 from pathlib import Path
@@ -26,6 +24,7 @@ from rlops.evaluation.summary import describe, episode_row, improvement, notes_o
 from rlops.models.assignment import require_fit
 from rlops.models.policy_set import PolicySet, read_policy_set
 from rlops.runs.folder import RunFolder
+from rlops.runs.points import read_points
 
 log = logging.getLogger(__name__)
 
@@ -190,13 +189,9 @@ def _write(folder: Path, caption: str, members: dict[str, list[RunResult]], summ
 
 
 def learning_curve(folder: RunFolder) -> np.ndarray:
-    """[2, points]: env steps and training's mean return. A killed run may have left half a line."""
-    points = []
-    with suppress(FileNotFoundError):
-        for line in folder.metrics.read_bytes().splitlines():
-            with suppress(ValueError, KeyError):
-                point = json.loads(line)
-                points.append((point["env_steps"], point["return_mean"]))
+    """[2, points]: env steps and training's mean return."""
+    curves = read_points(folder.metrics)
+    points = [(step, each["return_mean"]) for step, each in curves.items() if "return_mean" in each]
     return np.array(points, float).reshape(-1, 2).T
 
 

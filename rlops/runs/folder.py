@@ -37,7 +37,6 @@ class RunFolder:
 
     @property
     def metrics(self) -> Path:
-        """One JSON object per point: `format_version`, `env_steps` and the metrics by name."""
         return self.path / "metrics.jsonl"
 
     @property

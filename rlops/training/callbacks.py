@@ -1,6 +1,5 @@
 """rlops's own callbacks: the task schedule, the score, checkpoints and tracking."""
 
-import json
 import logging
 import math
 import time
@@ -13,16 +12,15 @@ from pathlib import Path
 from rlops.algorithms.learner_group import LearnerBroken
 from rlops.errors import Failure
 from rlops.runs import checkpoints, recovery
+from rlops.runs.points import append_point, read_points, write_points
 from rlops.tracking.tracker import Tracker
 from rlops.training.callback import Callback
 from rlops.training.progress import Stopwatch
 from rlops.training.saving import CallbackStates, write_after_fault, write_checkpoint
 from rlops.training.trainer import Trainer
-from rlops.utils import write_atomically
 
 log = logging.getLogger(__name__)
 
-METRICS_FORMAT_VERSION = 1
 # Standby checkpoints may take this share of the time, and some seconds more, which covers a short run.
 _STANDBY_SHARE, _STANDBY_CREDIT_S = 0.005, 0.1
 
@@ -208,7 +206,10 @@ class Tracking(Callback):
         """The curves that have a value at the step of the last point."""
 
     def on_start(self, trainer: Trainer) -> None:
-        _drop_points_after(self._file, trainer.env_steps)
+        # Later steps are about to be taken again.
+        if self._file.exists():
+            points = read_points(self._file)
+            write_points(self._file, {step: points[step] for step in points if step <= trainer.env_steps})
         self._write_point(trainer)
 
     def on_iteration(self, trainer: Trainer, metrics: dict[str, float]) -> None:
@@ -234,8 +235,13 @@ class Tracking(Callback):
                 self.tracker.log_artifact(path)
 
     def write_late(self, curves: dict[str, float], env_steps: int) -> None:
-        """Adds to the point of an earlier iteration."""
-        self._append({name: value for name, value in curves.items() if math.isfinite(value)}, env_steps)
+        """Adds to the point of an earlier iteration, so that the file stays in the order of steps."""
+        point = {name: value for name, value in curves.items() if math.isfinite(value)}
+        self.tracker.log_metrics(point, env_steps)
+        with suppress(OSError):
+            points = read_points(self._file)
+            points.setdefault(env_steps, {}).update(point)
+            write_points(self._file, points)
 
     def _write_point(self, trainer: Trainer) -> None:
         point, self._pending = self._pending | trainer.metrics, {}
@@ -251,27 +257,11 @@ class Tracking(Callback):
         if not point:
             return
         self._written |= point.keys()
-        self._append(point, trainer.env_steps)
-
-    def _append(self, point: dict[str, float], env_steps: int) -> None:
-        self.tracker.log_metrics(point, env_steps)
-        line = {"format_version": METRICS_FORMAT_VERSION, "env_steps": env_steps, **point}
+        self.tracker.log_metrics(point, trainer.env_steps)
         # A full disk is reported by the next checkpoint.
-        with suppress(OSError), self._file.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line, default=float) + "\n")
+        with suppress(OSError):
+            append_point(self._file, trainer.env_steps, point)
 
 
 def _cause(error: BaseException) -> str:
     return str(error) or type(error).__name__
-
-
-def _drop_points_after(file: Path, env_steps: int) -> None:
-    """Those steps are about to be taken again. A kill may also have left half a line."""
-    if not file.exists():
-        return
-    kept = []
-    for line in file.read_text(encoding="utf-8", errors="replace").splitlines():
-        with suppress(ValueError, KeyError, TypeError):
-            if json.loads(line)["env_steps"] <= env_steps:
-                kept.append(line + "\n")
-    write_atomically(file, "".join(kept))

@@ -40,7 +40,7 @@ def test_periodic_evaluation_chooses_the_best_checkpoint(trained):
 
 def test_the_manuals_hook_on_an_mlflow_run_id(trained):
     example, parent = ROOT / "examples" / "hook.py", result_of(trained)["mlflow_run_id"]
-    assert example.read_text().partition("\n\n")[2] in (ROOT / "docs" / "evaluation.md").read_text()
+    assert example.read_text().rpartition('"""\n\n')[2] in (ROOT / "docs" / "evaluation.md").read_text()
     line = (f"run={parent}", "env=single", "env.id=CartPole-v1", f"hook={example}:on_step", "checkpoint=768")
     command = Command("evaluate", trained, *line, "episodes=6", "out=scores").wait()
 

@@ -172,7 +172,7 @@ def test_what_an_rllib_callback_or_learner_logs_is_recorded_and_rllibs_own_is_no
         "workers/restarts",
         "episodes",
     }
-    usual |= {"return_mean", "episode_length_mean", "in_result", "learner/total_loss"}
+    usual |= {"return_mean", "episode_length_mean", "in_result", "learner/total_loss", "info/is_success"}
     usual |= {
         f"learner/{key}" for key in ("policy_loss", "value_loss", "entropy", "kl", "explained_variance", "lr")
     }

@@ -30,7 +30,8 @@ def test_passing_faults_cost_a_restart_and_an_env_that_keeps_raising_ends_the_ru
     assert "time.sleep(1000)" in drill.command.stderr
     assert drill.points[-1]["workers/restarts"] == 3
     seeds = [each["seed"] for each in drill.log("seeds")]
-    assert len(set(seeds)) == len(seeds) == 4 * 8
+    tried, trained = seeds[:8], seeds[8:]
+    assert len(set(trained)) == len(trained) == 4 * 8 and tried == trained[:8]
 
     drill.order("raise", how="always")
     drill.ends(1, "failed", "used up watchdog.max_restarts=5")

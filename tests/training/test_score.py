@@ -93,8 +93,8 @@ def test_phases_too_short_for_the_long_episodes_give_no_mean(tmp_path, truncate)
 def test_a_slot_with_short_episodes_weighs_no_more_than_another(tmp_path, where):
     layout = (*where.split(), "parallel.envs_per_worker=4", "run.log_every_s=0")
     small = (
-        "algo.train_batch_size=128",
-        "algo.minibatch_size=128",
+        "algo.train_batch_size=64",
+        "algo.minibatch_size=64",
         "algo.num_epochs=1",
         "stop.env_steps=640",
     )
@@ -154,17 +154,18 @@ def test_the_best_checkpoint_follows_the_score_over_resumes_that_change_it():
 @pytest.mark.parametrize(
     "metric, steps, words",
     [
-        ("retrun_mean", 768, "Did you mean return_mean"),
-        ("learner/loss", 768, "learner/value_loss"),
-        ("info/success", 256, "last info of every episode"),
-        ("evaluation/info/success", 1024, "evaluation/info/paid"),
+        ("retrun_mean", [768], "Did you mean return_mean"),
+        ("learner/loss", [768], "learner/value_loss"),
+        ("info/success", [256], "last info of every episode"),
+        # Training may go on while the first evaluation runs, until the second is due.
+        ("evaluation/info/success", range(1024, 2049), "evaluation/info/paid"),
     ],
 )
 def test_a_curve_that_never_appears_fails_the_run_early(metric, steps, words):
     with pytest.raises(rlops.TrainingError, match=f"score.metric={metric} is not a curve") as caught:
         rlops.train(*FIXED, f"score.metric={metric}", "evaluation.every_steps=1024", "stop.env_steps=1e5")
     assert words in str(caught.value) and "info/paid, " in str(caught.value)
-    assert checkpoints.find(RunFolder(caught.value.run.dir)).env_steps == steps
+    assert checkpoints.find(RunFolder(caught.value.run.dir)).env_steps in steps
 
 
 def test_a_score_from_evaluation_is_refused_without_evaluation():
