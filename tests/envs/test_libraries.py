@@ -94,6 +94,11 @@ def test_transitions_equal_stepping_by_hand(case):
         assert found.last.tolist() == [any(map(bool, flags)) for flags in ends]
 
 
+def test_a_mode_that_another_vector_env_left_in_the_base_class_is_not_the_env_s(monkeypatch):
+    monkeypatch.setitem(gymnasium.Env.metadata, "autoreset_mode", gymnasium.vector.AutoresetMode.NEXT_STEP)
+    test_transitions_equal_stepping_by_hand("isaac lab")
+
+
 def test_a_missing_last_observation_is_said_once():
     messages.take()
     greedy_rollout(*random_policies(batched("IsaacLab"), SLOTS))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Wrapper, spaces
+from gymnasium import Env, Wrapper, spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
 from rlops.envs import messages
@@ -47,11 +47,7 @@ class GymVectorEnv(AutoresetEnv):
         if type(env) is SyncVectorEnv and (taps or env.autoreset_mode is AutoresetMode.SAME_STEP):
             # Its own reset would overwrite `final_obs` if the envs reuse their buffer, or come a step late.
             env.autoreset_mode = AutoresetMode.DISABLED
-        # Gymnasium's own vector envs share one metadata dict per env class, so their attribute wins.
-        declared = getattr(inner, "autoreset_mode", None) or getattr(env, "metadata", {}).get(
-            "autoreset_mode"
-        )
-        mode = AutoresetMode(declared) if declared else None
+        mode = _declared_mode(env, inner)
         is_isaac = not isinstance(env, VectorEnv)
         if mode is None and options.needs.same_step_reset:
             messages.note(
@@ -77,6 +73,14 @@ class GymVectorEnv(AutoresetEnv):
                 f"{self._name}: step() must return (observations, rewards, terminated, truncated, info)."
             )
         return result
+
+
+def _declared_mode(env: Any, inner: Any) -> AutoresetMode | None:
+    # Gymnasium's vector envs write their mode into their envs' class metadata, which may be `Env`'s own.
+    metadata = getattr(env, "metadata", {})
+    in_metadata = None if metadata is Env.metadata else metadata.get("autoreset_mode")
+    declared = getattr(inner, "autoreset_mode", None) or in_metadata
+    return AutoresetMode(declared) if declared else None
 
 
 def _attribute(env: Any, name: str) -> Any:
