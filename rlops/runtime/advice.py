@@ -24,6 +24,7 @@ _PHASES = {
     "learning": "learning",
     "other": "recording steps",
     "waiting": "waiting for workers",
+    "fixed": "each iteration's fixed costs",
 }
 # More processes speed up only the env. Below this fraction of the time, they gain less than they cost.
 _ENV_BOUND = 0.6
@@ -114,8 +115,10 @@ def bottleneck(config: Config, plan: Plan, shares: dict[str, float]) -> str:
             "Bottleneck: RLlib's stock runner is not timed. Try sampler=array, which is several times faster."
         )
     phase = max(shares, key=lambda each: shares[each])
-    remedy = _remedy(config, plan, phase)
-    return f"Bottleneck: {_PHASES[phase]}, {shares[phase]:.0%} of the time. Try {remedy}."
+    share = shares[phase]
+    if phase == "waiting" and not plan.remote_workers:
+        phase = "fixed"
+    return f"Bottleneck: {_PHASES[phase]}, {share:.0%} of the time. Try {_remedy(config, plan, phase)}."
 
 
 def _remedy(config: Config, plan: Plan, phase: str) -> str:
@@ -131,9 +134,9 @@ def _remedy(config: Config, plan: Plan, phase: str) -> str:
     if phase == "learning":
         overlap = "parallel.overlap=true, " if algo.on_policy and not plan.overlap else ""
         return f"{algo.cheaper_updates()}, {overlap}or gpu=learner for a large network"
-    if phase == "waiting":
+    if phase in ("waiting", "fixed"):
         key, steps = iteration_steps(config)
-        return f"{key}={2 * steps}, or fewer parallel.workers"
+        return f"{key}={2 * steps}" + (", or fewer parallel.workers" if phase == "waiting" else "")
     wider = f"parallel.envs_per_worker={plan.envs_per_worker * 4}"
     return f"parallel=vector {wider}" if plan.strategy == "serial" else wider
 
