@@ -39,6 +39,8 @@ SAMPLE_EVERY_S = 10.0
 LAST_TRIES = 3
 ORPHAN_GRACE_S = 10.0
 RECOVERY_WAIT_S = 4.0
+# If a store's plug-in exits with 0, the job would take everything as delivered.
+_STORE_ERRORS = (Exception, SystemExit)
 _GPU_FIELDS = {
     "utilization.gpu": "utilization_percentage",
     "memory.used": "memory_usage_megabytes",
@@ -168,7 +170,7 @@ class Sender:
 
     def await_begin(self) -> None:
         """A job that is still starting may yet be refused, and must then have left nothing in the store."""
-        with suppress(Exception):  # The first delivery reports it.
+        with suppress(*_STORE_ERRORS):  # The first delivery reports it.
             with quick_imports():
                 import rlops.tracking.client  # noqa: F401
             if not is_missing(self._uri):
@@ -180,7 +182,7 @@ class Sender:
     def _attempt(self, end: str | None) -> bool:
         try:
             self._deliver(end)
-        except Exception as error:
+        except _STORE_ERRORS as error:
             if not self._failures or end:
                 self._log(" ".join(f"{type(error).__name__}: {error}".split()))
             self._delivery, self._failures = None, self._failures + 1
@@ -213,7 +215,7 @@ class Sender:
 
         if self._store and not self._looked_for_killed:
             self._looked_for_killed = True
-            with suppress(Exception):  # The next launch looks again.
+            with suppress(*_STORE_ERRORS):  # The next launch looks again.
                 mark_killed_runs(self._store)
 
     def _log(self, message: str) -> None:

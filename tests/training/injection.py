@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-ORDER = Path("fault.json").absolute()
+ORDER = Path("fault.json")
 _calls = Counter()
 
 

@@ -1,4 +1,4 @@
-"""The quick form of the crash test: one fault in each phase, and each kind of fault."""
+"""The quick form of the crash test: a fault in each phase, and each kind of fault."""
 
 import random
 
@@ -11,6 +11,7 @@ PAIRS = [
     ("evaluation", "exit"),
     ("callback", "exit"),
     ("delivery", "kill"),
+    ("delivery", "exit"),
 ]
 
 
@@ -20,4 +21,4 @@ def test_a_run_that_crashes_in_each_phase_says_so_and_resumes_from_sound_weights
         statuses = [run.trial(dice, phase, fault) for phase, fault in PAIRS]
     finally:
         run.clean_up()
-    assert statuses == ["failed", "stopped", "killed", "finished", "failed", "finished"]
+    assert statuses == ["failed", "stopped", "killed", "finished", "failed", "finished", "finished"]
