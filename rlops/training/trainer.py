@@ -23,9 +23,10 @@ from rlops.plan.planner import with_own_slots
 from rlops.runs import checkpoints
 from rlops.runs.checkpoints import Checkpoint
 from rlops.runs.folder import RunFolder
+from rlops.runtime.remote_workers import RemoteWorkers
 from rlops.runtime.services import Services, open_services
 from rlops.runtime.watchdog import HangWatch, Host, Hung, Timeouts
-from rlops.runtime.worker_group import LocalWorkers, RemoteWorkers, WorkerGroup
+from rlops.runtime.worker_group import LocalWorkers, WorkerGroup
 from rlops.sampling.tasks import TaskRequest
 from rlops.tracking.env_metrics import capture_env_metrics
 from rlops.tracking.fetch import open_run
