@@ -163,7 +163,7 @@ class Candidate:
         return " ".join([f"parallel={parallel.name}", *settings])
 
 
-class Estimate(NamedTuple):
+class LayoutEstimate(NamedTuple):
     """The seconds that one iteration takes under a candidate layout."""
 
     candidate: Candidate
@@ -182,7 +182,7 @@ class Estimate(NamedTuple):
         return self.speed * (1 if self.measured else _ESTIMATE_DISCOUNT)
 
 
-def choose_fastest(estimates: Sequence[Estimate]) -> Estimate:
+def choose_fastest(estimates: Sequence[LayoutEstimate]) -> LayoutEstimate:
     """The simplest of those that are as fast as the fastest."""
     best = max(each.discounted_speed for each in estimates)
     tied = [each for each in estimates if each.discounted_speed >= _AS_FAST * best]
@@ -216,7 +216,7 @@ class CostModel:
         need = plan.workers * max(1, plan.env_processes) * each + len(plan.bundles) * _RAY_ACTOR_BYTES
         return need <= _USABLE_MEMORY * (sum(memories) or math.inf)
 
-    def estimates(self, trials: Sequence[tuple[Candidate, Timing | None]]) -> list[Estimate]:
+    def estimates(self, trials: Sequence[tuple[Candidate, Timing | None]]) -> list[LayoutEstimate]:
         """Where trials ran slower than their estimates, the untried of their kind are slowed to match."""
         errors = defaultdict(list)
         for candidate, trial in trials:
@@ -225,7 +225,7 @@ class CostModel:
         slowdowns = {kind: max(1, min(each)) for kind, each in errors.items()}
         return [self._estimate(each, trial, slowdowns.get(_kind(each.plan), 1)) for each, trial in trials]
 
-    def _estimate(self, candidate: Candidate, trial: Timing | None, slowdown: float) -> Estimate:
+    def _estimate(self, candidate: Candidate, trial: Timing | None, slowdown: float) -> LayoutEstimate:
         plan, learning = candidate.plan, self._learning_s or 0
         wall, cpu = self._step(candidate)
         sampling = max(plan.fragment_lengths) * (trial.wall if trial else wall * slowdown)
@@ -235,7 +235,7 @@ class CostModel:
             total = min(total, max(sampling, learning, work / self._cores(plan)))
         if plan.remote_workers:
             total += _RAY_ITERATION_S + plan.workers * _RAY_ITERATION_PER_WORKER_S
-        return Estimate(candidate, sampling, self._learning_s, total, trial is not None)
+        return LayoutEstimate(candidate, sampling, self._learning_s, total, trial is not None)
 
     def _step(self, candidate: Candidate) -> tuple[float, float]:
         """The wall time of one step of all workers, and the CPU time of one worker with its env processes."""

@@ -23,7 +23,7 @@ from rlops.plan.model import Capacity, Plan, is_one_machine
 from rlops.plan.planner import make_plan
 from rlops.plan.traits import iteration_steps, shares_model, shortest_fragment
 from rlops.runs.output import SecretMasker, guard_output
-from rlops.runtime.advice import Candidate, CostModel, Estimate, Timing, choose_fastest
+from rlops.runtime.advice import Candidate, CostModel, LayoutEstimate, Timing, choose_fastest
 from rlops.runtime.autotune.candidates import format_table, list_candidates
 from rlops.runtime.autotune.trials import Sample, time_learning, time_pipe, time_sampling
 from rlops.runtime.pool import ProcessFault, ProcessPool, can_fork, encode_call, encode_result
@@ -86,11 +86,11 @@ class _LayoutSearch:
         self._learning_s: float | None = None
         self._pipe_s = 0.0
 
-    def run(self, heartbeat: Callable[[], None]) -> list[Estimate]:
+    def run(self, heartbeat: Callable[[], None]) -> list[LayoutEstimate]:
         """The last estimates that the child process sent before the deadline."""
         self._log_file.parent.mkdir(parents=True, exist_ok=True)
         by_overrides = {each.overrides: each for each in self.candidates}
-        estimates: list[Estimate] = []
+        estimates: list[LayoutEstimate] = []
         with ProcessPool([self._serve], can_fork()) as pool:
             try:
                 while self._left() > 0:
@@ -98,7 +98,7 @@ class _LayoutSearch:
                     if pool.wait(min(self._left(), _POLL_S)):
                         if (newer := pool.receive(0)) is None:
                             break
-                        estimates = [Estimate(by_overrides[key], *figures) for key, figures in newer]
+                        estimates = [LayoutEstimate(by_overrides[key], *figures) for key, figures in newer]
             except ProcessFault as fault:
                 # The watchdog decides whether the env is fit to train on.
                 log.info(SecretMasker(self._config)(f"Timing ended early: {fault}"))
@@ -190,7 +190,7 @@ class _LayoutSearch:
             key = _sampling_key(candidate.plan)
             self.candidates = [each for each in self.candidates if _sampling_key(each.plan) != key]
 
-    def _estimates(self) -> list[Estimate]:
+    def _estimates(self) -> list[LayoutEstimate]:
         model = CostModel(self._by_slots, self._learning_s, self._pipe_s, self._capacity)
         allowed = [each for each in self.candidates if model.allows(each)] or [self._simplest]
         return model.estimates([(each, self._trials.get(_sampling_key(each.plan))) for each in allowed])
@@ -211,7 +211,7 @@ class _LayoutSearch:
                 return each.candidate
         return None
 
-    def _can_try(self, estimate: Estimate) -> bool:
+    def _can_try(self, estimate: LayoutEstimate) -> bool:
         """Plain processes on this node can stand in for Ray workers, but not for actors or other nodes."""
         config, plan = estimate.candidate.config, estimate.candidate.plan
         cores = plan.workers * (plan.env_processes * config.parallel.cpus_per_env_process or 1)

@@ -12,7 +12,7 @@ from rlops.plan.model import Capacity
 from rlops.plan.placement import place
 from rlops.plan.planner import make_plan
 from rlops.plan.traits import is_batched, iteration_steps, shares_model, shortest_fragment
-from rlops.runtime.advice import RAY_ASSUMPTIONS, Candidate, Estimate
+from rlops.runtime.advice import RAY_ASSUMPTIONS, Candidate, LayoutEstimate
 
 _MOST_ENV_PROCESSES = 128
 _HEADINGS = (
@@ -103,7 +103,7 @@ def _doublings(most: int) -> set[int]:
     return {2**power for power in range(most.bit_length())} | {most}
 
 
-def format_table(estimates: Sequence[Estimate], chosen: Candidate) -> str:
+def format_table(estimates: Sequence[LayoutEstimate], chosen: Candidate) -> str:
     """Shows those that had a trial, the fastest few, and the best of each strategy."""
     ranked = sorted(estimates, key=lambda each: -each.speed)
     best_of_kind = {
@@ -132,7 +132,7 @@ def format_table(estimates: Sequence[Estimate], chosen: Candidate) -> str:
     return "\n".join(lines)
 
 
-def _cells(estimate: Estimate, is_chosen: bool) -> tuple[str, ...]:
+def _cells(estimate: LayoutEstimate, is_chosen: bool) -> tuple[str, ...]:
     plan, speed = estimate.candidate.plan, estimate.speed
     measured = "measured, Ray's part estimated" if plan.needs_ray else "measured"
     return (
