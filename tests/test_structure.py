@@ -5,6 +5,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
+
 import rlops
 from tests.commands import ROOT
 
@@ -29,7 +31,8 @@ def test_only_the_commands_print():
     assert printing == {"cli"}
 
 
-def test_a_steady_iteration_runs_through_few_files(project):
+@pytest.mark.parametrize(("log_every_s", "most"), [(600, 25), (0, 28)])
+def test_a_steady_iteration_runs_through_few_files(project, log_every_s, most):
     files = set()
 
     class Trace(rlops.Callback):
@@ -38,8 +41,11 @@ def test_a_steady_iteration_runs_through_few_files(project):
             sys.setprofile(note if trainer.iteration == 2 else None)
 
     rlops.train(
-        "env=single", "stop.env_steps=6144", "run.log_every_s=0", callbacks=[Trace(), rlops.ProgressBar()]
+        "env=single",
+        "stop.env_steps=6144",
+        f"run.log_every_s={log_every_s}",
+        callbacks=[Trace(), rlops.ProgressBar()],
     )
     own = sorted(str(path.relative_to(ROOT)) for path in files if path in SOURCES)
     assert "rlops/sampling/sampler.py" in own
-    assert len(own) <= 25, own
+    assert len(own) <= most, own

@@ -10,12 +10,12 @@ from rlops.envs import messages
 from rlops.envs.adapters.apis import as_gymnasium_env
 from rlops.envs.build import EnvShard, build_env
 from rlops.envs.info import Numbers
+from rlops.envs.messages import capture_env_metrics
 from rlops.errors import ConfigError, Failure
 from rlops.models.modules import module_spec
 from rlops.models.policy_set import PolicySpec
 from rlops.runs.output import SecretMasker, guard_output
 from rlops.sampling.transitions import Episodes, SlotStatus
-from rlops.tracking.env_metrics import capture_env_metrics
 
 _SLOT = np.zeros(1, np.int64)
 

@@ -57,7 +57,7 @@ class Leaf:
     """[3, entries], if discrete: each entry's first value, number of values, and first column in the leaf."""
 
     def pick(self, observation: Any) -> Any:
-        return pick(observation, self.path)
+        return pick(observation, self.path) if self.path else observation
 
     def misfit(self, fault: str) -> ValueError:
         return ValueError(f"{dotted(self.path) or 'it'} {fault}")

@@ -21,6 +21,7 @@ from rlops.envs import messages
 from rlops.envs.build import EnvShard, Model, build_env
 from rlops.envs.contract import LocalEnv, by_listed_agent, derive_seed
 from rlops.envs.isolation import no_arguments
+from rlops.envs.messages import capture_env_metrics
 from rlops.envs.seeding import seed_globals
 from rlops.errors import ConfigError, Failure, UnusableEnv, user_traceback
 from rlops.evaluation.hooks import Hook, HookRecorder, Step, load_hook
@@ -33,7 +34,6 @@ from rlops.plan.traits import is_batched
 from rlops.runtime.blame import fault_outside_env
 from rlops.sampling.policy import MultiAgentPolicy, PolicyInput
 from rlops.sampling.sampler import EnvStep, EnvStepper, empty_mask, no_legal_action
-from rlops.tracking.env_metrics import capture_env_metrics
 
 # Keeps these seeds apart from those that training derives from the same number.
 _SEED_STREAM = 0xE7A1

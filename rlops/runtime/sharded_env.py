@@ -16,10 +16,10 @@ from rlops.envs import messages
 from rlops.envs.build import EnvShard, Model, build_env, build_model
 from rlops.envs.contract import AgentSpec, Frame, SlotEnv
 from rlops.envs.info import Numbers
+from rlops.envs.messages import capture_env_metrics
 from rlops.errors import ConfigError, Failure
 from rlops.runs.output import SecretMasker, guard_output
 from rlops.runtime.pool import ProcessFault, decode_reply, encode_call
-from rlops.tracking.env_metrics import capture_env_metrics
 
 CLOSE_S = 1.5
 Calls = dict[int, tuple[Any, ...]]

@@ -21,6 +21,7 @@ from rlops.envs import messages
 from rlops.envs.build import EnvShard, Model
 from rlops.envs.contract import AgentSpec, Misfit, SlotEnv, derive_seed
 from rlops.envs.isolation import unusable
+from rlops.envs.messages import capture_env_metrics
 from rlops.envs.options import EnvNeeds
 from rlops.errors import ConfigError, Failure, UnusableEnv, user_traceback
 from rlops.models.network import ModuleNetwork, make_policy
@@ -37,7 +38,6 @@ from rlops.sampling.random_play import try_out
 from rlops.sampling.sampler import Rollout, Sampler
 from rlops.sampling.tasks import TaskRequest
 from rlops.sampling.transitions import Episodes, Transitions
-from rlops.tracking.env_metrics import capture_env_metrics
 from rlops.utils import keep_freed_memory
 
 # RLlib's default, for a user's module that has memory of its own.

@@ -187,10 +187,10 @@ class Sampler:
         except Exception:
             if steps:
                 # An env often raises only after its own NaN has come back to it as an action.
-                self._checked_columns(_Fragment(steps))
+                self._checked_columns(_StackedSteps(steps))
             raise
 
-        fragment = _Fragment(steps)
+        fragment = _StackedSteps(steps)
         columns = self._checked_columns(fragment)
         transitions = {name: self._builders[name].build(each) for name, each in columns.items()}
         episodes = self._episodes(fragment, ends, np.stack(tasks))
@@ -198,14 +198,15 @@ class Sampler:
         env_steps = int(fragment.stepped.sum())
         return Rollout(transitions, episodes, env_steps, stepper.env_seconds, stepper.inference_seconds)
 
-    def _episodes(self, fragment: "_Fragment", ends: list["_GameEnds"], tasks: np.ndarray) -> Episodes:
+    def _episodes(self, fragment: "_StackedSteps", ends: list["_GameEnds"], tasks: np.ndarray) -> Episodes:
         finished = np.zeros_like(fragment.stepped)
         for end in ends:
             finished[end.step, end.slots] = True
         episodes = self._episode_stats.update(
             fragment.own_rewards.cpu().numpy(), fragment.stepped, finished, tasks, self._stepper.parked.copy()
         )
-        infos = concatenate_numbers([end.numbers for end in ends], [len(end.slots) for end in ends])
+        numbers = [end.numbers for end in ends]
+        infos = concatenate_numbers(numbers, [len(end.slots) for end in ends]) if any(numbers) else {}
         return episodes._replace(returns=by_listed_agent(self._env.agents, episodes.returns), infos=infos)
 
     def _prepare(self, request: TaskRequest | None) -> None:
@@ -248,7 +249,7 @@ class Sampler:
             # One task holds for all slots and may not change within an episode, so they wait for the last.
             self._restart(request)
 
-    def _checked_columns(self, fragment: "_Fragment") -> dict[str, Columns]:
+    def _checked_columns(self, fragment: "_StackedSteps") -> dict[str, Columns]:
         """Per policy. Fails on the first value that is not finite."""
         env, groups = self._env, self._policy.groups
         columns = {name: fragment.columns(index, group) for index, (name, group) in enumerate(groups.items())}
@@ -295,7 +296,7 @@ class _GameEnds(NamedTuple):
     numbers: Numbers
 
 
-class _Fragment:
+class _StackedSteps:
     """T consecutive steps, stacked: [T, A, N] `rewards`, `own_rewards` and `flags`."""
 
     def __init__(self, steps: list[EnvStep]) -> None:

@@ -55,3 +55,6 @@ def end_runs() -> None:
     """Otherwise MLflow would try to end them, at exit, in whichever store it then points at."""
     while (run := mlflow.active_run()) and run.info.run_id == _RUN_ID:
         mlflow.end_run()
+
+
+messages.after_closing.append(end_runs)

@@ -14,6 +14,7 @@ from rlops.algorithms.stock import StockAlgorithm
 from rlops.config.schema import Config
 from rlops.envs.build import EnvShard, build_env
 from rlops.envs.contract import AgentSpec
+from rlops.envs.messages import capture_env_metrics
 from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.models.assignment import new_policy_set, require_fit
 from rlops.models.policy_set import PolicySet, read_policy_set
@@ -28,7 +29,6 @@ from rlops.runtime.services import Services, open_services
 from rlops.runtime.watchdog import HangWatch, Host, Hung, Timeouts
 from rlops.runtime.worker_group import LocalWorkers, WorkerGroup
 from rlops.sampling.tasks import TaskRequest
-from rlops.tracking.env_metrics import capture_env_metrics
 from rlops.tracking.fetch import open_run
 from rlops.training.callback import Callback
 from rlops.training.progress import Progress

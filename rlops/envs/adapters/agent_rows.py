@@ -62,14 +62,13 @@ class AgentRows:
         self.acting: list[int] = []
         self.end_infos: dict[str, Mapping[str, Any]] = {}
         """By listed agent's name: the info with which it ended."""
-        self.clear()
+        self.forget_unlisted()
 
-    def clear(self) -> None:
+    def forget_unlisted(self) -> None:
         listed = self._layout.listed
         if len(self.by_id) != len(listed):
             self.ids = listed + [None] * (len(self._layout.like) - len(listed))
             self.by_id = {agent: row for row, agent in enumerate(listed)}
-        self.ended, self.end_infos = set(), {}
 
     def admit(self, agent: Any) -> int:
         spares = self._layout.spares[self._layout.require_policy(agent)]

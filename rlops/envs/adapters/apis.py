@@ -42,7 +42,8 @@ def takes_argument(method: Callable[..., Any], name: str) -> bool:
 def with_info(result: Any, space: Any = None) -> tuple[Any, Any]:
     """A reset's observation and info. Old gym's reset gives the observation, of `space`, alone."""
     is_pair = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | None)
-    if is_pair and "Tuple" in base_names(space):
+    # A Tuple space, of either gym, has observations that look like such a pair.
+    if is_pair and isinstance(getattr(space, "spaces", None), tuple | list):
         is_pair = isinstance(result[0], tuple | list)
     return (result[0], result[1] or {}) if is_pair else (result, {})
 

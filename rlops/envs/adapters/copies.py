@@ -126,7 +126,8 @@ class CopiesEnv(LocalEnv):
         if self.multi_agent:
             common = [self._results[slot].infos.get("__common__", {}) for slot in slots.tolist()]
             return numbers_of_each([own | dict(shared) for own, shared in zip(infos, common, strict=True)])
-        return numbers_of_each([each.get(SINGLE_AGENT) for each in infos])
+        own = [each.get(SINGLE_AGENT) for each in infos]
+        return numbers_of_each(own) if any(own) else {}
 
     def agent_names(self, slot: int) -> list[str | None]:
         return [None if agent is None else str(agent) for agent in self._rows[slot].ids]
@@ -161,7 +162,10 @@ class CopiesEnv(LocalEnv):
                 self.frame.game_goes_on[slot] = bool(was_ended_early)
             self.calls += 1
             self._lengths[slot] = 0
-            self._rows[slot].clear()
+            rows = self._rows[slot]
+            rows.ended, rows.end_infos = set(), {}
+            if self.multi_agent:
+                rows.forget_unlisted()
             self._done[slot] = False
             self._active[:, slot] = False
             self._write_observations(slot, result, is_over=False)

@@ -12,6 +12,7 @@ from rlops.config.schema import Config
 from rlops.envs import messages
 from rlops.envs.contract import AgentSpec, LocalEnv
 from rlops.envs.isolation import SecondStart, no_arguments
+from rlops.envs.messages import capture_env_metrics
 from rlops.envs.row_parts import parts_of_row, require_image
 from rlops.errors import ConfigError, Failure
 from rlops.evaluation.checker.harness import CheckReport, EnvUnderTest, identify_env
@@ -20,7 +21,6 @@ from rlops.evaluation.checker.values import inspect_frame
 from rlops.plan.traits import counted
 from rlops.runtime.advice import suggest_strategy
 from rlops.sampling.random_play import RandomRunner
-from rlops.tracking.env_metrics import capture_env_metrics
 
 _FEWEST_STEPS = 8
 _INSPECTED_STEPS, _INSPECTION_S = 1000, 5.0
