@@ -17,8 +17,14 @@ def test_agents_who_share_a_policy_have_their_own_memory(calls, tmp_path):
         moves.append(policy({env.agent_selection: env.observe(env.agent_selection)}))
         env.step(*moves[-1].values())
     assert moves == [step.action for _, _, step in calls]
+    assert policy({"third": env.observe("first")}).keys() == {"third"}
+
+
+def test_an_agent_that_no_pattern_matches_is_refused(tmp_path):
+    run, env = save_run(tmp_path, *random_policies(f"env=multi_agent env.target={ENVS}:Turns")), Turns()
+    env.reset()
     with pytest.raises(ValueError, match="The run has first, second"):
-        policy({"third": env.observe("first")})
+        rlops.load_policy(run)({"third": env.observe("first")})
 
 
 def test_checkpoints_are_chosen_and_sampling_is_seeded(tmp_path):

@@ -36,7 +36,7 @@ def footprint(command, run):
     processes = {"driver": psutil.Process(command.pid)}
     for process in command.descendants():
         with suppress(psutil.NoSuchProcess):
-            if "ray::RemoteRunner" in " ".join(process.cmdline()):
+            if "ray::WorkerActor" in " ".join(process.cmdline()):
                 processes[f"worker {process.pid}"] = process
     memory = {name: (info := each.memory_info()).rss - info.shared for name, each in processes.items()}
     return Footprint(memory, len(list(run.checkpoints.glob("step-*"))), size_of(run.path))

@@ -55,7 +55,8 @@ def test_ppo_goes_on_with_all_of_its_state_by_folder_moved_folder_and_id(drill):
     assert adam_steps(learner) == {6}
     assert policy.moments.count == 7 * BATCH
     later_seeds = drill.log("seeds")[len(first_seeds) :]
-    assert {each["task"] for each in later_seeds} == {1}
+    # Before training, each slot is tried out on the first task.
+    assert [each["task"] for each in later_seeds] == [0, 0, 1, 1]
     assert not {each["seed"] for each in later_seeds} & {each["seed"] for each in first_seeds}
 
     drill.run = RunFolder(drill.run.path.rename(drill.folder / "moved"))
