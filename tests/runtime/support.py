@@ -12,7 +12,7 @@ from rlops.config.loading import load_config
 from rlops.plan.model import Capacity, Node
 from rlops.plan.planner import make_plan
 
-ENVS = Path(__file__).with_name("envs.py")
+ENVS = Path(__file__).with_name("walks.py")
 WALK = f"env.target={ENVS}:Walk"
 DUEL = f"env=multi_agent env.target={ENVS}:Duel"
 DRIFT = f"env=batched env.target={ENVS}:Drift"

@@ -71,7 +71,7 @@ def test_single_envs_in_actors_share_one_model(tmp_path):
         metrics = services.shared_model.metrics()
         with pytest.raises(AttributeError, match=r"can only call its model, so there is no model\.eval"):
             services.shared_model.eval()
-        with pytest.raises(ProcessFault, match=r"(?s)the shared model raised.*envs.py.*shapes cannot be"):
+        with pytest.raises(ProcessFault, match=r"(?s)the shared model raised.*walks.py.*shapes cannot be"):
             services.shared_model(torch.zeros(9))
     torch.testing.assert_close(found, frames_here(WALK, TASKS, NETWORK, tasks=2))
     assert 0.5 < metrics["model/batch_fill"] <= 1 and metrics["model/queue_ms"] > 0
