@@ -34,7 +34,7 @@ def numbers_of_batch(info: Any, slots: np.ndarray, count: int) -> Numbers:
     columns: Numbers = {}
     for key, values, present in _entries(info, most=count) if info else ():
         if values.size == 1 or values.shape[0] == values.size == count:
-            own = values.take(slots, mode="clip").astype(np.float64)
+            own = np.broadcast_to(values.reshape(-1), count)[slots].astype(np.float64)
             columns[key] = own if present is None else np.where(present.reshape(-1)[slots], own, np.nan)
     return columns
 

@@ -139,10 +139,7 @@ class ArrayEnv(LocalEnv):
     def _fill(self, target: Tensor, values: Any, what: str) -> None:
         """Write [A, N] from a dict by agent, an [N, A] array, or one [N] array for all agents."""
         try:
-            if isinstance(values, np.ndarray) and values.shape == (self.slots,) and target.is_cpu:
-                # On small arrays, numpy takes a quarter of torch's time.
-                np.copyto(target.numpy(), values, casting="unsafe")
-            elif isinstance(values, Mapping):
+            if isinstance(values, Mapping):
                 for row, agent in zip(target, self._ids, strict=True):
                     row.copy_(as_tensor(values[agent]).reshape(self.slots))
             else:
@@ -193,8 +190,7 @@ class ArrayEnv(LocalEnv):
     def _mark_started(self, slots: np.ndarray) -> Tensor:
         """Mark the start of an episode in these slots. Returns them as a tensor on the frame's device."""
         rows = torch.as_tensor(slots, device=self._lengths.device)
-        if self._limit:
-            self._lengths.index_fill_(0, rows, 0)
+        self._lengths.index_fill_(0, rows, 0)
         self._alive.index_fill_(1, rows, True)
         self.frame.active.index_fill_(1, rows, True)
         self.frame.done.index_fill_(0, rows, False)

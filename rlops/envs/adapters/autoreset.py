@@ -171,7 +171,7 @@ class AutoresetEnv(ArrayEnv):
         self._resetting = self._resetting[:0]
         for rewards in (self.frame.reward, *[self.frame.own_reward] * self.has_own_rewards):
             rewards.index_fill_(1, rows, 0)
-        if self.frame.done.index_select(0, rows).any():
+        if self.frame.done[rows].any():
             raise ConfigError(
                 f"{self._name} ended an episode on the step that should have reset it. "
                 f"{DECLARE_MODE}SAME_STEP or DISABLED, whichever it does."
