@@ -31,7 +31,11 @@ def test_the_suggestion_follows_the_cost_of_a_step(batched, wall_s, cpu_s, strat
         ("parallel=workers", "env", "Try more cores or nodes, or parallel=auto."),
         ("algo.minibatch_size=64", "learning", "Try algo.minibatch_size=128, parallel.overlap=true, or gpu="),
         ("algo=dqn algo.training_intensity=8", "learning", "Try algo.training_intensity=4, or gpu=learner"),
-        ("parallel=workers algo.train_batch_size=512", "waiting", "Try algo.train_batch_size=1024, or fewer"),
+        (
+            "parallel=workers algo.train_batch_size=512",
+            "waiting",
+            "Try algo.train_batch_size=1024, or fewer parallel.workers",
+        ),
         ("algo.train_batch_size=512", "waiting", "Try algo.train_batch_size=1024."),
         ("parallel=serial", "inference", "Try parallel=vector parallel.envs_per_worker=4."),
     ],

@@ -70,7 +70,8 @@ def test_red_and_blue_lstms_train_on_a_batched_object_per_worker_with_tasks(tmp_
     tasks = ("tasks=round_robin", "+tasks.pool.still.blue_speed=0", "+tasks.pool.slow.blue_speed=0.01")
     algo = ("algo.num_epochs=4", "algo.minibatch_size=512", "algo.lr=0.003", "stop.env_steps=40000")
     train(tmp_path, "env=multi_agent", "policy=lstm", *TWO_WORKERS, *tasks, *algo, "run.log_every_s=0")
-    first, *_, last = (each for each in points_of(tmp_path) if "agent_return/red" in each)
+    points = points_of(tmp_path)
+    first, last = next(each for each in points if "agent_return/red" in each), points[-1]
     assert last["agent_return/red"] == -last["policy_return/blue"] > max(0.3, first["agent_return/red"] + 0.5)
     assert {"learner/red/entropy", "learner/blue/entropy", "task_episodes/slow"} <= set(last)
 
