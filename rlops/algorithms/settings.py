@@ -17,7 +17,7 @@ from ray.rllib.utils import force_list
 
 from rlops.algorithms.base import algorithm_of
 from rlops.config.schema import Config
-from rlops.config.targets import is_object_target, load_target
+from rlops.config.targets import is_object_target, is_users_file, load_source, load_target
 from rlops.errors import ConfigError, did_you_mean
 from rlops.plan.model import Plan
 
@@ -114,9 +114,12 @@ def _users_settings(config: Config, defaults: AlgorithmConfig) -> dict[str, Any]
 
 def _portable(target: str, key: str) -> Any:
     """Sent to other processes with its source, since they may not be able to import the user's file."""
-    found = load_target(target if isinstance(target, str) else str(target), key)
-    if not (is_object_target(target) or found.__module__.startswith("ray.")):
-        cloudpickle.register_pickle_by_value(sys.modules[found.__module__])
+    target = target if isinstance(target, str) else str(target)
+    found = load_target(target, key)
+    if not is_object_target(target):
+        # A class that `type()` made names its metaclass's module, such as abc, and not the user's.
+        for module in filter(is_users_file, (load_source(target, key), sys.modules.get(found.__module__))):
+            cloudpickle.register_pickle_by_value(module)
     return found
 
 

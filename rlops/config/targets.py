@@ -69,9 +69,16 @@ def _import_path(value: Any) -> str:
     if not (module and file and module.__name__ != "__main__" and getattr(module, name, None) is value):
         short = name.rpartition(".")[2] or type(value).__name__
         return f"{_NO_SOURCE}:{short if short.isidentifier() else 'function'}"
-    is_installed = any(Path(file).is_relative_to(sysconfig.get_path(each)) for each in ("purelib", "platlib"))
-    by_name = is_installed or module.__name__.startswith("rlops.") or not file.endswith(".py")
-    return f"{module.__name__ if by_name else Path(file).resolve()}:{name}"
+    return f"{Path(file).resolve() if is_users_file(module) else module.__name__}:{name}"
+
+
+def is_users_file(module: ModuleType | None) -> bool:
+    """It is source that is not installed, so another process may be unable to import it by name."""
+    file = getattr(module, "__file__", None)
+    if not (module and file and file.endswith(".py")) or module.__name__.startswith("rlops."):
+        return False
+    installed = map(sysconfig.get_path, ("stdlib", "purelib", "platlib"))
+    return not any(map(Path(file).is_relative_to, installed))
 
 
 @contextmanager
@@ -126,11 +133,23 @@ def load_target(target: str, key: str) -> Any:
             f"(in Python, as {'env=' if key == 'env.target' else f'the value of {key}: '}{name}), "
             f"or put it in a file and set {key}=path/file.py:{name}."
         )
+    found: Any = load_source(target, key)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            public = [other for other in dir(found) if not other.startswith("_")]
+            raise ConfigError(f"{key}={target}: {source} has no {name}. {did_you_mean(part, public)}")
+        found = getattr(found, part)
+    return found
+
+
+def load_source(target: str, key: str) -> ModuleType:
+    """The module or file that a target names."""
+    source, name = split_target(target, key)
     path = require_file(target, key) if source.endswith(".py") else None
     if not source.startswith(("rlops.", "ray.")):
         _make_importable(Path.cwd())
     try:
-        found: Any = _import_file(path) if path else importlib.import_module(source)
+        return _import_file(path) if path else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{source}.".startswith(f"{error.name}."):
             raise ConfigError(
@@ -138,12 +157,6 @@ def load_target(target: str, key: str) -> Any:
                 f"that holds it, or give its file as path/file.py:{name}."
             ) from None
         raise ConfigError(f"{key}={target}: importing it failed.\n{_own_frames(error)}") from None
-    for part in name.split("."):
-        if not hasattr(found, part):
-            public = [other for other in dir(found) if not other.startswith("_")]
-            raise ConfigError(f"{key}={target}: {source} has no {name}. {did_you_mean(part, public)}")
-        found = getattr(found, part)
-    return found
 
 
 def _own_frames(error: BaseException) -> str:

@@ -34,6 +34,7 @@ def all_callbacks(
         *([RLlibCallbacks(trainer)] if has_rllib_callbacks and config.sampler == "array" else []),
         *users,
         *scoring,
-        checkpointing,
+        # A point comes before its checkpoint, so that a kill between the two leaves no gap in the curves.
         tracking,
+        checkpointing,
     ], checkpointing

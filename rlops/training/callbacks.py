@@ -124,6 +124,8 @@ class Checkpointing(Callback):
         """A failed save leaves the earlier checkpoints as they were, and training may go on."""
         if not self._is_unsaved(trainer):
             return True
+        # First, since a run resumed from this checkpoint never comes back to this step.
+        self._tracking.write_point(trainer)
         problem, earlier = self._states.refresh(trainer), trainer.checkpoint
         try:
             if not (path := trainer.watched(partial(self._save_weights, trainer, write), "The save")):
@@ -210,20 +212,20 @@ class Tracking(Callback):
         if self._file.exists():
             points = read_points(self._file)
             write_points(self._file, {step: points[step] for step in points if step <= trainer.env_steps})
-        self._write_point(trainer)
+        self.write_point(trainer)
 
     def on_iteration(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         self._pending |= metrics
         since = trainer.progress.since_last_point
         if trainer.iteration == 1 or not since.env_steps or since.wall >= trainer.config.run.log_every_s:
-            self._write_point(trainer)
+            self.write_point(trainer)
 
     def on_checkpoint(self, trainer: Trainer, path: Path) -> None:
-        self._write_point(trainer)
+        self.write_point(trainer)
         self.tracker.log_artifact(self._file)
 
     def on_end(self, trainer: Trainer) -> None:
-        self._write_point(trainer)
+        self.write_point(trainer)
         if trainer.checkpoint and trainer.checkpoint != self._first_checkpoint:
             self.mirror_buffer(trainer.checkpoint.path)
 
@@ -243,7 +245,7 @@ class Tracking(Callback):
             points.setdefault(env_steps, {}).update(point)
             write_points(self._file, points)
 
-    def _write_point(self, trainer: Trainer) -> None:
+    def write_point(self, trainer: Trainer) -> None:
         point, self._pending = self._pending | trainer.metrics, {}
         if (since := trainer.progress.since_last_point).env_steps:
             point |= {f"time/{phase}": share for phase, share in since.shares().items()}

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from ray import cloudpickle
 from ray.rllib.algorithms.appo.torch.appo_torch_learner import APPOTorchLearner
 from ray.rllib.algorithms.dqn.torch.dqn_torch_learner import DQNTorchLearner
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
@@ -11,6 +12,7 @@ from ray.rllib.algorithms.sac.torch.sac_torch_learner import SACTorchLearner
 from ray.rllib.core.rl_module.apis import SelfSupervisedLossAPI
 
 import rlops
+from rlops.algorithms.settings import users_learner
 from rlops.config.loading import load_config
 from rlops.errors import ConfigError
 from rlops.models.modules import FAMILIES
@@ -125,6 +127,13 @@ def test_a_function_a_learner_and_a_module_add_the_same_loss(tmp_path, case):
         torch.testing.assert_close(weights, results[0][0], rtol=0, atol=2e-4)
         for prefix in ("learner/red", "learner/blue") if "env=multi_agent" in args else ("learner",):
             assert curves[f"{prefix}/decay"] > 100
+
+
+def test_a_learner_made_by_a_factory_travels_with_its_file_and_no_part_of_python():
+    assert globals()["ppo_learner"].__module__ == "abc"
+    users_learner(load_config([f"algo.learner={__name__}:ppo_learner"]))
+    by_value = cloudpickle.list_registry_pickle_by_value()
+    assert __name__ in by_value and "abc" not in by_value
 
 
 def test_a_loss_per_row_leaves_out_the_padding_of_sequences(tmp_path):
