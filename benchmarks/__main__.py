@@ -1,16 +1,18 @@
 """`make bench ARGS="SUITE ..."` prints Markdown tables. Keep the machine otherwise idle."""
 
 import argparse
+from pathlib import Path
 
 from benchmarks.adapters import adapters
 from benchmarks.learning import learning, spread
 from benchmarks.parallel import copies, evaluation, shared, strategies
+from benchmarks.scores import scores
 from benchmarks.startup import solve, startup
 from benchmarks.throughput import overlap, returns, scale, throughput
 from benchmarks.tracking import outage, sender
 
 SPEED = (throughput, overlap, scale, startup, solve, strategies, shared, copies, evaluation, outage, sender)
-SUITES = {each.__name__: each for each in (*SPEED, adapters, learning, returns, spread)}
+SUITES = {each.__name__: each for each in (*SPEED, adapters, learning, returns, scores, spread)}
 
 
 def main():
@@ -21,6 +23,7 @@ def main():
     parser.add_argument("--only", nargs="+", help="these workloads, envs or presets of a suite")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1, help="of each contender's turn")
+    parser.add_argument("--results", type=Path, default="runs/scores", help="where `scores` keeps its runs")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown.pop()}. Choose from: {', '.join(SUITES)}")

@@ -1,4 +1,6 @@
 gamma: 0.99  # discount
+anneal: []  # keys that fall in a line to 0 at stop.env_steps, such as [lr]
+normalize_rewards: auto  # learn in a unit measured from the rewards; auto: unless a setting is in the env's own
 reward_scale: 1  # multiplies rewards for learning; reported returns stay as the env gave them
 num_learners: 0  # data-parallel learner processes; 0: learn in the driver
 losses: {}  # functions added to the loss, such as +algo.losses.smooth=my_loss.py:smooth

@@ -31,6 +31,7 @@ class APPO(OnPolicyAlgorithm):
         *("use_kl_loss", "kl_coeff", "kl_target", "tau", "target_network_update_freq"),
         *("vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold", "shuffle_batch_per_epoch"),
     )
+    annealable = ("lr", "entropy_coeff")
     curves: ClassVar = {"policy_loss": "policy_loss", "value_loss": "vf_loss", "entropy": "entropy"}
 
     def rllib_settings(self, stock_sampler: bool) -> dict[str, Any]:

@@ -5,15 +5,16 @@ The planner imports algorithms, and must not wait for torch: import that, and RL
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from rlops.config.algos import AlgoConfig
-from rlops.config.policies import choices_of_network
+from rlops.config.policies import recurrent_choices
 from rlops.config.schema import Config, PolicyConfig
-from rlops.config.types import Count, Positive, PositiveFraction, Whole
-from rlops.errors import ConfigError
+from rlops.config.types import Count, Positive, PositiveFraction, Schedule, Whole
+from rlops.errors import ConfigError, did_you_mean
 from rlops.plan.traits import counted
 
 if TYPE_CHECKING:
@@ -23,8 +24,9 @@ if TYPE_CHECKING:
     from rlops.envs.contract import AgentSpec
     from rlops.sampling.batches import BatchBuilder
     from rlops.sampling.columns import Columns
+    from rlops.sampling.policy import Moments
 
-_COMMON_CURVES = ("kl", "kl_coeff", "explained_variance", "lr", "total_loss")
+_COMMON_CURVES = ("kl", "kl_coeff", "explained_variance", "lr", "total_loss", "epochs")
 
 
 class Algorithm(AlgoConfig):
@@ -36,6 +38,8 @@ class Algorithm(AlgoConfig):
     """The `algo.rllib` keys that it reads on the array sampler."""
     curves: ClassVar[dict[str, str]] = {}
     """The `learner/...` curves, and the names under which RLlib's loss logs them."""
+    annealable: ClassVar[tuple[str, ...]] = ("lr",)
+    """The keys that take a schedule, and so may be in `anneal`."""
     splits_batches: ClassVar[bool] = False
     """Its update gives each of several learners a part of every minibatch."""
 
@@ -47,6 +51,14 @@ class Algorithm(AlgoConfig):
             )
         for name in self.losses.keys() & {*self.curves, *_COMMON_CURVES}:
             yield f"algo.losses.{name} would hide the curve learner/{name}. Give the loss another name."
+        for key in self.anneal:
+            if key not in self.annealable:
+                advice = did_you_mean(key, self.annealable)
+                yield f"algo.anneal has {key}, which algo={self.name} cannot anneal. {advice}"
+            elif isinstance(getattr(self, key), list):
+                yield f"algo.anneal has {key}, and algo.{key} is a schedule already. Keep one of the two."
+        if self.anneal and not config.stop.env_steps:
+            yield "algo.anneal ends at stop.env_steps, which is null. Set it, or set 'algo.anneal=[]'."
 
     def model_config(self, agent: AgentSpec, network: PolicyConfig) -> dict[str, Any]:
         # RLlib's head with a free standard deviation cannot take a time axis.
@@ -61,6 +73,15 @@ class Algorithm(AlgoConfig):
         per_learner = self.train_batch_size // max(1, self.num_learners)
         common = self.pick("lr", "gamma", "grad_clip", "num_learners")
         return common | {"train_batch_size_per_learner": per_learner}
+
+    def reward_unit(self, *moments: Moments) -> float:
+        """What normalised rewards are divided by. It comes from the first moments with any reward in them."""
+        return next((self._reward_size(each) for each in moments if each.mean[1]), 1)
+
+    def _reward_size(self, moments: Moments) -> float:
+        """The root mean square of the rewards that are not 0, so that rare ones stay near 1."""
+        mean, nonzero, _ = moments.mean
+        return math.sqrt((mean**2 + moments.variance[0]) / nonzero)
 
     def epsilon_at(self, env_steps: int) -> float:
         """The chance of a random action, for a policy that acts on action values."""
@@ -165,6 +186,11 @@ class ReplayAlgorithm(Algorithm):
         return self.training_intensity
 
     @property
+    def priority_exponents(self) -> tuple[float, float] | None:
+        """Alpha and beta of prioritised replay, which needs a loss that logs `td_error`. None: uniform."""
+        return None
+
+    @property
     def fixed_by_buffer(self) -> dict[str, str]:
         summed = {"algo.gamma": "the replay buffer holds n-step rewards that were discounted by it"}
         return {
@@ -173,7 +199,7 @@ class ReplayAlgorithm(Algorithm):
         } | (summed if self.n_step > 1 else {})
 
     def limits(self, config: Config) -> Iterator[str]:
-        for choice in choices_of_network(config, "lstm"):
+        for choice in recurrent_choices(config):
             yield (
                 f"{choice} does not work with algo={self.name}: it replays single steps, which carry no "
                 "recurrent state. Use algo=ppo or algo=appo, or policy=mlp."
@@ -219,7 +245,7 @@ class ReplayAlgorithm(Algorithm):
         for index in range(updates):
             for module_id, batch in batches.items():
                 minibatch = {key: values[index] for key, values in batch.items()}
-                minibatch["weights"] = minibatch["rewards"].new_ones(self.train_batch_size)
+                minibatch.setdefault("weights", minibatch["rewards"].new_ones(self.train_batch_size))
                 learner.step(module_id, learner.loss(module_id, minibatch))
             # Spread over the iteration's steps, so that targets and schedules do not depend on its size.
             self.after_step(learner, learner.timesteps(index + 1, of=updates))
@@ -240,7 +266,19 @@ class ReplayAlgorithm(Algorithm):
 
 
 def algorithm_of(config: Config) -> Algorithm:
-    """`config.algo`, with the methods that the config package cannot name."""
-    if not isinstance(config.algo, Algorithm):
-        raise ConfigError(f"algo={config.algo.name} cannot train without its class. Set algo.target to it.")
-    return config.algo
+    """`config.algo`, with the methods that the config package cannot name, and `anneal` as schedules."""
+    if not isinstance(algo := config.algo, Algorithm):
+        raise ConfigError(f"algo={algo.name} cannot train without its class. Set algo.target to it.")
+    schedules: dict[str, Any] = {
+        key: [(0, getattr(algo, key)), (config.stop.env_steps, 0)] for key in algo.anneal
+    }
+    return replace(algo, anneal=[], **schedules) if schedules else algo
+
+
+def value_at(schedule: Schedule, env_steps: int) -> float:
+    if not isinstance(schedule, list):
+        return schedule
+    import numpy as np
+
+    steps, values = zip(*schedule, strict=True)
+    return float(np.interp(env_steps, steps, values))

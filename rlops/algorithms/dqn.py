@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from rlops.algorithms.base import ReplayAlgorithm
+from rlops.algorithms.base import ReplayAlgorithm, value_at
 from rlops.config.schema import Config, PolicyConfig
-from rlops.config.types import Schedule
+from rlops.config.types import Fraction, Schedule
 from rlops.errors import ConfigError
 
 if TYPE_CHECKING:
     from rlops.envs.contract import AgentSpec
 
 _DISTRIBUTIONAL = {"num_atoms": 1, "v_min": -10, "v_max": 10}
+_BETA = 0.4
 
 
 class DQN(ReplayAlgorithm):
@@ -23,6 +24,8 @@ class DQN(ReplayAlgorithm):
     epsilon: Schedule
     double_q: bool
     dueling: bool
+    prioritized_alpha: Fraction = 0
+    prioritized_beta: Fraction = _BETA
 
     module_family = "dqn"
     rllib_config = "ray.rllib.algorithms.dqn:DQNConfig"
@@ -31,9 +34,22 @@ class DQN(ReplayAlgorithm):
     curves: ClassVar = {"q_loss": "qf_loss", "q_mean": "qf_mean"}
     fixed_on_resume = ("dueling", "double_q")
 
+    @property
+    def expects_raw_rewards(self) -> bool:
+        return super().expects_raw_rewards or self.rllib.get("num_atoms", 1) != 1
+
+    @property
+    def priority_exponents(self) -> tuple[float, float] | None:
+        return (self.prioritized_alpha, self.prioritized_beta) if self.prioritized_alpha else None
+
     def limits(self, config: Config) -> Iterator[str]:
         yield from super().limits(config)
-        if max(value for _, value in self._epsilon_points) > 1:
+        if self.prioritized_beta != _BETA and not self.prioritized_alpha:
+            yield "algo.prioritized_beta would be ignored with algo.prioritized_alpha=0. Raise that to 0.6."
+        if self.prioritized_alpha and "replay_buffer_config" in self.rllib:
+            yield "algo.prioritized_alpha and algo.rllib.replay_buffer_config both set the buffer. Keep one."
+        points = self.epsilon if isinstance(self.epsilon, list) else [(0, self.epsilon)]
+        if max(value for _, value in points) > 1:
             yield f"algo.epsilon={self.epsilon} is a probability. Keep it between 0 and 1."
 
     def model_config(self, agent: AgentSpec, network: PolicyConfig) -> dict[str, Any]:
@@ -45,13 +61,14 @@ class DQN(ReplayAlgorithm):
         return self.pick("double_q", "dueling", "epsilon") | distributional
 
     def rllib_settings(self, stock_sampler: bool) -> dict[str, Any]:
-        return super().rllib_settings(stock_sampler) | self.pick("double_q", "dueling", "epsilon")
+        settings = super().rllib_settings(stock_sampler) | self.pick("double_q", "dueling", "epsilon")
+        if stock_sampler and self.prioritized_alpha:
+            exponents = {"alpha": self.prioritized_alpha, "beta": self.prioritized_beta}
+            settings["replay_buffer_config"] |= {"type": "PrioritizedEpisodeReplayBuffer", **exponents}
+        return settings
 
     def epsilon_at(self, env_steps: int) -> float:
-        import numpy as np
-
-        steps, values = zip(*self._epsilon_points, strict=True)
-        return float(np.interp(env_steps, steps, values))
+        return value_at(self.epsilon, env_steps)
 
     def mask_outputs(self, batch: dict[str, Any], outputs: dict[str, Any]) -> dict[str, Any]:
         """The loss takes its next action from these, and may not bootstrap from an illegal one."""
@@ -62,7 +79,3 @@ class DQN(ReplayAlgorithm):
         legal = legal | ~legal.any(1, keepdim=True)
         next_values = outputs.keys() & {"qf_next_preds", "qf_target_next_preds"}
         return outputs | {key: apply_mask(outputs[key], legal) for key in next_values}
-
-    @property
-    def _epsilon_points(self) -> list[tuple[int, float]]:
-        return self.epsilon if isinstance(self.epsilon, list) else [(0, self.epsilon)]

@@ -56,7 +56,7 @@ class FrameLayout:
 
 
 def row_dtype(agent: AgentSpec) -> np.dtype:
-    return np.dtype(np.uint8 if agent.observation.dtype == torch.uint8 else np.float32)
+    return torch.empty(0, dtype=agent.observation.dtype).numpy().dtype
 
 
 def frame_layouts(agent: AgentSpec, frame_stack: int) -> list[FrameLayout]:

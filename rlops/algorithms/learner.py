@@ -17,11 +17,15 @@ from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.learner.torch.torch_learner import TorchLearner
 from ray.rllib.core.rl_module.apis import SelfSupervisedLossAPI, TargetNetworkAPI
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
-from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME, NUM_ENV_STEPS_TRAINED_LIFETIME
+from ray.rllib.utils.metrics import (
+    NUM_ENV_STEPS_SAMPLED_LIFETIME,
+    NUM_ENV_STEPS_TRAINED_LIFETIME,
+    TD_ERROR_KEY,
+)
 from ray.rllib.utils.torch_utils import clip_gradients
 from torch import Tensor
 
-from rlops.algorithms.base import Algorithm
+from rlops.algorithms.base import Algorithm, ReplayAlgorithm
 from rlops.algorithms.settings import logged_by_user
 from rlops.config.targets import load_target
 from rlops.errors import ConfigError
@@ -49,6 +53,8 @@ class LearnerResult:
     """What the user's learner or module logged, by its path in RLlib's metrics."""
     weights: dict[str, Arrays]
     peak_gpu_bytes: int
+    td_errors: Arrays
+    """With prioritised replay: of each replayed row, in order."""
 
 
 class ColumnLearner(TorchLearner):
@@ -94,12 +100,14 @@ class ColumnLearner(TorchLearner):
         self.before_gradient_based_update(timesteps=self.timesteps(0))
         self.algorithm.update(self, {name: to_tensors(batch, self.device) for name, batch in batches.items()})
         curves = {module_id: self._curves_of(module_id) for module_id in batches}
+        td_errors = self._td_errors(batches)
         # Some of RLlib's metrics grow until they are reduced.
         is_extended = any(map(self.is_extended, batches))
         logged = self.metrics.reduce(compile=is_extended)
         logged.pop(ALL_MODULES, None)
         peak = torch.cuda.max_memory_allocated(self.device) if self.device.type == "cuda" else 0
-        return LearnerResult(curves, logged_by_user(logged) if is_extended else {}, weights_of(self), peak)
+        user_curves = logged_by_user(logged) if is_extended else {}
+        return LearnerResult(curves, user_curves, weights_of(self), peak, td_errors)
 
     def is_extended(self, module_id: str) -> bool:
         """The user has added to the loss, so an algorithm's shortcut around `loss` would drop that."""
@@ -166,6 +174,11 @@ class ColumnLearner(TorchLearner):
         for name, value in values.items():
             self._curves[module_id][name].append(value)
 
+    @property
+    def sampled_at(self) -> int:
+        """The run's env steps before this batch."""
+        return self._steps[0]
+
     def timesteps(self, done: int = 1, of: int = 1) -> dict[str, int]:
         """The run's env steps as RLlib's schedules take them, `done` parts of the way through this batch."""
         before, after = self._steps
@@ -201,6 +214,20 @@ class ColumnLearner(TorchLearner):
         clip_gradients(by_parameter, grad_clip=limit, grad_clip_by=self.config.grad_clip_by)
         for parameter, gradient in by_parameter.items():
             parameter.grad = gradient
+
+    def _td_errors(self, batches: dict[str, Any]) -> Arrays:
+        if not (isinstance(self.algorithm, ReplayAlgorithm) and self.algorithm.priority_exponents):
+            return {}
+        errors = {}
+        for module_id, batch in batches.items():
+            logged = self.metrics.peek((module_id, TD_ERROR_KEY), default=[])
+            if len(logged) != len(batch["rewards"]):
+                raise ConfigError(
+                    f"algo.prioritized_alpha needs the loss to log {TD_ERROR_KEY} once in each update, as "
+                    "RLlib's does. Call that from yours, or set algo.prioritized_alpha=0."
+                )
+            errors[module_id] = torch.cat([torch.as_tensor(each) for each in logged])
+        return to_arrays(errors)
 
     def _curves_of(self, module_id: str) -> dict[str, float]:
         curves = {name: float(sum(each)) / len(each) for name, each in self._curves[module_id].items()}

@@ -37,7 +37,7 @@ class Samples:
     batches: dict[str, Columns]
     """By policy."""
     policies: PolicySet
-    """With the observation statistics of these steps added."""
+    """With the statistics of these steps added."""
     env_steps: int
     episodes: Episodes
     """The columns of `returns` follow the order of `PolicySet.assignment`."""
@@ -119,7 +119,8 @@ class Learners:
                 raise LearnerBroken(
                     f"The loss of policy {name} is not finite at env step {env_steps}: "
                     f"{bad[0] if bad else 'nor are its weights'}. "
-                    "Lower algo.lr or algo.reward_scale, or set env.normalize_obs=true."
+                    "Lower algo.lr. If the env's numbers are large, leave algo.normalize_rewards and "
+                    "env.normalize_obs on."
                 )
         for name, module in self._copies.items():
             module.load_state_dict(to_tensors(weights[self.ids[name]]))
@@ -164,6 +165,9 @@ class ArrayLearners(Learners):
             steps_after=steps_after,
             seed=seed,
         )
+        for name, module_id in self.ids.items():
+            if self.replay and module_id in result.td_errors:
+                self.replay.set_priorities(name, result.td_errors[module_id])
         curves = {
             f"{each}/{key}": value for each in result.curves for key, value in result.curves[each].items()
         }

@@ -12,7 +12,7 @@ from rlops.sampling.columns import Arrays, to_tensors
 
 LEARNER_FILE = "learner.pt"
 # RLlib's own state leaves these out. Each is a dict by module, on the learners that have it.
-_COEFFICIENTS = {"kl_coeff": "curr_kl_coeffs_per_module", "log_alpha": "curr_log_alpha"}
+_COEFFICIENTS = {"kl_coeff": "curr_kl_coeffs_per_module", "log_alpha": "curr_log_alpha", "lr": "adapted_lrs"}
 
 
 def set_weights(learner: Learner, weights: dict[str, Arrays]) -> None:
@@ -56,7 +56,7 @@ def is_finite(state: Any) -> bool:
 
 
 def restore(learner: Learner, state: dict[str, Any], env_steps: int) -> None:
-    """Learning rates and other settings stay as the config has them now."""
+    """Settings stay as the config has them now, apart from those that the learner adapts."""
     if isinstance(learner, APPOLearner):
         # APPO keeps the time of its last target update private, and sets it by making one.
         updated_at = max(saved["target_updated_at"] for saved in state.values())
@@ -72,7 +72,7 @@ def restore(learner: Learner, state: dict[str, Any], env_steps: int) -> None:
             learner.last_update_ts_by_mid[module_id] = saved["target_updated_at"]
         for key, attribute in _COEFFICIENTS.items():
             # A KL coefficient of 0 was never adapted: the penalty was off.
-            if key in saved and (key != "kl_coeff" or saved[key] > 0):
+            if key in saved and hasattr(learner, attribute) and (key != "kl_coeff" or saved[key] > 0):
                 getattr(learner, attribute)[module_id].data.copy_(saved[key])
         if hasattr(learner, "entropy_coeff_schedulers_per_module"):
             learner.entropy_coeff_schedulers_per_module[module_id].update(timestep=env_steps)

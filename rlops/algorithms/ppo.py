@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from rlops.algorithms.base import OnPolicyAlgorithm
+from rlops.algorithms.base import OnPolicyAlgorithm, value_at
+from rlops.config.policies import recurrent_choices
 from rlops.config.schema import Config
-from rlops.config.types import Fraction, NonNegative, Positive, Schedule
+from rlops.config.types import Fraction, NonNegative, Positive, PositiveSchedule, Schedule
+from rlops.errors import ConfigError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,10 +19,18 @@ if TYPE_CHECKING:
     from rlops.algorithms.learner import ColumnLearner
     from rlops.sampling.batches import BatchBuilder
     from rlops.sampling.columns import Columns
+    from rlops.sampling.policy import Moments
 
 _TERMS = ("policy_loss", "value_loss", "entropy", "kl")
 # So that an action which was rare when it was sampled cannot take over the gradient.
 _MAX_IMPORTANCE_WEIGHT = 2
+# An undiscounted return that never terminates has no size of its own.
+_LONGEST_HORIZON = 1000
+_LR_FACTOR, _LOWEST_LR, _HIGHEST_LR = 1.5, 1e-6, 1e-2
+_NO_MEMORY = (
+    "algo.recompute_advantages=true does not work with {}: the values after each sequence would need its "
+    "recurrent state. Turn it off."
+)
 
 
 class PPO(OnPolicyAlgorithm):
@@ -27,18 +38,26 @@ class PPO(OnPolicyAlgorithm):
 
     name: Literal["ppo"]
     lambda_: Fraction
-    clip_param: Positive
+    clip_param: PositiveSchedule
     entropy_coeff: Schedule
     vf_loss_coeff: NonNegative
     vf_clip_param: Positive | None
     kl_coeff: NonNegative
     kl_target: Positive
+    adaptive_lr: bool = False
+    early_stop_kl: Positive | None = None
+    recompute_advantages: bool = False
 
     rllib_config = "ray.rllib.algorithms.ppo:PPOConfig"
     rllib_learner = "ray.rllib.algorithms.ppo.torch.ppo_torch_learner:PPOTorchLearner"
     rllib_keys = ("use_kl_loss", "shuffle_batch_per_epoch")
     curves: ClassVar = {"policy_loss": "policy_loss", "value_loss": "vf_loss", "entropy": "entropy"}
+    annealable = ("lr", "clip_param", "entropy_coeff")
     splits_batches = True
+
+    @property
+    def expects_raw_rewards(self) -> bool:
+        return super().expects_raw_rewards or self.vf_clip_param is not None
 
     def limits(self, config: Config) -> Iterator[str]:
         yield from super().limits(config)
@@ -47,16 +66,38 @@ class PPO(OnPolicyAlgorithm):
                 f"algo.minibatch_size={self.minibatch_size} does not divide among "
                 f"algo.num_learners={self.num_learners}. Make it a multiple of {self.num_learners}."
             )
+        if self.adaptive_lr and self._is_scheduled("lr"):
+            yield "algo.adaptive_lr=true sets the rate itself. Give algo.lr one number, and do not anneal it."
+        if self.recompute_advantages:
+            yield from map(_NO_MEMORY.format, recurrent_choices(config))
+        own = [key for key in ("adaptive_lr", "early_stop_kl", "recompute_advantages") if getattr(self, key)]
+        own += ["clip_param as a schedule"] if self._is_scheduled("clip_param") else []
+        for key in own if config.sampler == "rllib" else ():
+            yield f"sampler=rllib does not work with algo.{key}: RLlib's PPO lacks it. Use sampler=array."
 
     def rllib_settings(self, stock_sampler: bool) -> dict[str, Any]:
-        own = self.pick("lambda_", "clip_param", "entropy_coeff", "vf_loss_coeff", "kl_coeff", "kl_target")
+        own = self.pick("lambda_", "entropy_coeff", "vf_loss_coeff", "kl_coeff", "kl_target")
+        own["clip_param"] = value_at(self.clip_param, 0)
         own |= {"use_kl_loss": self.kl_coeff > 0, "vf_clip_param": self.vf_clip_param or math.inf}
         return super().rllib_settings(stock_sampler) | own
 
     def batch(self, rollout: BatchBuilder) -> Columns:
-        return rollout.with_advantages(self.gamma, self.lambda_)
+        if not self.recompute_advantages:
+            return rollout.with_advantages(self.gamma, self.lambda_)
+        if rollout.max_seq_len:
+            raise ConfigError(_NO_MEMORY.format("a module with memory"))
+        batch = replace(rollout, with_outcomes=True).with_advantages(self.gamma, self.lambda_)
+        return batch | {"last": rollout.transitions.last}
+
+    def prepare(self, learner: ColumnLearner) -> None:
+        if self.adaptive_lr:
+            import torch
+
+            learner.adapted_lrs = {name: torch.tensor(self.lr, dtype=torch.float64) for name in learner.specs}
 
     def update(self, learner: ColumnLearner, batches: dict[str, Columns]) -> None:
+        # RLlib's loss, which a user's additions go through, reads it there too.
+        learner.config.clip_param = value_at(self.clip_param, learner.sampled_at)
         for module_id, batch in batches.items():
             curves = self._update_module(learner, module_id, batch)
             if learner.config.use_kl_loss:
@@ -66,30 +107,67 @@ class PPO(OnPolicyAlgorithm):
             learner.log(module_id, curves)
         learner.after_gradient_based_update(timesteps=learner.timesteps())
 
+    def _reward_size(self, moments: Moments) -> float:
+        """The root mean square of the discounted return, if rewards and terminations were independent."""
+        mean, _, terminated = moments.mean
+        steps, squared = (
+            1 / max(1 - discount * (1 - terminated), 1 / _LONGEST_HORIZON)
+            for discount in (self.gamma, self.gamma**2)
+        )
+        return math.sqrt((mean * steps) ** 2 + moments.variance[0] * squared)
+
+    def _is_scheduled(self, key: str) -> bool:
+        return key in self.anneal or isinstance(getattr(self, key), list)
+
     def _update_module(self, learner: ColumnLearner, module_id: str, batch: Columns) -> dict[str, float]:
         real = batch.get("loss_mask", ...)
         advantages, targets = batch["advantages"][real], batch["value_targets"][real]
-        std = advantages.std(correction=0)
-        batch = batch | {"advantages": (batch["advantages"] - advantages.mean()) / std.clamp(min=1e-4)}
+        batch = batch | {"advantages": _standardised(batch["advantages"], advantages)}
         if learner.overlap:
             batch = self.reweighted(learner, module_id, batch)
-        totals = std.new_zeros(len(_TERMS))
-        for epochs_left in reversed(range(self.num_epochs)):
-            for minibatch in learner.minibatches(batch, self.minibatch_size):
-                shard, report = learner.own_shard(minibatch), not epochs_left
-                if not (extended := learner.is_extended(module_id)) or report:
-                    losses, terms = self.row_losses(learner, module_id, shard, report)
-                    for index, term in enumerate(terms):
-                        totals[index] += _sum_real(term.detach(), shard)
-                if extended:
-                    # A learner with no sequence of this minibatch must still join the others' step.
-                    loss = learner.loss(module_id, shard if _rows(shard) else minibatch) * _rows(shard)
-                else:
-                    loss = _sum_real(losses, shard)
-                learner.step(module_id, loss / _rows(minibatch))
-        curves = dict(zip(_TERMS, (learner.sum_over_learners(totals) / len(targets)).tolist(), strict=True))
-        explained = 1 - std**2 / targets.var(correction=0).clamp(min=1e-8)
+        watches_kl = self.adaptive_lr or self.early_stop_kl is not None
+        for epoch in range(1, self.num_epochs + 1):
+            if self.recompute_advantages and epoch > 1:
+                batch = self.recomputed(learner, module_id, batch)
+            if self.adaptive_lr:
+                for _, optimizer in learner.get_optimizers_for_module(module_id):
+                    optimizer.param_groups[0]["lr"] = float(learner.adapted_lrs[module_id])
+            if not (watches_kl or epoch == self.num_epochs):
+                self._epoch(learner, module_id, batch, report=False)
+                continue
+            totals = learner.sum_over_learners(self._epoch(learner, module_id, batch, report=True))
+            curves = dict(zip(_TERMS, (totals / len(targets)).tolist(), strict=True))
+            if self.adaptive_lr:
+                self._adapt(learner.adapted_lrs[module_id], curves["kl"])
+            if self.early_stop_kl is not None:
+                curves["epochs"] = epoch
+                if curves["kl"] > self.early_stop_kl:
+                    break
+        explained = 1 - advantages.var(correction=0) / targets.var(correction=0).clamp(min=1e-8)
         return curves | {"explained_variance": float(explained.clamp(min=-1))}
+
+    def _epoch(self, learner: ColumnLearner, module_id: str, batch: Columns, report: bool) -> Tensor:
+        """One pass. To report, it returns this learner's sum of each of `_TERMS`."""
+        totals = batch["advantages"].new_zeros(len(_TERMS))
+        for minibatch in learner.minibatches(batch, self.minibatch_size):
+            shard = learner.own_shard(minibatch)
+            if not (extended := learner.is_extended(module_id)) or report:
+                losses, terms = self.row_losses(learner, module_id, shard, report)
+                for index, term in enumerate(terms):
+                    totals[index] += _sum_real(term.detach(), shard)
+            if extended:
+                # A learner with no sequence of this minibatch must still join the others' step.
+                loss = learner.loss(module_id, shard if _rows(shard) else minibatch) * _rows(shard)
+            else:
+                loss = _sum_real(losses, shard)
+            learner.step(module_id, loss / _rows(minibatch))
+        return totals
+
+    def _adapt(self, lr: Tensor, kl: float) -> None:
+        if kl > 2 * self.kl_target:
+            lr.div_(_LR_FACTOR).clamp_(min=_LOWEST_LR)
+        elif kl < self.kl_target / 2:
+            lr.mul_(_LR_FACTOR).clamp_(max=_HIGHEST_LR)
 
     def row_losses(
         self, learner: ColumnLearner, module_id: str, batch: Columns, report: bool
@@ -99,7 +177,7 @@ class PPO(OnPolicyAlgorithm):
         inputs, values = network.outputs_and_values(batch)
         logp, entropy = network.distribution.logp_and_entropy(inputs, batch["actions"])
         ratio = (logp - batch["action_logp"]).exp()
-        clipped = ratio.clamp(1 - self.clip_param, 1 + self.clip_param)
+        clipped = ratio.clamp(1 - learner.config.clip_param, 1 + learner.config.clip_param)
         surrogate = (batch["advantages"] * ratio).minimum(batch["advantages"] * clipped)
         value_loss = (values - batch["value_targets"]).square()
         if self.vf_clip_param:
@@ -127,8 +205,29 @@ class PPO(OnPolicyAlgorithm):
             inputs = torch.cat([network.outputs_and_values(part)[0] for part in parts])
         logp, _ = network.distribution.logp_and_entropy(inputs, batch["actions"])
         weights = (logp - batch["action_logp"]).exp().clamp(max=_MAX_IMPORTANCE_WEIGHT)
-        advantages = batch["advantages"] * weights
-        return batch | {"action_logp": logp, "action_dist_inputs": inputs, "advantages": advantages}
+        weighted = {"advantages": batch["advantages"] * weights, "importance": weights}
+        return batch | weighted | {"action_logp": logp, "action_dist_inputs": inputs}
+
+    def recomputed(self, learner: ColumnLearner, module_id: str, batch: Columns) -> Columns:
+        """With the advantages and value targets that the critic gives now."""
+        import torch
+
+        from rlops.sampling.transitions import estimate_advantages
+
+        network, last = learner.networks[module_id], batch["last"]
+        with torch.no_grad():
+            values, end_values = (
+                torch.cat([network.values(part, None) for part in obs.split(self.minibatch_size)])
+                for obs in (batch["obs"], batch["new_obs"][last])
+            )
+        end_values = end_values.masked_fill(batch["terminateds"][last], 0)
+        advantages = estimate_advantages(batch["rewards"], values, last, end_values, self.gamma, self.lambda_)
+        scaled = _standardised(advantages, advantages) * batch.get("importance", 1)
+        return batch | {"advantages": scaled, "value_targets": advantages + values}
+
+
+def _standardised(values: Tensor, real: Tensor) -> Tensor:
+    return (values - real.mean()) / real.std(correction=0).clamp(min=1e-4)
 
 
 def _rows(batch: Columns) -> Tensor | int:

@@ -14,13 +14,16 @@ from rlops.algorithms.frames import frame_layouts
 from rlops.algorithms.replay_buffer import OBSERVATIONS, FrameReplayBuffer
 from rlops.errors import ConfigError, Failure
 from rlops.models.policy_set import PolicySet
-from rlops.sampling.columns import Columns, to_arrays, to_tensors
+from rlops.sampling.columns import Arrays, Columns, to_arrays, to_tensors
 from rlops.sampling.policy import Normalizer
 
 log = logging.getLogger(__name__)
 
 _VERSION_1_FILE = "replay.pt"
 _LARGE_BATCH_BYTES = 4 * 2**20
+# A column of the buffer: the size of the row's last TD error, or 0 until it has been replayed.
+_PRIORITY = "priority"
+_LEAST_PRIORITY = 1e-6
 
 
 class ReplayBuffers:
@@ -33,6 +36,7 @@ class ReplayBuffers:
             name: frame_layouts(policies.policies[name].spec.agent, frame_stack) for name in policies.trained
         }
         self.buffers = self._empty_buffers()
+        self._drawn: dict[str, np.ndarray] = {}
         self._refilled_at = 0
         """The env step up to which nothing is drawn, after a resume without the buffers."""
 
@@ -57,11 +61,33 @@ class ReplayBuffers:
         rows, random, batches = self._algorithm.train_batch_size, np.random.default_rng(seed), {}
         for name, buffer in self.buffers.items():
             if updates and buffer.rows:
-                batch = to_tensors(buffer.sample_rows(updates * rows, random))
-                if moments := policies.policies[name].moments:
-                    batch |= {key: Normalizer(moments)(batch[key]) for key in OBSERVATIONS}
+                batch, policy = (
+                    to_tensors(self._sample(name, updates * rows, random)),
+                    policies.policies[name],
+                )
+                if policy.moments:
+                    normalize = Normalizer(policy.moments, columns=policy.spec.normalized_columns)
+                    batch |= {key: normalize(batch[key]) for key in OBSERVATIONS}
+                if policy.reward_moments:
+                    batch["rewards"] /= self._algorithm.reward_unit(policy.reward_moments)
                 batches[name] = {key: values.unflatten(0, (updates, rows)) for key, values in batch.items()}
         return batches
+
+    def set_priorities(self, name: str, td_errors: np.ndarray) -> None:
+        """Of the rows that `draw` last gave this policy, in their order."""
+        self.buffers[name].ring.put(_PRIORITY, self._drawn[name], np.abs(td_errors) + _LEAST_PRIORITY)
+
+    def _sample(self, name: str, count: int, random: np.random.Generator) -> Arrays:
+        """With replacement."""
+        buffer = self.buffers[name]
+        if exponents := self._algorithm.priority_exponents:
+            priorities = buffer.ring.column(_PRIORITY)
+            self._drawn[name], weights = draw_by_priority(priorities, count, *exponents, random)
+            rows = buffer.take(self._drawn[name]) | {"weights": weights}
+        else:
+            rows = buffer.sample_rows(count, random)
+        rows.pop(_PRIORITY, None)
+        return rows
 
     def write(self, folder: Path) -> None:
         state = {"refilled_at": self._refilled_at, "gamma": self._algorithm.gamma}
@@ -110,3 +136,12 @@ class ReplayBuffers:
     def _empty_buffers(self) -> dict[str, FrameReplayBuffer]:
         capacity = self._algorithm.replay_capacity
         return {name: FrameReplayBuffer(capacity, layouts) for name, layouts in self._layouts.items()}
+
+
+def draw_by_priority(
+    priorities: np.ndarray, count: int, alpha: float, beta: float, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Indices, and their importance weights of at most 1. A priority of 0 counts as the highest."""
+    chances = np.where(priorities > 0, priorities, priorities.max() or 1).astype(np.float64) ** alpha
+    indices = random.choice(len(chances), count, p=chances / chances.sum())
+    return indices, ((chances[indices].min() / chances[indices]) ** beta).astype(np.float32)

@@ -64,6 +64,17 @@ class BlockReplayBuffer:
                 values[places] = block[name][rows[places]]
         return result
 
+    def column(self, name: str) -> np.ndarray:
+        """A copy of a column that `put` writes, oldest first. Its other rows are 0."""
+        for block in self._blocks:
+            block.setdefault(name, np.zeros(self._block_rows, np.float32))
+        return np.concatenate([block[name] for block in self.blocks()])
+
+    def put(self, name: str, indices: np.ndarray, values: np.ndarray) -> None:
+        blocks, rows = np.divmod(indices, self._block_rows)
+        for index, block in enumerate(self._blocks):
+            block[name][rows[blocks == index]] = values[blocks == index]
+
     def _blank(self, name: str, like: np.ndarray) -> np.ndarray:
         """A row that comes without a mask allows every action."""
         return (np.ones if name == _MASK else np.zeros)((self._block_rows, *like.shape[1:]), like.dtype)

@@ -6,12 +6,10 @@ gradients that RLlib gets from four. A test holds the two equal.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from rlops.algorithms.base import ReplayAlgorithm
-from rlops.config.policies import choices_of_network
-from rlops.config.schema import Config, PolicyConfig
+from rlops.config.schema import PolicyConfig
 from rlops.config.types import Positive
 from rlops.errors import ConfigError
 
@@ -41,12 +39,6 @@ class SAC(ReplayAlgorithm):
     }
     fixed_on_resume = ("twin_q",)
 
-    def limits(self, config: Config) -> Iterator[str]:
-        yield from super().limits(config)
-        for choice in choices_of_network(config, "cnn"):
-            reason = "RLlib's SAC critics take only vectors"
-            yield f"{choice} does not work with algo=sac: {reason}. Use algo=ppo."
-
     def model_config(self, agent: AgentSpec, network: PolicyConfig) -> dict[str, Any]:
         action = agent.action
         if action.choices or not action.bounded:
@@ -54,7 +46,7 @@ class SAC(ReplayAlgorithm):
                 f"algo=sac needs a bounded Box of actions, and the env has {agent.action.space}. "
                 "Use algo=ppo, or env.action_bounds=literal if the bounds are only very large."
             )
-        # The critics join observation and action in these layers, which would otherwise be 2 x 256.
+        # RLlib's critics join observation and action in these layers, which would otherwise be 2 x 256.
         fusion = {"fusionnet_hiddens": network.hidden[-1:], "fusionnet_activation": network.activation}
         return self.pick("twin_q") | fusion
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import field, fields
-from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform, get_type_hints
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform, get_type_hints
 
 from rlops.config.targets import Target, load_target
 from rlops.config.types import Count, Fraction, Positive, PositiveSchedule, Whole, section
@@ -31,6 +31,8 @@ class AlgoConfig:
     lr: PositiveSchedule = 0.001
     gamma: Fraction = 0.99
     grad_clip: Positive | None = 0.5
+    anneal: list[str] = field(default_factory=list)
+    normalize_rewards: bool | Literal["auto"] = False
     reward_scale: Positive = 1
     num_learners: Whole = 0
     losses: dict[str, Target] = field(default_factory=dict)
@@ -61,6 +63,11 @@ class AlgoConfig:
         if isinstance(data, dict):
             return [_class_of(data)]
         return [load_target(target, "algo") for target in BUILT_IN.values()]
+
+    @property
+    def expects_raw_rewards(self) -> bool:
+        """A setting is in the env's units of reward, so `normalize_rewards=auto` means off."""
+        return self.reward_scale != 1
 
     @property
     def shortest_rollout(self) -> int:

@@ -28,10 +28,10 @@ def networks(config: Config) -> dict[str, PolicyConfig]:
     return {"policy": config.policy} | {f"policies.{name}.network": network_of(config, name) for name in own}
 
 
-def choices_of_network(config: Config, name: str) -> list[str]:
-    """The overrides that choose the network `name`, for messages."""
-    keys = [key for key, network in networks(config).items() if network.name == name]
-    return [f"{key}={name}" if key == "policy" else f"{key}.name={name}" for key in keys]
+def recurrent_choices(config: Config) -> list[str]:
+    """The overrides that choose a network with memory, for messages."""
+    names = {key: network.name for key, network in networks(config).items() if network.cell_size}
+    return [f"{key}={name}" if key == "policy" else f"{key}.name={name}" for key, name in names.items()]
 
 
 def map_agents(config: Config, agents: Sequence[str]) -> dict[str, str]:

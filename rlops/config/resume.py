@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _WEIGHTS = "the saved weights belong to that network"
 _FIXED = {
     "algo.name": "the checkpoint holds that algorithm's networks and optimiser",
+    "algo.normalize_rewards": "the critic's values are in those units",
     "env.name": "the policy was trained on that kind of env",
     "env.normalize_obs": "the policy expects its observations scaled as before",
     "env.frame_stack": "it changes the size of the observation",
@@ -30,6 +31,10 @@ _FIXED = {
     "tasks.name": "the checkpoint holds that schedule's position",
     "sampler": "the two samplers keep different state",
 }
+_NETWORK_KEYS = (
+    *("name", "hidden", "activation", "cell_size", "filters", "kwargs", "critic_only"),
+    *("architecture", "critic", "layer_norm", "initial_std"),
+)
 _ENV_KEYS = ("env.id", "env.target", "env.kwargs", "env.model.target", "env.model.kwargs", "tasks.pool")
 # These belong to one launch, not to the run.
 _FRESH = ("run.dir=null", "resume=null", "dry_run=false")
@@ -117,7 +122,7 @@ def _fixed_values(config: Config, saved: Config) -> dict[str, tuple[Any, str]]:
     described = networks(config)
     for key in ("policy", *(f"policies.{name}.network" for name in config.policies)):
         network = described.get(key, config.policy)
-        for name in ("name", "hidden", "activation", "cell_size", "filters", "kwargs", "critic_only"):
+        for name in _NETWORK_KEYS:
             fixed[f"{key}.{name}"] = (getattr(network, name), _WEIGHTS)
         # The module's file may move.
         fixed[f"{key}.target"] = (network.target and network.target.rpartition(":")[2], _WEIGHTS)

@@ -161,7 +161,7 @@ class EnvConfig:
     example: str | None
     kwargs: dict[str, Any]
     model: ModelConfig
-    normalize_obs: bool
+    normalize_obs: bool | Literal["auto"]
     max_episode_steps: Count | None
     wrappers: list[dict[str, Any]] = field(default_factory=list)
     frame_stack: Count = 1
@@ -199,13 +199,17 @@ class GpuConfig:
 class PolicyConfig:
     """`policy`: a policy's network."""
 
-    name: Literal["mlp", "lstm", "cnn"]
+    name: Literal["mlp", "lstm", "gru", "cnn"]
     hidden: list[Count]
     activation: Activation
     target: Target | None
     kwargs: dict[str, Any]
     critic_only: list[str] | Literal["auto"] = field(default_factory=list)
-    # Set by policy=lstm alone.
+    architecture: Literal["auto", "rllib"] = "rllib"
+    critic: Literal["auto", "separate", "shared"] = "auto"
+    layer_norm: bool = False
+    initial_std: Positive | None = None
+    # Set by policy=lstm and policy=gru alone.
     cell_size: Count | None = None
     max_seq_len: Count | None = None
     # Set by policy=cnn alone.

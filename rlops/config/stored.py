@@ -56,7 +56,13 @@ _ADDED_SINCE_VERSION_1: Tree = {
         "returns": "wrapped",
         "action_bounds": "literal",
     },
-    "policy": {"critic_only": []},
+    "policy": {
+        "critic_only": [],
+        "architecture": "rllib",
+        "critic": "auto",
+        "layer_norm": False,
+        "initial_std": None,
+    },
 }
 
 

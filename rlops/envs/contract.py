@@ -62,7 +62,7 @@ class AgentSpec:
         leaves = [(leaf.path, leaf.space.shape, leaf.columns) for leaf in codec.leaves]
         # A discrete space's start and sizes decide which value each column stands for.
         one_hots = [None if leaf.one_hot is None else leaf.one_hot.tolist() for leaf in codec.leaves]
-        return [leaves, one_hots, codec.dtype, self.task_inputs]
+        return [leaves, one_hots, codec.dtype == torch.uint8, self.task_inputs]
 
     def __str__(self) -> str:
         return f"observations {self.observation.space}, actions {self.action.space}"

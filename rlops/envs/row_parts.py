@@ -57,13 +57,8 @@ def critic_only_leaves(agent: AgentSpec, keys: list[str] | str) -> list[Leaf]:
     return hidden
 
 
-def parts_of_row(
-    agent: AgentSpec, network: PolicyConfig, stacked: bool, scales: bool, has_cnn: bool
-) -> list[Part]:
-    """Empty if one plain encoder reads the whole row.
-
-    `scales`: bytes are divided by 255, as nothing else normalises them. `has_cnn`: the module may have one.
-    """
+def parts_of_row(agent: AgentSpec, network: PolicyConfig, stacked: bool, scales: bool) -> list[Part]:
+    """Empty if the row is one part. `scales`: bytes are divided by 255, as nothing else normalises them."""
     codec, hidden = agent.observation, {leaf.path for leaf in critic_only_leaves(agent, network.critic_only)}
     if not codec.leaves[0].path or (network.filters and codec.box is not None):
         return []
@@ -73,14 +68,14 @@ def parts_of_row(
         parts.append(
             Part(
                 columns=[leaf.columns.start, leaf.columns.stop],
-                image=list(leaf.shape) if is_image and has_cnn else None,
+                image=list(leaf.shape) if is_image else None,
                 divisor=255 if is_image and scales and codec.box is None and is_pixels(leaf.space) else 1,
                 critic_only=leaf.path in hidden,
             )
         )
     if agent.task_inputs:
         parts.append(Part(columns=[codec.size, agent.size], image=None, divisor=1, critic_only=False))
-    return parts if any(each["image"] or each["divisor"] > 1 or each["critic_only"] for each in parts) else []
+    return parts
 
 
 def _is_image(space: Any, stacked: bool) -> bool:

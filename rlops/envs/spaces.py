@@ -91,7 +91,8 @@ class ObservationCodec:
     """Encodes observations as flat rows of [size], with one-hot columns for discrete values.
 
     It flattens as `gymnasium.spaces.flatten` does, but leaves out an action mask and keeps a lone image as
-    uint8. A value that would turn into another raises ValueError.
+    uint8. Rows are float64 if a part is, and none is an image, so that a faint signal on a large number lasts
+    until it is centred. A value that would turn into another raises ValueError.
     """
 
     def __init__(self, space: spaces.Space) -> None:
@@ -114,7 +115,9 @@ class ObservationCodec:
         self.box = only if isinstance(only, spaces.Box) else None
         """The one Box that makes up the observation, if there is just that."""
         self._is_bytes = self.box is not None and is_pixels(self.box)
-        self.dtype = torch.uint8 if self._is_bytes else torch.float32
+        kinds = [leaf.space for leaf in self.leaves]
+        is_double = any(each.dtype == np.float64 for each in kinds) and not any(map(is_pixels, kinds))
+        self.dtype = torch.uint8 if self._is_bytes else torch.float64 if is_double else torch.float32
 
     def without(self, hidden: Collection[Leaf]) -> "ObservationCodec":
         """One that makes rows of the same layout, but never reads these parts. Their columns stay 0."""
@@ -160,7 +163,7 @@ class ObservationCodec:
             if value.ndim > 2 and value.shape[1:] != leaf.shape:
                 leaf.require_order(value.shape[1:])
             if leaf.one_hot is not None:
-                blocks.append(_one_hot(leaf, value.reshape(count, leaf.one_hot.shape[1])))
+                blocks.append(_one_hot(leaf, value.reshape(count, leaf.one_hot.shape[1])).to(self.dtype))
                 continue
             if self._is_bytes and value.dtype != torch.uint8:
                 leaf.require_bytes(value.float())

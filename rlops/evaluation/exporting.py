@@ -27,6 +27,7 @@ from rlops.errors import Failure
 from rlops.evaluation.inputs import FORMATS, ExportOptions, SavedRun
 from rlops.evaluation.loaded_policy import restore_policy
 from rlops.evaluation.output import OutputFolder, Reporter, mlflow_name, mlflow_params
+from rlops.evaluation.rllib_export import save_rllib_module
 from rlops.models.policy_set import PolicySet, SavedPolicy, read_policy_set
 
 log = logging.getLogger(__name__)
@@ -146,7 +147,7 @@ def write_policies(
 
                 save_onnx_model(model, root / files["mlflow"], description)
         if "rllib" in files:
-            graph.module.save_to_path(str((root / files["rllib"]).absolute()))
+            save_rllib_module(policy_set.policies[name], graph.module, root / files["rllib"])
         paths = {kind: path.as_posix() for kind, path in files.items()}
         entries[name] = {"folder": folder.as_posix(), "files": paths, **description}
     return entries
@@ -166,6 +167,8 @@ def _describe(policy_set: PolicySet, name: str, graph: PolicyGraph) -> dict[str,
     saved = policy_set.policies[name]
     agent, moments, state = saved.spec.agent, saved.moments, graph.initial_state
     inputs, outputs = graph.signature()
+    statistics = moments and {"mean": moments.mean.tolist(), "variance": moments.variance.tolist()}
+    columns = saved.spec.normalized_columns
     return {
         "format_version": FORMAT_VERSION,
         "algo": saved.spec.algo,
@@ -178,7 +181,9 @@ def _describe(policy_set: PolicySet, name: str, graph: PolicyGraph) -> dict[str,
         "initial_state": None if state is None else state.tolist(),
         "observation_space": space_to_json(agent.observation.space),
         "action_space": space_to_json(agent.action.space),
-        "normalization": moments and {"mean": moments.mean.tolist(), "variance": moments.variance.tolist()},
+        # What a caller of the RLlib module must apply, and what every format applies by itself.
+        "normalization": None if columns else statistics,
+        "built_in_normalization": columns and statistics and statistics | {"columns": columns},
     }
 
 

@@ -9,12 +9,14 @@ from pathlib import Path
 import numpy as np
 
 from rlops.config.policies import map_agents, network_of
-from rlops.config.schema import Config, NamedPolicyConfig
+from rlops.config.schema import Config, NamedPolicyConfig, PolicyConfig
 from rlops.envs.build import same_weights
 from rlops.envs.contract import AgentSpec
 from rlops.errors import ConfigError, did_you_mean
-from rlops.models.modules import first_weights, policy_spec
-from rlops.models.policy_set import PolicySet, SavedPolicy, load_tensors
+from rlops.models.model_config import Normalization, policy_spec
+from rlops.models.modules import first_weights
+from rlops.models.policy_set import PolicySet, PolicySpec, SavedPolicy, load_tensors
+from rlops.sampling.batches import reward_moments
 from rlops.sampling.columns import Arrays
 from rlops.sampling.policy import Moments
 
@@ -64,26 +66,54 @@ def _new_policy(
     if earlier and entry.frozen:
         # It keeps its own algorithm and network.
         return replace(earlier, frozen=True)
-    spec = policy_spec(config, name, agent)
-    if earlier and "parts" not in earlier.spec.model_config:
-        # Weights that were trained on one flat row go on with it.
-        spec = policy_spec(
-            config, name, agent, by_parts=network_of(config, name).critic_only not in ("auto", [])
-        )
-    moments = Moments.empty(agent.size) if config.env.normalize_obs else None
-    fresh = SavedPolicy(spec, first_weights(spec), moments, entry.frozen)
-    if earlier is None:
-        return replace(fresh, weights=_weights_from_file(name, entry, fresh.weights)) if is_file else fresh
-    if _shape_of(earlier) != _shape_of(fresh):
+    network = network_of(config, name)
+    if earlier:
+        return _continued(config, name, network, agent, earlier)
+    # Code and weights from elsewhere were made for the values that the env gives.
+    is_raw = config.sampler == "rllib" or bool(network.target) or is_file or entry.frozen
+    normalize = config.env.normalize_obs
+    spec = policy_spec(config, network, agent, False if normalize == "auto" and is_raw else normalize)
+    weights, columns = (
+        first_weights(spec),
+        agent.size if normalize is True else len(spec.normalized_columns or ()),
+    )
+    return SavedPolicy(
+        spec,
+        _weights_from_file(name, entry, weights) if is_file else weights,
+        Moments.empty(columns) if columns else None,
+        entry.frozen,
+        reward_moments=reward_moments() if _normalizes_rewards(config, not is_raw) else None,
+    )
+
+
+def _normalizes_rewards(config: Config, by_default: bool) -> bool:
+    if config.algo.normalize_rewards == "auto":
+        return by_default and not config.algo.expects_raw_rewards
+    return config.algo.normalize_rewards
+
+
+def _continued(
+    config: Config, name: str, network: PolicyConfig, agent: AgentSpec, earlier: SavedPolicy
+) -> SavedPolicy:
+    """Keys that are `auto` follow the earlier policy. The others must agree with it."""
+    normalize: Normalization = "auto" if earlier.spec.normalized_columns else earlier.moments is not None
+    critic_only = [] if network.critic_only == "auto" else network.critic_only
+    for each in (network, replace(network, architecture="rllib", critic_only=critic_only)):
+        spec = policy_spec(config, each, agent, normalize)
+        is_same = _shape_of(spec, first_weights(spec)) == _shape_of(earlier.spec, earlier.weights)
+        if is_same and config.env.normalize_obs in ("auto", normalize):
+            break
+    else:
         raise ConfigError(
-            f"policies.{name}.load={entry.load} was trained with another algorithm, "
-            "network or env.normalize_obs: "
-            f"{earlier.spec.algo}, {earlier.spec.model_config}. Match them, "
+            f"policies.{name}.load={config.policies[name].load} was trained with another algorithm, network "
+            f"or env.normalize_obs: {earlier.spec.algo}, {earlier.spec.model_config}. Match them, "
             f"or set policies.{name}.frozen=true."
         )
     # Its actions stay scaled as they were.
     spec = replace(spec, agent=earlier.spec.agent) if earlier.spec.agent.fits(agent) else spec
-    return replace(fresh, spec=spec, weights=earlier.weights, moments=earlier.moments)
+    rewards = earlier.reward_moments
+    rewards = (rewards or reward_moments()) if _normalizes_rewards(config, rewards is not None) else None
+    return SavedPolicy(spec, earlier.weights, earlier.moments, reward_moments=rewards)
 
 
 def _weights_from_file(name: str, entry: NamedPolicyConfig, fresh: Arrays) -> Arrays:
@@ -115,9 +145,9 @@ def _weights_from_file(name: str, entry: NamedPolicyConfig, fresh: Arrays) -> Ar
     return fresh | {each: values.astype(fresh[each].dtype) for each, values in loaded.items()}
 
 
-def _shape_of(policy: SavedPolicy) -> object:
-    activations = {key: value for key, value in policy.spec.model_config.items() if "activation" in key}
-    return {key: each.shape for key, each in policy.weights.items()}, activations, policy.moments is None
+def _shape_of(spec: PolicySpec, weights: Arrays) -> object:
+    activations = {key: value for key, value in spec.model_config.items() if "activation" in key}
+    return {key: each.shape for key, each in weights.items()}, activations, spec.normalized_columns
 
 
 def _earlier_policy(name: str, entry: NamedPolicyConfig, policy_set: PolicySet) -> SavedPolicy:

@@ -1,5 +1,6 @@
-"""An encoder for each part of a Dict or Tuple, put into RLlib's default modules through their catalogs."""
+"""The usual encoders for vectors, images and Dicts, put into RLlib's default modules by their catalogs."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,8 @@ from ray.rllib.core.columns import Columns as Key
 from ray.rllib.core.models.base import ENCODER_OUT, Encoder
 from ray.rllib.core.models.configs import ModelConfig, RecurrentEncoderConfig
 from ray.rllib.core.models.torch.base import TorchModel
-from ray.rllib.core.models.torch.primitives import TorchCNN, TorchMLP
+from ray.rllib.core.models.torch.primitives import TorchMLP
+from ray.rllib.models.utils import get_activation_fn
 from torch import Tensor, nn
 
 from rlops.envs.row_parts import as_image
@@ -19,98 +21,139 @@ from rlops.envs.row_parts import as_image
 _IMAGE_FEATURES = 256
 
 
+class Convolutions(nn.Sequential):
+    """[rows, height, width, channels] to [rows, features].
+
+    A layer pads only if its stride would otherwise skip the last pixels, or its kernel would not fit.
+    """
+
+    def __init__(self, shape: tuple[int, ...], filters: list[list[int]], activation: str) -> None:
+        super().__init__()
+        *sides, channels = shape
+        for width, kernel, stride in filters:
+            steps = [max(0, math.ceil((side - kernel) / stride)) for side in sides]
+            below, right = (each * stride + kernel - side for each, side in zip(steps, sides, strict=True))
+            if below or right:
+                self.append(nn.ZeroPad2d((right // 2, right - right // 2, below // 2, below - below // 2)))
+            self.append(nn.Conv2d(channels, width, kernel, stride))
+            self.append(get_activation_fn(activation, "torch")())
+            sides, channels = [each + 1 for each in steps], width
+        self.features = math.prod(sides) * channels
+
+    def forward(self, images: Tensor) -> Tensor:
+        return super().forward(images.permute(0, 3, 1, 2)).flatten(1)
+
+
 @dataclass
-class PartsEncoderConfig(ModelConfig):
-    """RLlib's description of a `PartsEncoder`."""
+class OwnEncoderConfig(ModelConfig):
+    """RLlib's description of an `OwnEncoder`. Its `input_dims` are the observation's."""
 
     model: Any = None
     """The policy's `model_config`."""
     for_critic: bool = False
+    actions: int = 0
+    """How many values of an action join the observation."""
 
     @property
     def output_dims(self) -> tuple[int]:
-        return (self.model["fcnet_hiddens"][-1],)
+        # With no dense layer, the width is that of the features.
+        return ((self.model["fcnet_hiddens"] or [self.build().width])[-1],)
 
-    def build(self, framework: str = "torch") -> "PartsEncoder":
-        return PartsEncoder(self)
+    def build(self, framework: str = "torch") -> "OwnEncoder":
+        return OwnEncoder(self)
 
 
-class PartsEncoder(TorchModel, Encoder):
-    """[rows, size] to features: a CNN for each image, whose outputs join the vectors in the dense layers."""
+class OwnEncoder(TorchModel, Encoder):
+    """Dense layers over the vectors, what a CNN makes of each image, and for a Q-function the action."""
 
-    def __init__(self, config: PartsEncoderConfig) -> None:
+    def __init__(self, config: OwnEncoderConfig) -> None:
         TorchModel.__init__(self, config)
         Encoder.__init__(self, config)
-        model = config.model
-        parts = [each for each in model["parts"] if config.for_critic or not each["critic_only"]]
+        model, shape = config.model, config.input_dims
+        parts = [each for each in model.get("parts", ()) if config.for_critic or not each["critic_only"]]
         self._stacked = model.get("frame_stack", 1) > 1
         self._images = [(slice(*each["columns"]), each["image"]) for each in parts if each["image"]]
         self._vectors = [slice(*each["columns"]) for each in parts if not each["image"]]
         self.cnns = nn.ModuleList(self._cnn(shape, model["part_filters"]) for _, shape in self._images)
-        inputs = sum(each.stop - each.start for each in self._vectors) + _IMAGE_FEATURES * len(self._images)
-        self.net = TorchMLP(
-            input_dim=inputs,
-            hidden_layer_dims=model["fcnet_hiddens"],
-            hidden_layer_activation=model["fcnet_activation"],
-        )
+        self.cnn = None
+        if parts:
+            width = sum(each.stop - each.start for each in self._vectors) + _IMAGE_FEATURES * len(self.cnns)
+        elif len(shape) == 3:
+            self.cnn = Convolutions(shape, model["conv_filters"], model["conv_activation"])
+            width = self.cnn.features
+        else:
+            self._vectors, width = [slice(None)], shape[0]
+        self.width = width + config.actions
+        self.net: nn.Module = nn.Identity()
+        if model["fcnet_hiddens"]:
+            self.net = TorchMLP(
+                input_dim=self.width,
+                hidden_layer_dims=model["fcnet_hiddens"],
+                hidden_layer_activation=model["fcnet_activation"],
+                hidden_layer_use_layernorm=model["fcnet_use_layernorm"],
+            )
 
-    def features(self, rows: Tensor) -> Tensor:
-        """What the dense layers read."""
-        found = [rows[:, columns] for columns in self._vectors]
+    def features(self, obs: Tensor) -> Tensor:
+        """What the dense layers read of the observation."""
+        if self.cnn is not None:
+            return self.cnn(obs)
+        found = [obs[:, columns] for columns in self._vectors]
         for cnn, (columns, shape) in zip(self.cnns, self._images, strict=True):
-            found.append(cnn(as_image(rows[:, columns].unflatten(1, shape), len(shape), self._stacked)))
+            found.append(cnn(as_image(obs[:, columns].unflatten(1, shape), len(shape), self._stacked)))
         return found[0] if len(found) == 1 else torch.cat(found, dim=1)
 
     def _forward(self, inputs: dict[str, Any], **_: Any) -> dict[str, Tensor]:
-        return {ENCODER_OUT: self.net(self.features(inputs[Key.OBS]))}
+        features = self.features(inputs[Key.OBS])
+        if self.config.actions:
+            features = torch.cat([features, inputs[Key.ACTIONS]], dim=1)
+        return {ENCODER_OUT: self.net(features)}
 
     def _cnn(self, shape: list[int], filters: list[list[int]]) -> nn.Module:
-        example = as_image(torch.zeros(1, *shape), len(shape), self._stacked)
-        layers = TorchCNN(input_dims=example.shape[1:], cnn_filter_specifiers=filters, cnn_activation="relu")
-        return nn.Sequential(
-            layers, nn.Flatten(), nn.Linear(layers(example).numel(), _IMAGE_FEATURES), nn.ReLU()
+        """Its last layer keeps a large image from outweighing the vectors beside it."""
+        layers = Convolutions(as_image(torch.zeros(shape), len(shape), self._stacked).shape, filters, "relu")
+        return nn.Sequential(layers, nn.Linear(layers.features, _IMAGE_FEATURES), nn.ReLU())
+
+
+class _OwnCatalog:
+    """A mixin for one of RLlib's catalogs, whose module then acts through an `OwnEncoder`."""
+
+    observation_space: Any
+    _model_config_dict: dict[str, Any]
+
+    def _get_encoder_config(self, for_critic: bool = False, actions: int = 0, **_: Any) -> ModelConfig:
+        model = {"fcnet_use_layernorm": False} | self._model_config_dict
+        shape = self.observation_space.shape
+        dense = OwnEncoderConfig(input_dims=shape, model=model, for_critic=for_critic, actions=actions)
+        if not model["use_lstm"]:
+            return dense
+        return RecurrentEncoderConfig(
+            input_dims=shape,
+            recurrent_layer_type=model.get("cell", "lstm"),
+            hidden_dim=model["lstm_cell_size"],
+            num_layers=1,
+            batch_major=True,
+            tokenizer_config=dense,
         )
 
 
-def _encoder_config(model: dict[str, Any], for_critic: bool) -> ModelConfig:
-    parts = PartsEncoderConfig(model=model, for_critic=for_critic)
-    if not model.get("use_lstm"):
-        return parts
-    return RecurrentEncoderConfig(
-        recurrent_layer_type="lstm",
-        hidden_dim=model["lstm_cell_size"],
-        num_layers=1,
-        batch_major=True,
-        tokenizer_config=parts,
-    )
-
-
-class _PartsCatalog:
-    """A mixin for one of RLlib's catalogs, whose module then acts through a `PartsEncoder`."""
-
-    def __init__(self, observation_space: Any, action_space: Any, model_config_dict: dict[str, Any]) -> None:
-        # The heads are sized by the last dense layer, which is the same as with RLlib's own encoder.
-        super().__init__(observation_space, action_space, model_config_dict)  # type: ignore[call-arg]
-        self.model = model_config_dict
-
-    def build_encoder(self, framework: str) -> Any:
-        return _encoder_config(self.model, for_critic=False).build(framework)
-
-
-class ActorCriticPartsCatalog(_PartsCatalog, PPOCatalog):
+class OwnActorCriticCatalog(_OwnCatalog, PPOCatalog):
     """For PPO and APPO."""
 
     def build_actor_critic_encoder(self, framework: str) -> Any:
-        self.actor_critic_encoder_config.base_encoder_config = _encoder_config(self.model, for_critic=False)
         encoder = super().build_actor_critic_encoder(framework)
         if getattr(encoder, "critic_encoder", None):
-            encoder.critic_encoder = _encoder_config(self.model, for_critic=True).build(framework)
+            encoder.critic_encoder = self._get_encoder_config(for_critic=True).build(framework)
         return encoder
 
 
-class DQNPartsCatalog(_PartsCatalog, DQNCatalog):
+class OwnDQNCatalog(_OwnCatalog, DQNCatalog):
     """For DQN."""
 
 
-class SACPartsCatalog(_PartsCatalog, SACCatalog):
-    """For SAC, whose critics stay RLlib's, and read the whole row."""
+class OwnSACCatalog(_OwnCatalog, SACCatalog):
+    """For SAC. RLlib's critics would give the observation and the action a network each, and then a third."""
+
+    def build_qf_encoder(self, framework: str) -> Any:
+        config = self._get_encoder_config(for_critic=True, actions=self.action_space.shape[0])
+        self.qf_head_config.input_dims = config.output_dims
+        return config.build(framework)

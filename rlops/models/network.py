@@ -143,7 +143,7 @@ def make_policy(saved: SavedPolicy) -> Policy:
     """Ready to act, on the CPU."""
     spec = saved.spec
     network = ModuleNetwork(spec, build_module(saved).eval().requires_grad_(False))
-    policy = Policy(network, network.distribution, saved.moments, spec.agent.action)
+    policy = Policy(network, network.distribution, saved.moments, spec.agent.action, spec.normalized_columns)
     if spec.target:
         _require_known_outputs(policy, network)
     return policy

@@ -20,10 +20,12 @@ from rlops.runs.folder import require_format, write_json
 from rlops.sampling.columns import Arrays, to_arrays, to_tensors
 from rlops.sampling.policy import Moments
 
-# Version 2 adds `literal_bounds`, and keys of `model_config` that version 1 would not heed.
+# Version 2 adds `literal_bounds`, `reward_moments`, and keys of `model_config` that version 1 would not heed.
 FORMAT_VERSION = 2
 _DESCRIPTION = "policies.json"
 _TENSORS = "policies.pt"
+STATISTICS = ("moments", "reward_moments")
+"""The fields of a `SavedPolicy` that add up over workers and iterations."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,18 @@ class PolicySpec:
         pairs = zip(self.agent.observation.leaves, self.model_config.get("parts", ()), strict=False)
         return [leaf for leaf, part in pairs if part["critic_only"]]
 
+    @cached_property
+    def normalized_columns(self) -> list[int] | None:
+        """Those that the policy's moments describe. None: the whole row, if it has any."""
+        spans = self.model_config.get("normalized_spans")
+        return spans and [column for span in spans for column in range(*span)]
+
     def module_input(self, obs: torch.Tensor) -> Any:
         """[..., size] rows as the module takes them: floats, and images with their channels last."""
         if self.model_config.get("nested_observations"):
             return self._nested(obs)
-        if obs.dtype == torch.uint8:
-            obs = obs / 255
+        if obs.dtype != torch.float32:
+            obs = obs / 255 if obs.dtype == torch.uint8 else obs.float()
         if parts := self.model_config.get("parts"):
             if all(part["divisor"] == 1 for part in parts):
                 return obs
@@ -88,7 +96,7 @@ def _space_like(value: Any) -> spaces.Space:
 
 @dataclass(frozen=True)
 class SavedPolicy:
-    """One policy as plain data: its spec, weights and observation statistics."""
+    """One policy as plain data: its spec, weights and statistics."""
 
     spec: PolicySpec
     weights: Arrays
@@ -97,6 +105,8 @@ class SavedPolicy:
     frozen: bool = False
     masked: bool = False
     """The env has given it action masks."""
+    reward_moments: Moments | None = None
+    """If its rewards are normalised: the sum of `batches.reward_moments` so far."""
 
 
 @dataclass(frozen=True)
@@ -132,8 +142,9 @@ def write_policy_set(policy_set: PolicySet, folder: Path) -> None:
     tensors: dict[str, Any] = {}
     for name, policy in policy_set.policies.items():
         tensors[name] = {"weights": to_tensors(policy.weights)}
-        if moments := policy.moments:
-            tensors[name]["moments"] = {key: torch.tensor(value) for key, value in vars(moments).items()}
+        for field in STATISTICS:
+            if moments := getattr(policy, field):
+                tensors[name][field] = {key: torch.tensor(value) for key, value in vars(moments).items()}
     save_tensors(tensors, folder / _TENSORS)
 
 
@@ -151,13 +162,13 @@ def read_policy_set(folder: Path, config: Config | None = None) -> PolicySet:
         target = entry["target"]
         if target and config and not entry["frozen"]:
             target = network_of(config, name).target or target
-        moments = None
-        if saved := tensors[name].get("moments"):
-            moments = Moments(int(saved["count"]), saved["mean"].numpy(), saved["variance"].numpy())
-        spec = PolicySpec(entry["algo"], agent, entry["model_config"], target)
-        policies[name] = SavedPolicy(
-            spec, to_arrays(tensors[name]["weights"]), moments, entry["frozen"], entry["masked"]
+        moments, reward_moments = (
+            saved and Moments(int(saved["count"]), saved["mean"].numpy(), saved["variance"].numpy())
+            for saved in map(tensors[name].get, STATISTICS)
         )
+        spec = PolicySpec(entry["algo"], agent, entry["model_config"], target)
+        weights = to_arrays(tensors[name]["weights"])
+        policies[name] = SavedPolicy(spec, weights, moments, entry["frozen"], entry["masked"], reward_moments)
     return PolicySet(
         policies, description["assignment"], description["multi_agent"], tuple(description["tasks"])
     )

@@ -41,6 +41,16 @@ def _networks(config: Config) -> Iterator[str]:
                 "your module decides what its actor reads. "
                 "Give it `nested_observations = True`, and pick the parts there."
             )
+        for name, unset in (("critic", "auto"), ("layer_norm", False), ("initial_std", None)):
+            if network.target and getattr(network, name) != unset:
+                yield f"{key}.{name} does not work with {key}.target, which makes its own layers. Remove it."
+        if network.architecture == "rllib" and (network.layer_norm or network.name == "gru"):
+            yield f"{key}.architecture=rllib has no GRU and no layer norm. Set {key}.architecture=auto."
+        if network.critic != "auto" and config.algo.module_family in ("dqn", "sac"):
+            yield (
+                f"{key}.critic={network.critic} would be ignored with algo={config.algo.name}, which has no "
+                "value network beside its actor. Remove it."
+            )
         if network.filters == []:
             yield f"{key}.filters=[] leaves no convolution. Give one or more, or use policy=mlp."
 
@@ -151,7 +161,8 @@ def _stock_sampler(config: Config) -> Iterator[str]:
         f"parallel={parallel.name}": parallel.name not in ("serial", "vector", "workers"),
         f"tasks={config.tasks.name}": config.tasks.name != "none",
         "policies": bool(config.policies),
-        "env.normalize_obs=true": env.normalize_obs,
+        "env.normalize_obs=true": env.normalize_obs is True,
+        "algo.normalize_rewards=true": config.algo.normalize_rewards is True,
         "algo.reward_scale": config.algo.reward_scale != 1,
         "parallel.overlap": parallel.overlap is not False,
         "env.model": has_model(config) or shares_model(config),

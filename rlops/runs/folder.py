@@ -99,6 +99,8 @@ class Result:
     env_steps_per_s: float = 0
     checkpoint: str | None = None
     mlflow_run_id: str | None = None
+    diagnoses: list[str] = field(default_factory=list)
+    """What the curves say about why the run does not learn. A healthy run has none."""
 
 
 def write_result(folder: RunFolder, result: Result) -> None:
@@ -110,6 +112,7 @@ def read_result(folder: RunFolder) -> dict[str, Any]:
     result = json.loads(folder.result.read_bytes())
     require_format(folder.result, result.get("format_version"), FORMAT_VERSION)
     result.setdefault("info_means", {})
+    result.setdefault("diagnoses", [])
     if result["checkpoint"]:
         result["checkpoint"] = str(folder.checkpoints / Path(result["checkpoint"]).name)
     return result

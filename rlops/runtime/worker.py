@@ -30,7 +30,7 @@ from rlops.plan.model import Plan
 from rlops.runtime.pool import ProcessFault
 from rlops.runtime.services import Services, env_device, open_env
 from rlops.runtime.watchdog import stack_text
-from rlops.sampling.batches import BatchBuilder
+from rlops.sampling.batches import BatchBuilder, reward_moments
 from rlops.sampling.columns import Arrays, to_arrays
 from rlops.sampling.distributions import EpsilonGreedy
 from rlops.sampling.policy import Moments
@@ -42,6 +42,8 @@ from rlops.utils import keep_freed_memory
 
 # RLlib's default, for a user's module that has memory of its own.
 _MAX_SEQ_LEN = 20
+# A squashed action comes near its bound of 1, and never reaches it.
+_NEAR_BOUND = 0.99
 
 T = TypeVar("T")
 EnvCall = tuple[str, tuple[Any, ...], dict[str, Any]]
@@ -84,12 +86,15 @@ class SampleRequest:
     moments: dict[str, Moments | None]
     tasks: TaskRequest | None = None
     epsilon: float = 0
+    reward_moments: dict[str, Moments | None] = field(default_factory=dict)
 
     @classmethod
     def of(cls, policies: PolicySet, tasks: TaskRequest | None, epsilon: float) -> "SampleRequest":
         learning = {name: policies.policies[name] for name in policies.trained}
         weights = {name: policy.weights for name, policy in learning.items()}
-        return cls(weights, {name: policy.moments for name, policy in learning.items()}, tasks, epsilon)
+        moments = {name: policy.moments for name, policy in learning.items()}
+        rewards = {name: policy.reward_moments for name, policy in learning.items()}
+        return cls(weights, moments, tasks, epsilon, rewards)
 
 
 @dataclass(frozen=True)
@@ -107,6 +112,7 @@ class Fragment:
     """env, inference, and total."""
     gauges: dict[str, float] = field(default_factory=dict)
     env_messages: messages.Messages | None = None
+    reward_moments: dict[str, Moments] = field(default_factory=dict)
 
 
 class Worker:
@@ -274,34 +280,51 @@ class Worker:
 
     def _fragment(self, rollout: Rollout, request: SampleRequest, started: float) -> Fragment:
         batches: dict[str, Any] = {}
-        moments = {}
+        moments, rewards, gauges = {}, {}, {}
         for name in request.weights:
             transitions, policy = rollout.transitions[name], self._policies[name]
-            if len(transitions.last):
-                with torch.no_grad():
-                    batch = self._algorithm.batch(self._batch_builder(name, transitions))
-                batches[name] = to_arrays(batch) if self._plan.remote_workers else batch
-                if policy.moments:
-                    moments[name] = Moments.of(transitions.rows["obs"])
+            if not len(transitions.last):
+                continue
+            if policy.moments and (own := policy.moments_of(transitions.rows["obs"])):
+                moments[name] = own
+                # Until the run has statistics, a batch is normalised by its own.
+                if not policy.moments.count:
+                    policy.set_moments(own)
+            scale = self._algorithm.reward_scale
+            if before := request.reward_moments.get(name):
+                rewards[name] = reward_moments(transitions)
+                # A replay buffer's rewards are divided when they are drawn.
+                if self._algorithm.on_policy:
+                    scale /= self._algorithm.reward_unit(before, rewards[name])
+            with torch.no_grad():
+                batch = self._algorithm.batch(self._batch_builder(name, transitions, scale))
+            batches[name] = to_arrays(batch) if self._plan.remote_workers else batch
+            gauges |= self._gauges(name, transitions)
         masked = {name for name, each in rollout.transitions.items() if "action_mask" in each.rows}
         seconds = {"env": rollout.env_seconds, "inference": rollout.inference_seconds}
-        gauges = (
-            {"gpu/worker_peak_mb": torch.cuda.max_memory_allocated() / 2**20}
-            if torch.cuda.is_initialized()
-            else {}
-        )
+        if torch.cuda.is_initialized():
+            gauges["gpu/worker_peak_mb"] = torch.cuda.max_memory_allocated() / 2**20
         seconds["total"] = perf_counter() - started
         episodes, steps = rollout.episodes, rollout.env_steps
-        return Fragment(batches, moments, masked, episodes, steps, seconds, gauges, messages.take())
+        return Fragment(batches, moments, masked, episodes, steps, seconds, gauges, messages.take(), rewards)
 
-    def _batch_builder(self, name: str, transitions: Transitions) -> BatchBuilder:
+    def _gauges(self, name: str, transitions: Transitions) -> dict[str, float]:
+        prefix = f"sampling/{name}/" if self._policy_set.multi_agent else "sampling/"
+        rows, action = transitions.rows, self._policy_set.policies[name].spec.agent.action
+        gauges = {f"{prefix}largest_reward": float(rows["rewards"].abs().max())}
+        if action.numbers and action.bounded:
+            at_bounds = rows["actions"][:, -action.numbers :].abs() >= _NEAR_BOUND
+            gauges[f"{prefix}actions_at_bounds"] = float(at_bounds.float().mean())
+        return gauges
+
+    def _batch_builder(self, name: str, transitions: Transitions, reward_scale: float) -> BatchBuilder:
         algo, policy, spec = self._algorithm, self._policies[name], self._policy_set.policies[name].spec
         has_memory = policy.network.initial_state is not None
         max_seq_len = self._max_seq_len(name) if has_memory else None
         runs_user_code = (
             algo.losses or algo.learner or algo.target or spec.target or "learner_class" in algo.rllib
         )
-        return BatchBuilder(transitions, policy, algo.reward_scale, max_seq_len, bool(runs_user_code))
+        return BatchBuilder(transitions, policy, reward_scale, max_seq_len, bool(runs_user_code))
 
     def _max_seq_len(self, name: str) -> int:
         network = network_of(self._config, name)

@@ -11,7 +11,7 @@ from rlops.algorithms.learner_group import Samples
 from rlops.config.schema import Config
 from rlops.envs.messages import MessageReader
 from rlops.errors import Failure, user_traceback
-from rlops.models.policy_set import PolicySet
+from rlops.models.policy_set import STATISTICS, PolicySet
 from rlops.plan.model import Plan
 from rlops.runtime.services import Services
 from rlops.runtime.watchdog import HangWatch, Host, Hung, RestartBudget, Timeouts
@@ -51,8 +51,9 @@ class WorkerGroup(ABC):
         samples.metrics.update(self._messages.read(each.env_messages for each in fragments))
         samples.metrics["workers/restarts"] = self.restarts
         for name, moments in request.moments.items():
-            # A batch from before any statistics existed only measures them.
-            if self._algorithm.on_policy and moments and not moments.count:
+            # With env.normalize_obs=true, a batch from before any statistics existed only measures them.
+            is_whole_row = policies.policies[name].spec.normalized_columns is None
+            if self._algorithm.on_policy and is_whole_row and moments and not moments.count:
                 samples.batches.pop(name, None)
         if self._plan.overlap:
             self._in_flight = self._request(SampleRequest.of(samples.policies, tasks, epsilon))
@@ -86,19 +87,21 @@ class WorkerGroup(ABC):
 
 
 def merge_fragments(fragments: list[Fragment], policies: PolicySet) -> Samples:
-    batches, moments = {}, {}
+    batches = {}
     for name in policies.trained:
         if parts := [to_tensors(each.batches[name]) for each in fragments if name in each.batches]:
             batches[name] = concatenate(parts)
-        if before := policies.policies[name].moments:
-            moments[name] = sum((each.moments[name] for each in fragments if name in each.moments), before)
+        for field in STATISTICS:
+            if before := getattr(policies.policies[name], field):
+                new = [getattr(each, field)[name] for each in fragments if name in getattr(each, field)]
+                policies = policies.with_changes(field, {name: sum(new, before)})
     masked = {name: True for fragment in fragments for name in fragment.masked}
     seconds = {key: fmean(each.seconds[key] for each in fragments) for key in fragments[0].seconds}
     seconds["other"] = seconds.pop("total") - seconds["env"] - seconds["inference"]
     gauges = {key for fragment in fragments for key in fragment.gauges}
     return Samples(
         batches,
-        policies.with_changes("moments", moments).with_changes("masked", masked),
+        policies.with_changes("masked", masked),
         sum(fragment.env_steps for fragment in fragments),
         merge_episodes([fragment.episodes for fragment in fragments]),
         seconds,

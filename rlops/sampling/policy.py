@@ -13,12 +13,11 @@ from rlops.envs.contract import SlotEnv
 from rlops.sampling.distributions import Distribution, apply_mask
 
 _CLIP = 10.0
-_EPSILON = 1e-8
 
 
 @dataclass(frozen=True)
 class Moments:
-    """The count, [size] mean and [size] variance of some observations. Two of them add up."""
+    """The count, [size] mean and [size] variance of some rows. Two of them add up."""
 
     count: int
     mean: np.ndarray
@@ -31,7 +30,7 @@ class Moments:
 
     @classmethod
     def of(cls, obs: Tensor) -> "Moments":
-        """Of [rows, size] observations."""
+        """Of [rows, size]."""
         if not len(obs):
             return cls.empty(obs.shape[1])
         variance, mean = torch.var_mean(obs.double(), dim=0, correction=0)
@@ -47,14 +46,32 @@ class Moments:
 
 
 class Normalizer:
-    """Observation normalisation with frozen statistics, for [..., size] observations."""
+    """Observation normalisation with frozen statistics: [..., size] observations to float32."""
 
-    def __init__(self, moments: Moments, device: torch.device | str = "cpu") -> None:
-        self._mean = torch.tensor(moments.mean, dtype=torch.float32, device=device)
-        self._scale = torch.tensor((moments.variance + _EPSILON) ** -0.5, dtype=torch.float32, device=device)
+    def __init__(
+        self, moments: Moments, device: torch.device | str = "cpu", columns: list[int] | None = None
+    ) -> None:
+        """`columns` are those that `moments` describe, under `env.normalize_obs=auto`. `true` has None."""
+        # Runs with `true` were trained with the larger one, which hides a signal below 1e-4.
+        epsilon = 1e-8 if columns is None else 1e-24
+        self._exact_mean = torch.tensor(moments.mean, dtype=torch.float64, device=device)
+        self._mean = self._exact_mean.float()
+        self._scale = torch.tensor((moments.variance + epsilon) ** -0.5, dtype=torch.float32, device=device)
+        self._columns = None if columns is None else torch.tensor(columns, device=device)
+
+    def select(self, obs: Tensor) -> Tensor:
+        """The columns that are normalised."""
+        if self._columns is None or len(self._columns) == obs.shape[-1]:
+            return obs
+        return obs.index_select(-1, self._columns)
 
     def __call__(self, obs: Tensor) -> Tensor:
-        return ((obs - self._mean) * self._scale).clamp(-_CLIP, _CLIP)
+        own = self.select(obs)
+        centred = (own - self._exact_mean).float() if own.dtype == torch.float64 else own - self._mean
+        scaled = (centred * self._scale).clamp(-_CLIP, _CLIP)
+        if self._columns is None or own is obs:
+            return scaled
+        return obs.float().scatter(-1, self._columns.expand_as(scaled), scaled)
 
 
 class Network(Protocol):
@@ -93,9 +110,11 @@ class Policy:
         distribution: Distribution,
         moments: Moments | None = None,
         action: ActionCodec | None = None,
+        normalized_columns: list[int] | None = None,
     ) -> None:
         """`action` is the codec that it was trained with, if that may differ from the env's."""
         self.action = action
+        self.normalized_columns = normalized_columns
         self.network = network
         self.distribution = distribution
         self.device = torch.device("cpu")
@@ -103,7 +122,11 @@ class Policy:
 
     def set_moments(self, moments: Moments | None) -> None:
         self.moments = moments
-        self._normalizer = moments and Normalizer(moments, self.device)
+        self._normalizer = moments and Normalizer(moments, self.device, self.normalized_columns)
+
+    def moments_of(self, obs: Tensor) -> Moments | None:
+        """What these [rows, size] observations add to its statistics, if it has any."""
+        return Moments.of(self._normalizer.select(obs)) if self._normalizer else None
 
     def move_to(self, device: torch.device) -> None:
         self.device = device

@@ -6,7 +6,7 @@ from rlops.evaluation.periodic import PeriodicEvaluator
 from rlops.plan.model import Capacity
 from rlops.tracking.tracker import Tracker
 from rlops.training.callback import Callback
-from rlops.training.callbacks import Checkpointing, Scoring, TaskScheduling, Tracking
+from rlops.training.callbacks import Checkpointing, Diagnosing, Scoring, TaskScheduling, Tracking
 from rlops.training.evaluation import Evaluation, LastEvaluation, may_run_in_background
 from rlops.training.rllib_callbacks import RLlibCallbacks
 from rlops.training.trainer import Trainer
@@ -34,6 +34,7 @@ def all_callbacks(
         *([RLlibCallbacks(trainer)] if has_rllib_callbacks and config.sampler == "array" else []),
         *users,
         *scoring,
+        Diagnosing(trainer),
         # A point comes before its checkpoint, so that a kill between the two leaves no gap in the curves.
         tracking,
         checkpointing,

@@ -1,4 +1,4 @@
-"""rlops's own callbacks: the task schedule, the score, checkpoints and tracking."""
+"""rlops's own callbacks: the task schedule, the score, diagnoses, checkpoints and tracking."""
 
 import logging
 import math
@@ -15,6 +15,7 @@ from rlops.runs import checkpoints, recovery
 from rlops.runs.points import append_point, read_points, write_points
 from rlops.tracking.tracker import Tracker
 from rlops.training.callback import Callback
+from rlops.training.diagnosis import Point, diagnose
 from rlops.training.progress import Stopwatch
 from rlops.training.saving import CallbackStates, write_after_fault, write_checkpoint
 from rlops.training.trainer import Trainer
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # Standby checkpoints may take this share of the time, and some seconds more, which covers a short run.
 _STANDBY_SHARE, _STANDBY_CREDIT_S = 0.005, 0.1
+_MOST_POINTS = 512
 
 
 class TaskScheduling(Callback):
@@ -45,6 +47,57 @@ class Scoring(Callback):
         trainer.log(trainer.progress.update_score(metrics))
         if reason := trainer.progress.stop_reached():
             trainer.stop(reason)
+
+
+class Diagnosing(Callback):
+    """Warns of what the curves show: once when it is clear during the run, and again at its end."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        earlier = read_points(trainer.folder.metrics)
+        self._points: list[Point] = [
+            point | {"env_steps": step} for step, point in earlier.items() if step <= trainer.env_steps
+        ]
+        self._said: set[str] = set()
+        self._pending: dict[str, float] = {}
+        self._every, self._next_look = 1, trainer.iteration + 10
+
+    def on_iteration(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        self._pending = _with_largest_rewards(self._pending, metrics)
+        if trainer.stop_reason or not trainer.iteration % self._every:
+            self._points.append(self._pending)
+            self._pending = {}
+        # A long run keeps fewer and fewer of its points, and is looked at less often.
+        if len(self._points) > _MOST_POINTS:
+            first, *rest = self._points
+            self._points = [
+                first,
+                *map(_with_largest_rewards, rest[::2], rest[1::2]),
+                *rest[len(rest) // 2 * 2 :],
+            ]
+            self._every *= 2
+        if trainer.iteration >= self._next_look:
+            self._next_look += 10 + trainer.iteration // 10
+            for name, text in self._diagnose(trainer, is_over=False).items():
+                if name not in self._said and not trainer.stop_reason:
+                    self._said.add(name)
+                    log.warning(text)
+
+    def on_end(self, trainer: Trainer) -> None:
+        trainer.diagnoses = list(self._diagnose(trainer, is_over=True).values())
+        for text in trainer.diagnoses:
+            log.warning(text)
+
+    def _diagnose(self, trainer: Trainer, is_over: bool) -> dict[str, str]:
+        # A run that has met its goal needs no advice.
+        if (trainer.stop_reason or "").startswith(("stop.return_mean", "stop.score")):
+            return {}
+        return diagnose(self._points, trainer.config, trainer.policies, trainer.plan.slots, is_over)
+
+
+def _with_largest_rewards(earlier: Point, later: Point) -> dict[str, float]:
+    """`later`, standing for both: a reward that came only once must not be lost."""
+    largest = [name for name in earlier if name.endswith("largest_reward")]
+    return {**later, **{name: max(earlier[name], later.get(name, 0)) for name in largest}}
 
 
 class Checkpointing(Callback):

@@ -136,6 +136,7 @@ class Job:
             evaluator = cleanup.enter_context(closing(PeriodicEvaluator(self.config)))
         self.trainer = Trainer(self.config, self.plan, self.folder, self._host, cleanup, self._resumed)
         self.plan = self.trainer.plan
+        log.info(self.trainer.describe_policies())
         callbacks, checkpointing = all_callbacks(self.trainer, self.tracker, users, evaluator, self._capacity)
         self._begin()
         self._checkpointing = checkpointing
@@ -150,7 +151,8 @@ class Job:
         resume_step = (self._resumed.env_steps if self._resumed else 0) if config.resume else None
         try:
             folder.reserve.write_bytes(os.urandom(_RESERVE_BYTES))
-            write_atomically(folder.plan, describe_plan(config, self.plan) + "\n")
+            layers = [self.trainer.describe_policies()] if self.trainer else []
+            write_atomically(folder.plan, "\n".join([describe_plan(config, self.plan), *layers]) + "\n")
             write_package_versions(folder.packages)
             save_config(stored, folder.config)
             self.tracker.begin(run_name(config), flatten(stored), provenance_tags(), resume_step=resume_step)
@@ -197,6 +199,7 @@ class Job:
             result.agent_returns = progress.returns.by_agent
             result.task_returns = progress.returns.by_task
             result.info_means = progress.returns.info_means
+            result.diagnoses = self.trainer.diagnoses
         self.folder.reserve.unlink(missing_ok=True)
         self._write(result)
         return result

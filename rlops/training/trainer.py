@@ -17,6 +17,7 @@ from rlops.envs.contract import AgentSpec
 from rlops.envs.messages import capture_env_metrics
 from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.models.assignment import new_policy_set, require_fit
+from rlops.models.describe import describe_policies
 from rlops.models.policy_set import PolicySet, read_policy_set
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Plan
@@ -72,6 +73,7 @@ class Trainer:
         self.metrics: dict[str, float] = {}
         """This iteration's curves."""
         self.tasks: TaskRequest | None = None
+        self.diagnoses: list[str] = []
         self._modules_are_shared = False
         (self._start_stock if config.sampler == "rllib" else self._start_array)(cleanup)
         self.progress = Progress(config, self.policies)
@@ -145,6 +147,9 @@ class Trainer:
             return self.workers.call_envs(name, args, kwargs)
         finally:
             self._is_calling_envs = False
+
+    def describe_policies(self) -> str:
+        return describe_policies(self.policies)
 
     def watched(self, call: Callable[[], T], what: str, timed: bool = True, stoppable: bool = False) -> T:
         """Under the watchdog. `what` begins the message if the call hangs."""

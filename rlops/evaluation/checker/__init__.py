@@ -90,7 +90,7 @@ def _require_trainable(config: Config, env: LocalEnv) -> None:
         if not (first := first_of_policy.setdefault(policy, agent)).fits(agent):
             raise ConfigError(f"The policy {policy} is for {first.name} and {name}, whose spaces differ.")
         config.algo.model_config(agent, network)
-        parts = parts_of_row(agent, network, stacked, scales=True, has_cnn=True)
+        parts = parts_of_row(agent, network, stacked, scales=True)
         if network.filters and not any(part["image"] for part in parts):
             require_image(agent, stacked)
 

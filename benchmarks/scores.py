@@ -1,0 +1,118 @@
+"""What the defaults and the presets of each family learn, beside Stable-Baselines3 and published scores.
+
+Each run takes one core. Its result is kept in `--results`, so the suite can run in parts, side by side.
+"""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from statistics import fmean
+
+from filelock import FileLock, Timeout
+
+from benchmarks.harness import CORES, evaluate, peer, rlops, table
+
+
+@dataclass(frozen=True)
+class Task:
+    """`args` are rlops's overrides, or the name of the peer's settings."""
+
+    label: str
+    env: str
+    steps: int
+    seeds: int
+    args: str
+    published: str = ""
+    episodes: int = 20
+
+    @property
+    def is_peer(self):
+        return self.label.startswith("SB3")
+
+    def key(self, seed):
+        return re.sub(r"\W+", "-", f"{self.label} {self.env} {self.steps} {seed}")
+
+
+def preset(name, env, steps, seeds, published="", episodes=20):
+    return Task(name, env, steps, seeds, f"experiment={name}", published, episodes)
+
+
+TASKS = [
+    Task("defaults", "Hopper-v5", 200_000, 5, ""),
+    Task("SB3, VecNormalize", "Hopper-v5", 200_000, 5, "defaults"),
+    preset("mujoco_ppo", "Hopper-v5", 1_000_000, 3, "2,383 CleanRL; 2,483 Tianshou"),
+    Task("SB3, the Zoo's settings", "Hopper-v5", 1_000_000, 1, "hopper"),
+    preset("mujoco_ppo", "HalfCheetah-v5", 1_000_000, 3, "1,443 CleanRL; 5,650 Tianshou"),
+    preset("mujoco_ppo", "Walker2d-v5", 1_000_000, 3, "2,288 CleanRL; 3,410 Tianshou"),
+    preset("mujoco_sac", "Hopper-v5", 100_000, 1, "2,613 Tianshou"),
+    preset("atari_ppo", "PongNoFrameskip-v4", 100_000, 1, "20 after 10M steps", episodes=0),
+    Task("SB3, the Zoo's settings", "PongNoFrameskip-v4", 100_000, 1, "atari", episodes=0),
+]
+
+
+def train(task, seed):
+    """The curve, as [env steps, seconds, return], and the last policy's greedy return."""
+    if task.is_peer:
+        given = {"env": task.env, "steps": task.steps, "seed": seed, "episodes": task.episodes}
+        contender = peer("zoo", task.args, *(f"--{key}={value}" for key, value in given.items()))
+    else:
+        own = (f"env.id={task.env}", f"stop.env_steps={task.steps}", f"seed={seed}", "parallel.threads=1")
+        contender = rlops(*own, *task.args.split(), endless=False)
+    with contender as job:
+        points = [each for each in job.finish().points() if each.get("return_mean") is not None]
+        curve = [[each["env_steps"], each["training_seconds"], each["return_mean"]] for each in points]
+        summary = {}
+        if task.episodes and task.is_peer:
+            summary = json.loads((job.run.path / "summary.json").read_text())
+        elif task.episodes:
+            summary = evaluate(job.run, job.folder / "scores", f"episodes={task.episodes}")
+        hints = [] if task.is_peer else json.loads(job.run.result.read_text())["diagnoses"]
+    return {"curve": curve, "greedy": summary.get("return_mean"), "diagnoses": hints}
+
+
+def scores(options):
+    os.sched_setaffinity(0, CORES[-1:])
+    options.results.mkdir(parents=True, exist_ok=True)
+    results = {task: [] for task in TASKS}
+    for task in TASKS:
+        for seed in range(task.seeds):
+            file = options.results / f"{task.key(seed)}.json"
+            if not options.only or any(word in task.key(seed) for word in options.only):
+                _train_once(task, seed, file)
+            if file.exists():
+                results[task].append(json.loads(file.read_text()))
+    results = {task: runs for task, runs in results.items() if runs}
+    header = [
+        "Env",
+        "Settings",
+        "Steps",
+        "Greedy return",
+        "By seed",
+        "Training return",
+        "Minutes",
+        "Published",
+    ]
+    table("Scores", header, [_row(task, runs) for task, runs in results.items()])
+
+
+def _train_once(task, seed, file):
+    try:
+        with FileLock(file.with_suffix(".lock"), blocking=False):
+            if not file.exists():
+                file.write_text(json.dumps(train(task, seed)))
+    except Timeout:
+        print(f"Another process is running {file.stem}.")
+
+
+def _row(task, runs):
+    def number(value):
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+    greedy = [run["greedy"] for run in runs if run["greedy"] is not None]
+    _, seconds, returns = zip(*(run["curve"][-1] for run in runs), strict=True)
+    return [
+        *(task.env, task.label, f"{task.steps:,}"),
+        *((number(fmean(greedy)), "; ".join(map(number, greedy))) if greedy else ("", "")),
+        *(number(fmean(returns)), f"{fmean(seconds) / 60:.1f}", task.published),
+    ]

@@ -1,0 +1,51 @@
+"""A policy as a checkpoint of an RLModule, which loads where only RLlib is installed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ray import cloudpickle
+from ray.rllib.core.models.base import ActorCriticEncoder, Encoder, StatefulActorCriticEncoder
+from torch import nn
+
+import rlops
+from rlops.models.modules import module_spec
+from rlops.models.policy_set import SavedPolicy
+from rlops.sampling.columns import to_tensors
+from rlops.sampling.policy import Normalizer
+
+
+def save_rllib_module(saved: SavedPolicy, module: Any, path: Path) -> None:
+    """`module` is the policy's. Under `env.normalize_obs=auto`, the saved one takes raw observations."""
+    if saved.moments and (columns := saved.spec.normalized_columns):
+        normalizing = _with_normalizer(type(module), Normalizer(saved.moments, columns=columns))
+        module = replace(module_spec(saved.spec), module_class=normalizing).build()
+        module.load_state_dict(to_tensors(saved.weights))
+    cloudpickle.register_pickle_by_value(rlops)
+    try:
+        module.save_to_path(str(path.absolute()))
+    finally:
+        cloudpickle.unregister_pickle_by_value(rlops)
+
+
+def _with_normalizer(plain: type, normalize: Normalizer) -> type:
+    def before_forward(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        batch, *rest = arguments
+        return ({**batch, "obs": normalize(batch["obs"])}, *rest)
+
+    def setup(self: Any) -> None:
+        plain.setup(self)  # type: ignore[attr-defined]
+        for encoder in _first_encoders(self):
+            encoder.register_forward_pre_hook(before_forward)
+
+    return type(f"Normalizing{plain.__name__}", (plain,), {"setup": setup, "__module__": __name__})
+
+
+def _first_encoders(module: nn.Module) -> Iterator[Any]:
+    """Every method of a default module passes its observations through one of these, once."""
+    for child in module.children():
+        if isinstance(child, ActorCriticEncoder | StatefulActorCriticEncoder):
+            yield from _first_encoders(child)
+        elif isinstance(child, Encoder):
+            yield child

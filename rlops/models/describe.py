@@ -1,0 +1,55 @@
+"""Each policy's layers and size in words, read from its weights."""
+
+from collections import defaultdict
+
+from rlops.models.policy_set import PolicySet, SavedPolicy
+
+# By the start of a parameter's name in RLlib's default modules. The first that matches counts.
+_NETWORKS = {
+    "encoder.actor_encoder.": "actor",
+    "encoder.critic_encoder.": "critic",
+    "encoder.": "encoder",
+    "pi": "actor",
+    "vf.": "critic",
+    "af.": "actions",
+    "qf_twin": "critic 2",
+    "qf": "critic",
+}
+
+
+def describe_policies(policy_set: PolicySet) -> str:
+    """Policies that are alike share an entry."""
+    names = defaultdict(list)
+    for name, policy in policy_set.policies.items():
+        names[_describe(policy)].append(name)
+    return "\n".join(f"Policy {_listed(each)}: {text}" for text, each in names.items())
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more"
+
+
+def _describe(policy: SavedPolicy) -> str:
+    layers: dict[str, list[str]] = defaultdict(list)
+    sizes: dict[str, int] = defaultdict(int)
+    for key, values in policy.weights.items():
+        known = (name for start, name in _NETWORKS.items() if key.startswith(start))
+        network = key.partition(".")[0] if policy.spec.target else next(known, key)
+        sizes[network] += values.size
+        layers[network] += _layer(key, values.shape)
+    scaled = {"observations": policy.moments, "rewards": policy.reward_moments}
+    normalised = " and ".join(what for what, moments in scaled.items() if moments) or "nothing"
+    head = f"{sum(sizes.values()):,} weights, {'frozen' if policy.frozen else f'{normalised} normalised'}"
+    lines = [f"  {name}: {', '.join(each)} ({sizes[name]:,})" for name, each in layers.items() if each]
+    return "\n".join([head, *lines])
+
+
+def _layer(key: str, shape: tuple[int, ...]) -> list[str]:
+    """What a parameter shows of its layer. A bias shows nothing new."""
+    if "weight_hh" in key:
+        return [f"{'GRU' if shape[0] == 3 * shape[1] else 'LSTM'} {shape[1]}"]
+    if not key.endswith("weight"):
+        return []
+    if len(shape) > 2:
+        return [f"conv {shape[0]}@{'x'.join(map(str, shape[2:]))}"]
+    return [f"{shape[1]}x{shape[0]}" if len(shape) == 2 else "norm"]

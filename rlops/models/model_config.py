@@ -1,0 +1,113 @@
+"""From the `policy` section and an agent's spaces to a `PolicySpec`. Checkpoints store what this decides."""
+
+from typing import Any, Literal
+
+from gymnasium import spaces
+
+from rlops.config.schema import Config, PolicyConfig
+from rlops.config.targets import load_target
+from rlops.config.yaml_files import group_defaults
+from rlops.envs.contract import AgentSpec
+from rlops.envs.row_parts import parts_of_row, require_image
+from rlops.envs.space_parts import is_pixels
+from rlops.errors import ConfigError
+from rlops.models.policy_set import PolicySpec
+
+Normalization = bool | Literal["auto"]
+
+
+def policy_spec(
+    config: Config, network: PolicyConfig, agent: AgentSpec, normalize: Normalization
+) -> PolicySpec:
+    """`normalize` is `env.normalize_obs`, as it holds for this policy."""
+    of_algorithm, stacked = config.algo.model_config(agent, network), config.env.frame_stack > 1
+    model: dict[str, Any] = {"head_fcnet_hiddens": []}
+    model |= (of_parts := _parts_config(network, agent, stacked, scales=normalize is not True))
+    is_own = "parts" in model or _needs_own_encoder(config, network)
+    if is_own:
+        model["own_encoder"] = True
+    if stacked:
+        model["frame_stack"] = config.env.frame_stack
+    if is_image := bool(network.filters and not of_parts):
+        require_image(agent, stacked)
+        model["conv_filters"] = [list(each) for each in network.filters or ()]
+        model["conv_activation"] = network.activation
+    if is_image and not is_own:
+        model |= {"head_fcnet_hiddens": network.hidden, "head_fcnet_activation": network.activation}
+    else:
+        model |= {"fcnet_hiddens": network.hidden, "fcnet_activation": network.activation}
+    if network.cell_size:
+        model |= {"use_lstm": True, "lstm_cell_size": network.cell_size, "max_seq_len": network.max_seq_len}
+    if network.name == "gru":
+        model["cell"] = "gru"
+    if network.layer_norm:
+        model["fcnet_use_layernorm"] = True
+    if network.initial_std:
+        if not agent.action.numbers:
+            raise ConfigError(
+                f"policy.initial_std={network.initial_std:g} would be ignored: {agent.name}'s actions, "
+                f"{agent.action.space}, have no continuous part. Remove it."
+            )
+        model["initial_std"] = network.initial_std
+    model["vf_share_layers"] = _shares_layers(network, model, is_own and is_image)
+    model |= of_algorithm | network.kwargs
+    if normalize == "auto" and (spans := _spans_to_normalize(agent, model)):
+        model["normalized_spans"] = spans
+    return PolicySpec(config.algo.module_family, agent, model, network.target)
+
+
+def _needs_own_encoder(config: Config, network: PolicyConfig) -> bool:
+    """A user's module and `kwargs` are written against RLlib's shapes, so they keep those where they can."""
+    is_image, is_sac = bool(network.filters), config.algo.module_family == "sac"
+    if network.name == "gru" or network.layer_norm or (is_image and is_sac):
+        return True
+    return (is_image or is_sac) and network.architecture == "auto" and not (network.target or network.kwargs)
+
+
+def _parts_config(network: PolicyConfig, agent: AgentSpec, stacked: bool, scales: bool) -> dict[str, Any]:
+    """The entries of `model_config` for a module that reads an observation part by part; else none."""
+    if network.target:
+        if not getattr(load_target(network.target, "policy.target"), "nested_observations", False):
+            return {}
+        if agent.task_inputs and (not scales or not isinstance(agent.observation.space, spaces.Dict)):
+            raise ConfigError(
+                f"policy.target={network.target} has nested_observations, where tasks.observe=true adds the "
+                "key `task`. That needs a Dict observation, and env.normalize_obs=false."
+            )
+        return {"nested_observations": True, "scales_pixels": scales}
+    parts = parts_of_row(agent, network, stacked, scales)
+    hides, has_image = any(part["critic_only"] for part in parts), any(part["image"] for part in parts)
+    if network.filters and not has_image:
+        return {}
+    if not (hides or (has_image and (network.architecture == "auto" or network.filters))):
+        return {}
+    filters = network.filters or group_defaults("policy", "cnn")["filters"]
+    return {"parts": parts, "part_filters": [list(each) for each in filters]}
+
+
+def _shares_layers(network: PolicyConfig, model: dict[str, Any], is_image: bool) -> bool:
+    parts = model.get("parts", ())
+    hides = any(part["critic_only"] for part in parts)
+    given = network.kwargs.get("vf_share_layers")
+    if given is not None and network.critic != "auto":
+        raise ConfigError("policy.critic and policy.kwargs.vf_share_layers set the same thing. Keep one.")
+    if hides and (given or network.critic == "shared"):
+        key = "policy.kwargs.vf_share_layers=true" if given else "policy.critic=shared"
+        raise ConfigError(
+            f"{key} gives the critic the actor's encoder, which policy.critic_only keeps parts from. "
+            "Remove it, or set 'policy.critic_only=[]'."
+        )
+    if network.critic != "auto":
+        return network.critic == "shared"
+    return not hides and (is_image or any(part["image"] for part in parts))
+
+
+def _spans_to_normalize(agent: AgentSpec, model: dict[str, Any]) -> list[list[int]]:
+    """One-hots are in scale as they are, and a convolution needs all pixels in the same units."""
+    images = [part["columns"][0] for part in model.get("parts", ()) if part["image"]]
+    return [
+        [leaf.columns.start, leaf.columns.stop]
+        for leaf in agent.observation.leaves
+        if isinstance(leaf.space, spaces.Box) and not is_pixels(leaf.space)
+        if "conv_filters" not in model and leaf.columns.start not in images
+    ]
