@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.adapters import adapters
-from benchmarks.learning import learning, spread
+from benchmarks.learning import learning, spread, units
 from benchmarks.parallel import copies, evaluation, shared, strategies
 from benchmarks.scores import scores
 from benchmarks.startup import solve, startup
@@ -12,7 +12,7 @@ from benchmarks.throughput import overlap, returns, scale, throughput
 from benchmarks.tracking import outage, sender
 
 SPEED = (throughput, overlap, scale, startup, solve, strategies, shared, copies, evaluation, outage, sender)
-SUITES = {each.__name__: each for each in (*SPEED, adapters, learning, returns, scores, spread)}
+SUITES = {each.__name__: each for each in (*SPEED, adapters, learning, returns, scores, spread, units)}
 
 
 def main():

@@ -15,6 +15,8 @@ RUNS = {
     "cartpole_dqn": (["experiment=cartpole_dqn"], "-", 450),
     "cartpole_appo": (["experiment=cartpole_appo"], "-", 450),
 }
+# The factor on the rewards, and the shift of the observations.
+UNITS = [(1, 0), (1e-6, 1e6), (1e6, 1e6)]
 
 
 def score(overrides, *evaluation):
@@ -38,12 +40,26 @@ def learning(options):
     )
 
 
+def units(options):
+    """Default settings on the same envs in other units. The return is in the env's own."""
+    rows = []
+    for env, steps in {"CartPole-v1": 30_720, "Pendulum-v1": 122_880}.items():
+        for reward, shift in UNITS if not options.only or env in options.only else ():
+            wrapper = f"{{_target_:benchmarks.units.OtherUnits,reward:{reward},shift:{shift}}}"
+            args = (f"env.id={env}", f"env.wrappers=[{wrapper}]", f"stop.env_steps={steps}")
+            returns = []
+            for seed in range(3):
+                with rlops(*args, f"seed={seed}", endless=False) as job:
+                    returns.append(job.finish().points()[-1]["return_mean"])
+            by_seed = ", ".join(f"{each:.0f}" for each in returns)
+            rows.append([env, f"{steps:,}", f"{reward:g}", f"{shift:g}", f"{fmean(returns):.0f}", by_seed])
+    table("Training return", ["Env", "Steps", "Rewards times", "Shift", "Mean", "Seeds 0, 1, 2"], rows)
+
+
 def spread(options):
     """PettingZoo's simple_spread, one policy for its three agents. The untrained one is near uniform."""
     _, untrained = score([*SPREAD, "algo.lr=1e-12", "stop.env_steps=1"], "stochastic=true")
-    steps, trained = score(
-        [*SPREAD, "algo.gamma=0.95", "algo.reward_scale=0.1", "algo.num_epochs=4", "stop.env_steps=150000"]
-    )
+    steps, trained = score([*SPREAD, "algo.gamma=0.95", "algo.num_epochs=4", "stop.env_steps=150000"])
     table(
         "simple_spread",
         ["Policy", "Return"],

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from filelock import FileLock, Timeout
+from matplotlib.figure import Figure
 
 from benchmarks.harness import CORES, evaluate, peer, rlops, table
 
@@ -38,6 +39,7 @@ def preset(name, env, steps, seeds, published="", episodes=20):
     return Task(name, env, steps, seeds, f"experiment={name}", published, episodes)
 
 
+BLIND = "env.wrappers=[{_target_:benchmarks.units.NoVelocities}]"
 TASKS = [
     Task("defaults", "Hopper-v5", 200_000, 5, ""),
     Task("SB3, VecNormalize", "Hopper-v5", 200_000, 5, "defaults"),
@@ -45,6 +47,19 @@ TASKS = [
     Task("SB3, the Zoo's settings", "Hopper-v5", 1_000_000, 1, "hopper"),
     preset("mujoco_ppo", "HalfCheetah-v5", 1_000_000, 3, "1,443 CleanRL; 5,650 Tianshou"),
     preset("mujoco_ppo", "Walker2d-v5", 1_000_000, 3, "2,288 CleanRL; 3,410 Tianshou"),
+    preset("mujoco_ppo", "InvertedPendulum-v5", 100_000, 1, "at most 1,000"),
+    preset("mujoco_ppo", "InvertedDoublePendulum-v5", 200_000, 1, "solved at 9,100"),
+    preset("mujoco_ppo", "Reacher-v5", 300_000, 1, "solved at -3.75"),
+    preset("minigrid_ppo", "MiniGrid-DoorKey-5x5-v0", 100_000, 3, "0.96 the Zoo"),
+    preset("minigrid_ppo", "MiniGrid-KeyCorridorS3R1-v0", 500_000, 3, "0.95 the Zoo"),
+    Task(
+        "memory_ppo, no velocities",
+        "CartPole-v1",
+        100_000,
+        3,
+        f"experiment=memory_ppo {BLIND}",
+        "500 the Zoo",
+    ),
     preset("mujoco_sac", "Hopper-v5", 100_000, 1, "2,613 Tianshou"),
     preset("atari_ppo", "PongNoFrameskip-v4", 100_000, 1, "20 after 10M steps", episodes=0),
     Task("SB3, the Zoo's settings", "PongNoFrameskip-v4", 100_000, 1, "atari", episodes=0),
@@ -83,6 +98,9 @@ def scores(options):
             if file.exists():
                 results[task].append(json.loads(file.read_text()))
     results = {task: runs for task, runs in results.items() if runs}
+    for task, runs in results.items():
+        for text in (text for run in runs for text in run["diagnoses"]):
+            print(f"{task.label} on {task.env}: {text}")
     header = [
         "Env",
         "Settings",
@@ -94,6 +112,25 @@ def scores(options):
         "Published",
     ]
     table("Scores", header, [_row(task, runs) for task, runs in results.items()])
+    _figure(results).savefig(options.results / "scores.png", dpi=80)
+
+
+def _figure(results):
+    """A row for each length of run on an env that a peer also took: by steps, and by minutes."""
+    rows = list(dict.fromkeys((task.env, task.steps) for task in results if task.is_peer))
+    figure = Figure(figsize=(10, 2.8 * max(1, len(rows))), layout="constrained")
+    grid = figure.subplots(max(1, len(rows)), 2, sharey="row", squeeze=False)
+    for (env, steps), (by_steps, by_minutes) in zip(rows, grid, strict=False):
+        for task, runs in results.items():
+            for index, run in enumerate(runs if (task.env, task.steps) == (env, steps) else ()):
+                env_steps, seconds, returns = zip(*run["curve"], strict=True)
+                style = {"color": "C1" if task.is_peer else "C0", "linewidth": 1}
+                by_steps.plot(env_steps, returns, label=None if index else task.label, **style)
+                by_minutes.plot([each / 60 for each in seconds], returns, **style)
+        by_steps.set(xlabel="env steps", ylabel=env)
+        by_minutes.set(xlabel="minutes")
+        by_steps.legend()
+    return figure
 
 
 def _train_once(task, seed, file):

@@ -25,7 +25,9 @@ class Workload:
         algo = {"train_batch_size": self.batch, "minibatch_size": self.minibatch, "num_epochs": self.epochs}
         algo |= {"lr": LR, "gamma": GAMMA, "lambda_": LAMBDA, "clip_param": CLIP}
         algo |= {"vf_loss_coeff": VF_COEFF, "grad_clip": GRAD_CLIP}
-        layout = [f"parallel.envs_per_worker={self.slots // workers}"]
+        # The peers normalise nothing.
+        algo["normalize_rewards"] = "false"
+        layout = ["env.normalize_obs=false", f"parallel.envs_per_worker={self.slots // workers}"]
         if workers > 1:
             layout += ["parallel=workers", f"parallel.workers={workers}"]
         return [*self.env, *layout, *(f"algo.{key}={value}" for key, value in algo.items())]

@@ -8,6 +8,7 @@ from benchmarks.__main__ import SUITES
 from benchmarks.gpu import steps_per_second
 from benchmarks.learning import RUNS, SPREAD
 from benchmarks.parallel import ENVS
+from benchmarks.scores import TASKS
 from benchmarks.workloads import WORKLOADS
 from rlops.launch import main
 from tests.commands import ROOT
@@ -20,6 +21,7 @@ LAUNCHES = {
         for layout, more in layouts.items()
     },
     **{name: overrides for name, (overrides, *_) in RUNS.items()},
+    **{task.label: task.args.split() for task in TASKS if not task.is_peer},
     "spread": SPREAD,
 }
 

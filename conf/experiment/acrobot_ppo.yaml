@@ -1,7 +1,6 @@
 # @package _global_
 env:
   id: Acrobot-v1
-  normalize_obs: true
 parallel:
   envs_per_worker: 32
 algo:
@@ -10,6 +9,5 @@ algo:
   num_epochs: 4
   lambda_: 0.94
   lr: [[0, 0.002], [300000, 0]]
-  reward_scale: 0.05
 stop:
   env_steps: 299008

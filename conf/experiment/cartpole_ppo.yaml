@@ -5,6 +5,5 @@ parallel:
   envs_per_worker: 8
 algo:
   lr: [[0, 0.001], [100000, 0]]
-  reward_scale: 0.1
 stop:
   env_steps: 98304

@@ -2,7 +2,6 @@
 # Needs Box2D, which the `bench` extra installs.
 env:
   id: LunarLander-v3
-  normalize_obs: true
 parallel:
   envs_per_worker: 16
 algo:
@@ -13,6 +12,5 @@ algo:
   lambda_: 0.97
   entropy_coeff: 0.002
   lr: [[0, 0.0015], [500000, 0]]
-  reward_scale: 0.05
 stop:
   env_steps: 499712

@@ -1,7 +1,6 @@
 # @package _global_
 env:
   id: Pendulum-v1
-  normalize_obs: true
 parallel:
   envs_per_worker: 16
 algo:
@@ -10,6 +9,5 @@ algo:
   num_epochs: 10
   gamma: 0.95
   lr: [[0, 0.002], [300000, 0]]
-  reward_scale: 0.05
 stop:
   env_steps: 299000

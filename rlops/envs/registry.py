@@ -53,7 +53,7 @@ def _register(env_id: str) -> None:
 def _packages_naming(word: str) -> Iterator[str]:
     """Installed packages that depend on Gymnasium, and register ids that may begin with `word`."""
     # The Atari package puts ids such as PongNoFrameskip-v4 together from its games' names.
-    mention = re.compile(rf"""["']{re.escape(word)}[-/"']|NoFrameskip-v""".encode())
+    mention = re.compile(rf"""["']{re.escape(word)}[-/"']|NoFrameskip""".encode())
     for package, names in importlib.metadata.packages_distributions().items():
         if not any(
             each.lower().startswith("gymnasium") for each in importlib.metadata.requires(names[0]) or ()

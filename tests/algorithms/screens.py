@@ -1,5 +1,6 @@
 """Envs whose frames are noise, so that only stacking makes one repeat."""
 
+import gymnasium
 import numpy as np
 from gymnasium import spaces
 
@@ -74,3 +75,23 @@ class Atari(Screen):
 
     def __init__(self, num_envs):
         super().__init__(num_envs, (84, 84), axis=-1)
+
+
+class Halves(gymnasium.Env):
+    """Pays for naming the lit half of the image. A continuous action names it by its sign."""
+
+    def __init__(self, continuous, in_dict):
+        image = spaces.Box(0, 255, (8, 8, 3), np.uint8)
+        self.observation_space = spaces.Dict(image=image, speed=spaces.Box(0, 1, (2,))) if in_dict else image
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
+        self.in_dict = in_dict
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, image = self.np_random.integers(2), np.zeros((8, 8, 3), np.uint8)
+        image[4 * self.side : 4 * self.side + 4] = 255
+        self.seen = {"image": image, "speed": self.np_random.random(2, np.float32)} if self.in_dict else image
+        return self.seen, {}
+
+    def step(self, action):
+        return self.seen, float((np.sum(action) > 0) == self.side), True, False, {}

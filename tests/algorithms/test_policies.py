@@ -42,6 +42,7 @@ def test_memory_solves_what_an_mlp_cannot(tmp_path):
             return job.train()
 
     assert learn("lstm") >= 0.95
+    assert learn("gru") >= 0.95
     assert learn("mlp") < 0.7
 
 

@@ -29,6 +29,7 @@ CASES = {
     ),
     "dqn": ("mask_in_observation", "algo=dqn"),
     "sac": ("continuous", "algo=sac"),
+    "gru": ("plain", "policy=gru policy.layer_norm=true policy.critic=shared"),
     "appo_cnn": ("image", "algo=appo policy=cnn policy.filters=[[4,3,2]] policy.hidden=[16]"),
 }
 # It plays both episodes side by side, and could not import rlops or torch if it tried.
@@ -81,10 +82,10 @@ def exported(tmp_path_factory):
     root, made = tmp_path_factory.mktemp("exports"), {}
     for case, (kind, line) in CASES.items():
         config, policy_set = random_policies(f"env.target={ENVS}:Script +env.kwargs.kind={kind} {line}")
-        if config.env.normalize_obs:
-            policy_set = policy_set.with_changes(
-                "moments", {"agent": Moments(9, np.full(3, 50.0), np.full(3, 30.0))}
-            )
+        if moments := policy_set.policies["agent"].moments:
+            mean, variance = (50.0, 30.0) if config.env.normalize_obs is True else (0.3, 2.0)
+            filled = Moments(9, np.full_like(moments.mean, mean), np.full_like(moments.mean, variance))
+            policy_set = policy_set.with_changes("moments", {"agent": filled})
         policy_set = policy_set.with_changes("masked", {"agent": kind.startswith("mask")})
         folder = save_run(root / case, config, policy_set)
         write_policies(policy_set, folder, ["onnx", "rllib"])

@@ -21,8 +21,7 @@ def test_every_env_strategy_algorithm_and_policy_gives_a_plan_or_its_reason():
         config = replace(env, parallel=parallel.parallel, algo=algo.algo, policy=policy.policy)
         kind, strategy, learner, network = (getattr(config, group).name for group in groups)
         gaps = {
-            "recurrent state": network == "lstm" and learner in ("dqn", "sac"),
-            "only vectors": (network, learner) == ("cnn", "sac"),
+            "recurrent state": network in ("lstm", "gru") and learner in ("dqn", "sac"),
             "Use parallel=workers": kind in ("batched", "multi_agent")
             and strategy in ("subprocess", "remote_envs"),
         }
@@ -43,6 +42,19 @@ def test_every_env_strategy_algorithm_and_policy_gives_a_plan_or_its_reason():
         ("algo=dqn parallel.overlap=true", "does not work with algo=dqn"),
         ("algo=dqn algo.epsilon=2", "is a probability"),
         ("algo=dqn algo.replay_capacity=10", "cannot hold one batch"),
+        ("algo=dqn algo.prioritized_beta=1", "ignored with algo.prioritized_alpha=0"),
+        ("algo.anneal=[lrr]", "Did you mean lr"),
+        ("algo=sac algo.anneal=[clip_param]", "algo=sac cannot anneal"),
+        ("algo.anneal=[lr] algo.lr=[[0,1],[9,0]]", "a schedule already"),
+        ("algo.anneal=[lr] stop.env_steps=null stop.minutes=1", "ends at stop.env_steps"),
+        ("algo.anneal=[lr] algo.adaptive_lr=true", "sets the rate itself"),
+        ("algo.recompute_advantages=true policy=gru", "does not work with policy=gru"),
+        ("sampler=rllib algo.early_stop_kl=0.1", "RLlib's PPO lacks it"),
+        ("sampler=rllib algo.anneal=[clip_param]", "clip_param as a schedule"),
+        ("sampler=rllib algo.normalize_rewards=true", "algo.normalize_rewards=true"),
+        ("policy.target=m:Net policy.layer_norm=true", "makes its own layers"),
+        ("policy=gru policy.architecture=rllib", "has no GRU"),
+        ("algo=dqn policy.critic=shared", "no value network"),
         ("algo=appo algo.num_learners=2", "only PPO's batch"),
         ("algo.minibatch_size=4096", "larger than algo.train_batch_size=2048"),
         ("algo.num_learners=3", "multiple of 3"),

@@ -26,7 +26,6 @@ CHOICES = {
 REFUSED = [
     {"lstm", "dqn"},
     {"lstm", "sac"},
-    {"cnn", "sac"},
     {"batched", "subprocess"},
     {"batched", "remote_envs"},
 ]

@@ -1,0 +1,73 @@
+"""What changes an update as it goes: schedules, the KL divergence, fresh advantages and priorities."""
+
+import numpy as np
+import pytest
+import torch
+
+from rlops.algorithms.replay import ReplayBuffers, draw_by_priority
+from tests.algorithms.rigs import job_of
+
+SMALL = ("algo.train_batch_size=256", "algo.minibatch_size=128", "algo.num_epochs=3")
+
+
+def test_annealing_ends_at_the_runs_end(tmp_path):
+    with job_of(tmp_path, *SMALL, "algo.anneal=[lr,clip_param]", "stop.env_steps=1024") as job:
+        rates, clips = zip(
+            *((job.iterate()["learner/lr"], job.learner.config.clip_param) for _ in range(4)), strict=True
+        )
+    # The rate is reported as it stands after the update, and the clip range as the update used it.
+    assert rates == pytest.approx([0.00075, 0.0005, 0.00025, 0])
+    assert clips == pytest.approx([0.2, 0.15, 0.1, 0.05])
+
+
+@pytest.mark.parametrize(("target", "factor"), [(100, 1.5), (1e-12, 1 / 1.5)])
+def test_the_rate_follows_the_kl_divergence(tmp_path, target, factor):
+    with job_of(tmp_path, *SMALL, "algo.adaptive_lr=true", f"algo.kl_target={target}") as job:
+        rates = [job.iterate()["learner/lr"] for _ in range(2)]
+    assert rates == pytest.approx([0.001 * factor**2, 0.001 * factor**5])
+
+
+@pytest.mark.parametrize(("limit", "epochs"), [(100, 3), (1e-12, 1)])
+def test_an_update_stops_at_its_kl_limit(tmp_path, limit, epochs):
+    with job_of(tmp_path, *SMALL, f"algo.early_stop_kl={limit}") as job:
+        assert job.iterate()["learner/epochs"] == epochs
+        assert job.learner.gradient_steps == 2 * epochs
+
+
+@pytest.mark.parametrize("env", ["env.id=CartPole-v1 env.max_episode_steps=15", "env.id=Pendulum-v1"])
+def test_recomputed_targets_are_the_samplers_until_the_critic_changes(tmp_path, env):
+    with job_of(tmp_path, *SMALL, *env.split(), "algo.recompute_advantages=true") as job:
+        batch, learner = job.batch(), job.learner
+
+        def targets():
+            return learner.algorithm.recomputed(learner, "policy_0", batch)["value_targets"]
+
+        torch.testing.assert_close(targets(), batch["value_targets"], atol=1e-5, rtol=1e-5)
+        job.iterate()
+        assert not torch.allclose(targets(), batch["value_targets"], atol=1e-3)
+
+
+def test_rows_are_drawn_by_priority_and_weighted_back():
+    # The last row has not been replayed yet, so it counts as the highest.
+    indices, weights = draw_by_priority(np.float32([1, 4, 9, 0]), 90_000, 0.5, 1, np.random.default_rng(0))
+    np.testing.assert_allclose(np.bincount(indices), [10_000, 20_000, 30_000, 30_000], rtol=0.03)
+    np.testing.assert_allclose(weights, np.array([1, 1 / 2, 1 / 3, 1 / 3])[indices], rtol=1e-6)
+
+
+def test_dqn_replays_most_what_it_predicts_worst(tmp_path, monkeypatch):
+    shares, draw = [], ReplayBuffers.draw
+
+    def note_terminal_share(*args):
+        batches = draw(*args)
+        shares.extend(float(each["terminateds"].float().mean()) for each in batches.values())
+        return batches
+
+    def terminal_share(alpha):
+        args = ("algo=dqn", "algo.num_steps_sampled_before_learning_starts=512", "stop.env_steps=2048")
+        with job_of(tmp_path, *args, "algo.tau=1", f"algo.prioritized_alpha={alpha}") as job:
+            job.train()
+        return np.mean(shares[-4:])
+
+    monkeypatch.setattr(ReplayBuffers, "draw", note_terminal_share)
+    # CartPole's value is the same everywhere but at an episode's end.
+    assert terminal_share(1) > 1.5 * terminal_share(0)
