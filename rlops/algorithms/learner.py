@@ -234,7 +234,7 @@ class ColumnLearner(TorchLearner):
         for name, key in self.algorithm.curves.items():
             if name not in curves and (module_id, key) in self.metrics:
                 curves[name] = torch.as_tensor(self.metrics.peek((module_id, key))).item()
-        return curves | {"lr": float(self.get_optimizers_for_module(module_id)[0][1].param_groups[0]["lr"])}
+        return {"lr": float(self.get_optimizers_for_module(module_id)[0][1].param_groups[0]["lr"])} | curves
 
 
 class _AlgorithmLoss(TorchLearner):

@@ -139,6 +139,7 @@ class PPO(OnPolicyAlgorithm):
             curves = dict(zip(_TERMS, (totals / len(targets)).tolist(), strict=True))
             if self.adaptive_lr:
                 self._adapt(learner.adapted_lrs[module_id], curves["kl"])
+                curves["lr"] = float(learner.adapted_lrs[module_id])
             if self.early_stop_kl is not None:
                 curves["epochs"] = epoch
                 if curves["kl"] > self.early_stop_kl:

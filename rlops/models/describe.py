@@ -15,6 +15,8 @@ _NETWORKS = {
     "qf_twin": "critic 2",
     "qf": "critic",
 }
+# RLlib's heads keep this number beside their weights.
+_CONSTANT = "log_std_clip_param_const"
 
 
 def describe_policies(policy_set: PolicySet) -> str:
@@ -33,6 +35,8 @@ def _describe(policy: SavedPolicy) -> str:
     layers: dict[str, list[str]] = defaultdict(list)
     sizes: dict[str, int] = defaultdict(int)
     for key, values in policy.weights.items():
+        if key.endswith(_CONSTANT):
+            continue
         known = (name for start, name in _NETWORKS.items() if key.startswith(start))
         network = key.partition(".")[0] if policy.spec.target else next(known, key)
         sizes[network] += values.size

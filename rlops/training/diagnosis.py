@@ -1,7 +1,7 @@
 """What a run's curves say about why it does not learn. docs/learning.md lists the rules."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, pstdev
 
 from rlops.config.schema import Config
@@ -36,56 +36,46 @@ def diagnose(
         own = f"{name}/" if policies.multi_agent else ""
         returns = _curve(points, f"policy_return/{name}" if policies.multi_agent else "return_mean")
         if not _has_risen(returns):
-            for sign, text in _signs(points, own, config, policies.policies[name], bool(returns)):
+            for sign, text in _signs(points, own, config, policies.policies[name], returns).items():
                 found[own + sign] = f"{f'policy {name}' if own else 'the policy'} is not learning: {text}"
     return found
 
 
 def _signs(
-    points: Sequence[Point], own: str, config: Config, policy: SavedPolicy, has_returns: bool
-) -> Iterator[tuple[str, str]]:
+    points: Sequence[Point], own: str, config: Config, policy: SavedPolicy, returns: list[float]
+) -> dict[str, str]:
     rewards, at_bounds = (
         _curve(points, f"sampling/{own}{key}") for key in ("largest_reward", "actions_at_bounds")
     )
     kl, entropy, explained = (
         _curve(points, f"learner/{own}{key}") for key in ("kl", "entropy", "explained_variance")
     )
+    explore = "algo.entropy_coeff=0.01" if config.algo.on_policy else "more random steps at the start"
+    find_it = f"try an easier task first (tasks=curriculum), or {explore}."
     if rewards and not any(rewards):
-        explore = "algo.entropy_coeff=0.01" if config.algo.on_policy else "more random steps at the start"
-        yield (
-            "no reward",
-            (
-                "every reward so far has been 0. Check that the env gives one. If rewards are just rare, "
-                f"try an easier task first (tasks=curriculum), or {explore}."
-            ),
-        )
-        return
+        advice = f"Check that the env gives one. If rewards are just rare, {find_it}"
+        return {"no reward": f"every reward so far has been 0. {advice}"}
     # Without a return, nothing shows whether the signs below do any harm.
-    if not has_returns:
-        return
+    if not returns:
+        return {}
+    if min(returns) == max(returns):
+        advice = f"If there is a better one to find, {find_it}"
+        return {"same return": f"its mean return has been exactly {returns[0]:g} all along. {advice}"}
+    signs = {}
     if kl and fmean(kl) > _LARGE_KL:
-        yield (
-            "kl",
-            (
-                f"an update moves it by a KL divergence of {fmean(kl):.2g}, where 0.01 to 0.05 is usual. "
-                "Lower algo.lr, or set algo.adaptive_lr=true or algo.early_stop_kl=0.05."
-            ),
+        signs["kl"] = (
+            f"an update moves it by a KL divergence of {fmean(kl):.2g}, where 0.01 to 0.05 is usual. "
+            "Lower algo.lr, or set algo.adaptive_lr=true or algo.early_stop_kl=0.05."
         )
     if entropy and _is_gone(entropy, policy):
-        yield (
-            "entropy",
-            (
-                f"its entropy has fallen from {entropy[0]:.2g} to {_recent(entropy):.2g}, so it has stopped "
-                "exploring. Raise algo.entropy_coeff, such as to 0.01, or lower algo.lr."
-            ),
+        signs["entropy"] = (
+            f"its entropy has fallen from {entropy[0]:.2g} to {_recent(entropy):.2g}, so it has stopped "
+            "exploring. Raise algo.entropy_coeff, such as to 0.01, or lower algo.lr."
         )
     if at_bounds and _recent(at_bounds) > _MOSTLY_AT_BOUNDS:
-        yield (
-            "bounds",
-            (
-                f"{_recent(at_bounds):.0%} of its actions are at their bounds, where a change has no effect. "
-                "Lower policy.initial_std, algo.lr or any algo.entropy_coeff, or widen the action space."
-            ),
+        signs["bounds"] = (
+            f"{_recent(at_bounds):.0%} of its actions are at their bounds, where a change has no effect. "
+            "Lower policy.initial_std, algo.lr or any algo.entropy_coeff, or widen the action space."
         )
     if explained and _recent(explained) < _LITTLE_EXPLAINED:
         remedy = (
@@ -94,7 +84,8 @@ def _signs(
             if policy.reward_moments
             else "Rewards far from 1 in size do that: in a new run, set algo.normalize_rewards=true."
         )
-        yield "critic", f"its critic explains none of the returns' variance. {remedy}"
+        signs["critic"] = f"its critic explains none of the returns' variance. {remedy}"
+    return signs
 
 
 def _has_risen(returns: list[float]) -> bool:

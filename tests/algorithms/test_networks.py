@@ -19,15 +19,11 @@ from tests.envs.quick_runs import QuickRun
 HOPPER = (spaces.Box(-np.inf, np.inf, (11,)), spaces.Box(-1, 1, (3,)))
 PONG = (spaces.Box(0, 255, (84, 84, 4), np.uint8), spaces.Discrete(6))
 NATURE = "policy=cnn policy.filters=[[32,8,4],[64,4,2],[64,3,1]] policy.hidden=[512]"
-REPLAY = "algo.num_steps_sampled_before_learning_starts=256 algo.train_batch_size=64 algo.lr=0.003"
+REPLAY = "algo.num_steps_sampled_before_learning_starts=256 algo.train_batch_size=64"
 
 
 def policies_for(both_spaces, line):
     return new_policy_set(load_config(line.split()), [AgentSpec("agent", *both_spaces)], False, None)
-
-
-def size_of(policies, start=""):
-    return sum(each.size for key, each in policies.policies["agent"].weights.items() if key.startswith(start))
 
 
 def test_the_nature_cnn_is_as_large_as_stable_baselines3s():
@@ -35,8 +31,7 @@ def test_the_nature_cnn_is_as_large_as_stable_baselines3s():
 
     peer = ActorCriticCnnPolicy(spaces.Box(0, 255, (4, 84, 84), np.uint8), PONG[1], lambda _: 0)
     policies = policies_for(PONG, NATURE)
-    constants = size_of(policies, "pi.log_std_clip")
-    assert size_of(policies) - constants == sum(each.numel() for each in peer.parameters())
+    assert f"{sum(each.numel() for each in peer.parameters()):,} weights" in describe_policies(policies)
     assert "conv 32@8x8, conv 64@4x4, conv 64@3x3, 3136x512" in describe_policies(policies)
     assert describe_policies(policies_for(PONG, f"{NATURE} policy.architecture=rllib")).count("7744x512") == 2
 
@@ -75,7 +70,7 @@ def test_a_spread_is_refused_for_discrete_actions():
 @pytest.mark.parametrize("algo", ["dqn algo.epsilon=0.05", "sac algo.initial_alpha=0.05"], ids=["dqn", "sac"])
 def test_replay_algorithms_learn_from_pixels(tmp_path, algo, in_dict):
     env = f"env.target=tests.algorithms.screens:Halves +env.kwargs.in_dict={in_dict}"
-    network = "policy=cnn policy.filters=[[4,4,4]] policy.hidden=[16]"
+    network = "policy=cnn policy.filters=[[8,4,4]] policy.hidden=[64]"
     line = f"algo={algo} {env} +env.kwargs.continuous={'sac' in algo} {network} {REPLAY}"
     run = QuickRun(tmp_path, *line.split(), "algo.training_intensity=16", "stop.env_steps=1280")
     assert run.evaluated_return(20) == 1

@@ -145,6 +145,6 @@ def test_a_stored_run_resumes_with_its_statistics_and_its_adapted_rate(tmp_path)
     after = policy_set_of(tmp_path).policies["agent"]
     assert before.moments.count == before.reward_moments.count == 2048
     assert after.moments.count == after.reward_moments.count == 2304
-    # The stored run's last pass raised the rate once more.
+    # Its KL target is so high that each pass raises the rate.
     assert rlops.open_run(run).metrics["learner/lr"].iloc[-1] == pytest.approx(1.5 * rate)
     assert [rlops.load_policy(run).act(np.array([1.7e9 + bit])) for bit in (0, 1)] == [0, 1]

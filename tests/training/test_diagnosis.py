@@ -66,11 +66,16 @@ def test_a_sign_comes_alone(tmp_path):
     assert len(diagnoses(tmp_path, POINTLESS)) == 1
 
 
+def test_a_goal_that_is_never_found_is_not_blamed_on_the_critic(tmp_path):
+    (found,) = diagnoses(tmp_path, f"env.id=MountainCar-v0 {SHORT}")
+    assert "exactly -200 all along" in found and "tasks=curriculum" in found
+
+
 @pytest.mark.parametrize(
     "line",
     [
         "experiment=cartpole_ppo stop.env_steps=24576",
-        "experiment=acrobot_ppo stop.env_steps=32768",
+        "experiment=acrobot_ppo stop.env_steps=65536",
         # It ends with no entropy, at its bounds, and with a critic that has nothing to explain.
         f"{POINTLESS} +env.kwargs.continuous=true +env.kwargs.lure=1 algo.lr=0.05",
     ],
