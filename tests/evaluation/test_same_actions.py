@@ -30,6 +30,7 @@ CASES = {
     "dqn": ("mask_in_observation", "algo=dqn"),
     "sac": ("continuous", "algo=sac"),
     "gru": ("plain", "policy=gru policy.layer_norm=true policy.critic=shared"),
+    "sac_layer_norm": ("continuous", "algo=sac policy.layer_norm=true"),
     "appo_cnn": ("image", "algo=appo policy=cnn policy.filters=[[4,3,2]] policy.hidden=[16]"),
 }
 # It plays both episodes side by side, and could not import rlops or torch if it tried.
