@@ -13,10 +13,11 @@ from rlops.backends.local import QUIET_RAY
 from rlops.tracking.destination import mlflow_environment
 from rlops.utils import temporary_environment
 
-# Ray, torch and MLflow set these for themselves, on import or as they start.
+# Ray, torch, MLflow and OpenCV, which RLlib imports, set these for themselves on import or as they start.
 _SET_BY_LIBRARIES = (
     *("PYTHONBREAKPOINT", "RAY_CLIENT_MODE", "PYGAME_HIDE_SUPPORT_PROMPT", "TF_CPP_MIN_LOG_LEVEL"),
     *("TORCHINDUCTOR_CACHE_DIR", "CUBLAS_WORKSPACE_CONFIG", "KMP_DUPLICATE_LIB_OK"),
+    *("LD_LIBRARY_PATH", "QT_QPA_PLATFORM_PLUGIN_PATH", "QT_QPA_FONTDIR"),
 )
 
 _lock = threading.Lock()

@@ -280,7 +280,8 @@ class Worker:
 
     def _fragment(self, rollout: Rollout, request: SampleRequest, started: float) -> Fragment:
         batches: dict[str, Any] = {}
-        moments, rewards, gauges = {}, {}, {}
+        gauges: dict[str, float] = {}
+        moments, rewards = {}, {}
         for name in request.weights:
             transitions, policy = rollout.transitions[name], self._policies[name]
             if not len(transitions.last):

@@ -99,7 +99,10 @@ def test_a_gradient_step_equals_rllibs_clipping_and_torchs_adam(tmp_path, clip_b
 
 def test_vtrace_bootstraps_from_the_step_after_each_sequence(tmp_path):
     """On-policy, V-trace's target is the discounted return, so the value loss can be worked out by hand."""
-    with job_of(tmp_path, "algo=appo", *SMALL, zoo("Walk"), "algo.gamma=0.9") as job:
+    # A first batch is sampled before there are statistics, so a normalised one is a little off-policy.
+    with job_of(
+        tmp_path, "algo=appo", *SMALL, zoo("Walk"), "algo.gamma=0.9", "env.normalize_obs=false"
+    ) as job:
         learner, batch = job.learner, job.batch()
         learner.loss(MODULE, batch)
         values = (

@@ -107,7 +107,8 @@ def trained(folder, *args, start=None):
 @pytest.mark.parametrize("case", CASES)
 def test_a_function_a_learner_and_a_module_add_the_same_loss(tmp_path, case):
     algo, *args = CASES[case]
-    args = (f"algo={algo}", *args)
+    # `auto` would normalise for the function and the learner, and not for a user's module.
+    args = (f"algo={algo}", *args, "env.normalize_obs=false", "algo.normalize_rewards=false")
     plain, plain_curves, start = trained(tmp_path, *args)
     unchanged, curves, _ = trained(tmp_path, *args, f"+algo.losses.nothing={__name__}:nothing")
     torch.testing.assert_close(unchanged, plain, rtol=0, atol=2e-4)

@@ -22,13 +22,15 @@ def test_annealing_ends_at_the_runs_end(tmp_path):
 
 @pytest.mark.parametrize(("target", "factor"), [(100, 1.5), (1e-12, 1 / 1.5)])
 def test_the_rate_follows_the_kl_divergence(tmp_path, target, factor):
-    with job_of(tmp_path, *SMALL, "algo.adaptive_lr=true", f"algo.kl_target={target}") as job:
+    with job_of(
+        tmp_path, *SMALL, "algo.lr=0.0005", "algo.adaptive_lr=true", f"algo.kl_target={target}"
+    ) as job:
         ((_, optimizer),) = job.learner.get_optimizers_for_module("policy_0")
         used = []
         optimizer.register_step_pre_hook(lambda *_: used.append(optimizer.param_groups[0]["lr"]))
         rates = [job.iterate()["learner/lr"] for _ in range(2)]
-    assert used == pytest.approx([0.001 * factor ** (step // 2) for step in range(12)])
-    assert rates == pytest.approx([0.001 * factor**3, 0.001 * factor**6])
+    assert used == pytest.approx([0.0005 * factor ** (step // 2) for step in range(12)])
+    assert rates == pytest.approx([0.0005 * factor**3, 0.0005 * factor**6])
 
 
 @pytest.mark.parametrize(("limit", "epochs"), [(100, 3), (1e-12, 1)])

@@ -20,7 +20,7 @@ stop:
   env_steps: 1e6
 """
 SAME = (
-    "env=task_switching algo=dqn run.name=été stop.env_steps=1000000 "
+    "env=task_switching algo=dqn run.name=été stop.env_steps=1000000 env.normalize_obs=false "
     "+env.kwargs.zip=010 +env.kwargs.at=12:30 +env.kwargs.off=false"
 )
 

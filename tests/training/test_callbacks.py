@@ -171,6 +171,7 @@ def test_what_an_rllib_callback_or_learner_logs_is_recorded_and_rllibs_own_is_no
         "training_seconds",
         "workers/restarts",
         "episodes",
+        "sampling/largest_reward",
     }
     usual |= {"return_mean", "episode_length_mean", "in_result", "learner/total_loss", "info/is_success"}
     usual |= {
