@@ -13,6 +13,10 @@ from pathlib import Path
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
+def format_number(value: float) -> str:
+    return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
+
+
 def write_atomically(path: Path, text: str) -> None:
     """A reader sees the old content or the new, even after a kill or a power cut."""
     partial = path.with_name(f".{path.name}.partial")

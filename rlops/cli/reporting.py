@@ -12,8 +12,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from rich.table import Table
 from rich.text import Text
 
-from rlops.evaluation.output import Reporter, format_interval, format_number
+from rlops.evaluation.output import Reporter, format_interval
 from rlops.runs.output import SecretMasker, guard_output
+from rlops.utils import format_number
 
 _LINE_EVERY_S, _REDRAW_EVERY_S = 5, 0.1
 _WIDTH_OF_A_LOG = 200

@@ -20,6 +20,7 @@ from rlops.runs.folder import Result
 from rlops.runs.output import SecretMasker, safe_output
 from rlops.runtime.advice import bottleneck
 from rlops.training.job import Backend, Job
+from rlops.utils import format_number
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def _exit_code(result: Result, host: CommandHost) -> int:
 
 
 def _print_summary(job: Job, result: Result) -> None:
-    mean = "" if result.return_mean is None else f", mean return {result.return_mean:,.2f}"
+    mean = "" if result.return_mean is None else f", mean return {format_number(result.return_mean)}"
     progress = job.trainer.progress if job.trainer else None
     if progress and result.score is not None and progress.score_name != "return_mean":
         mean += f", score {result.score:,.6g} ({progress.score_name})"

@@ -25,6 +25,7 @@ from rlops.tracking.destination import check_destination, resolve_uri
 from rlops.tracking.provenance import provenance_tags
 from rlops.tracking.spool import Spool
 from rlops.tracking.tracker import Tracker
+from rlops.utils import format_number
 
 log = logging.getLogger(__name__)
 
@@ -138,10 +139,6 @@ def mlflow_name(run: SavedRun, default: str) -> str:
 def mlflow_params(options: Any, run: SavedRun) -> dict[str, str]:
     params = {name: as_text(value) for name, value in asdict(options).items()}
     return params | {"overrides": masked_overrides(run.overrides, run.config)}
-
-
-def format_number(value: float) -> str:
-    return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
 
 
 def format_interval(bounds: Sequence[float] | None) -> str:

@@ -17,7 +17,8 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from rlops.evaluation.evaluator import Episode
 from rlops.evaluation.hooks import OWN_COLUMNS
-from rlops.evaluation.output import format_interval, format_number
+from rlops.evaluation.output import format_interval
+from rlops.utils import format_number
 
 _MOST_PANELS = 12
 _CURVE_POINTS = 200

@@ -20,6 +20,7 @@ from rlops.runs.folder import RUNS_ROOT, RunFolder, write_json
 from rlops.search.trials import ResourcePool, Trial, run_trials
 from rlops.tracking.destination import check_destination, resolve_uri
 from rlops.tracking.tracker import Tracker
+from rlops.utils import format_number
 
 log = logging.getLogger(__name__)
 
@@ -198,7 +199,7 @@ def _table(jobs: list[dict[str, Any]]) -> str:
         (
             str(job["rank"] or "-"),
             "-" if job["score"] is None else f"{job['score']:.6g}",
-            "-" if job["return_mean"] is None else f"{job['return_mean']:.2f}",
+            "-" if job["return_mean"] is None else format_number(job["return_mean"]),
             "-" if job["env_steps"] is None else f"{job['env_steps']:,}",
             job["status"],
             job["mlflow_run_id"] or "-",

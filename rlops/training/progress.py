@@ -22,6 +22,7 @@ from rlops.runs.folder import require_format, write_json
 from rlops.sampling.tasks import TaskSchedule
 from rlops.sampling.transitions import Episodes, RecentMeans
 from rlops.training.score_check import ScoreCheck
+from rlops.utils import format_number
 
 log = logging.getLogger(__name__)
 
@@ -152,7 +153,7 @@ class RecentReturns:
             cause = f"No episode of {missing} has ended" if missing else "Restarts have cut episodes short"
         return (
             f"{cause}. Episodes that did end: {self._ended:,}, with a mean return of "
-            f"{self._ended_return / self._ended:,.2f}, which favours short ones."
+            f"{format_number(self._ended_return / self._ended)}, which favours short ones."
         )
 
     def state(self) -> dict[str, Any]:

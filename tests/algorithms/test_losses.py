@@ -29,7 +29,8 @@ CASES = {
     "appo": ("appo", *ON_POLICY),
     "appo, two LSTMs": ("appo", *ON_POLICY, "env=multi_agent", "policy=lstm"),
     "dqn, two agents": ("dqn", *REPLAY, "env=multi_agent"),
-    "sac": ("sac", *REPLAY, "env.id=Pendulum-v1"),
+    # The module below extends RLlib's, so it has those shapes.
+    "sac": ("sac", *REPLAY, "env.id=Pendulum-v1", "policy.architecture=rllib"),
 }
 
 

@@ -118,7 +118,7 @@ def test_a_run_too_short_for_a_mean_says_what_it_has_seen(tmp_path):
     small = ("algo.train_batch_size=32", "algo.minibatch_size=32", "stop.env_steps=32")
     command = train(tmp_path, f"env.target={FILE}:Uneven", "parallel.envs_per_worker=4", *small)
     assert "1 of 4 slots have yet to finish an episode" in command.stdout
-    assert "did end: 12, with a mean return of 2.00" in command.stdout
+    assert "did end: 12, with a mean return of 2, " in command.stdout
     assert result_of(tmp_path)["return_mean"] is result_of(tmp_path)["score"] is None
 
 
@@ -211,3 +211,8 @@ def test_a_sweep_ranks_by_the_score(tmp_path):
     jobs = json.loads((tmp_path / "sweep/sweep.json").read_text())["jobs"]
     assert [(job["rank"], job["score"], job["return_mean"]) for job in jobs] == [(1, 4, -4), (2, 8, -8)]
     assert "rank  score  return" in command.stdout
+
+
+def test_a_tiny_return_is_not_rounded_away(tmp_path):
+    env = ("env=batched", f"env.target={FILE}:Toll", "+env.kwargs={toll:1e-6,length:3}")
+    assert "mean return -3e-06: reached" in train(tmp_path, *env, *TINY).stdout
