@@ -13,13 +13,13 @@ SHORT = "algo.train_batch_size=1024 algo.minibatch_size=512 algo.num_epochs=2 st
 
 
 class Pointless(rlops.BatchedEnv):
-    """The reward does not depend on the action, except for a `lure` that is small beside its noise."""
+    """The reward is noise, plus `lure` times the action. If `relative`, a slot's gain is the others' loss."""
 
     observation_space = spaces.Box(-1, 1, (2,))
 
-    def __init__(self, num_envs, noise=1, lure=0, continuous=False, ends=True):
+    def __init__(self, num_envs, noise=1, lure=0, continuous=False, ends=True, relative=False):
         super().__init__(num_envs)
-        self.noise, self.lure, self.ends = noise, lure, ends
+        self.noise, self.lure, self.ends, self.relative = noise, lure, ends, relative
         self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(3)
 
     def seed_slots(self, seeds):
@@ -29,7 +29,8 @@ class Pointless(rlops.BatchedEnv):
         return self.numbers.uniform(-1, 1, (len(slots), 2))
 
     def step_slots(self, actions):
-        rewards = self.noise * self.numbers.normal(size=self.num_envs) + self.lure * actions.reshape(-1)
+        paid = actions.reshape(-1) - self.relative * actions.mean()
+        rewards = self.noise * self.numbers.normal(size=self.num_envs) + self.lure * paid
         return self.reset_slots(rewards), rewards, np.full(self.num_envs, self.ends)
 
 
@@ -51,7 +52,7 @@ def diagnoses(folder, line):
         ("+env.kwargs.noise=0", "every reward so far has been 0", "algo.entropy_coeff"),
         ("+env.kwargs.ends=false", "no episode has ended", "env.max_episode_steps"),
         ("", "critic explains none", "policy=lstm"),
-        ("algo.lr=0.3 algo.num_epochs=6", "entropy has fallen", "algo.entropy_coeff"),
+        ("+env.kwargs={lure:5,relative:true} algo.lr=0.03", "entropy has fallen", "algo.entropy_coeff"),
         ("+env.kwargs.continuous=true algo.lr=0.2 algo.clip_param=9", "KL divergence of", "algo.lr"),
         ("+env.kwargs.continuous=true policy.initial_std=30", "at their bounds", "policy.initial_std"),
     ],
