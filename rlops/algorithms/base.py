@@ -74,11 +74,7 @@ class Algorithm(AlgoConfig):
         common = self.pick("lr", "gamma", "grad_clip", "num_learners")
         return common | {"train_batch_size_per_learner": per_learner}
 
-    def reward_unit(self, *moments: Moments) -> float:
-        """What normalised rewards are divided by. It comes from the first moments with any reward in them."""
-        return next((self._reward_size(each) for each in moments if each.mean[1]), 1)
-
-    def _reward_size(self, moments: Moments) -> float:
+    def reward_size(self, moments: Moments) -> float:
         """The root mean square of the rewards that are not 0, so that rare ones stay near 1."""
         mean, nonzero, _ = moments.mean
         return math.sqrt((mean**2 + moments.variance[0]) / nonzero)

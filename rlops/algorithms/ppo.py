@@ -96,8 +96,9 @@ class PPO(OnPolicyAlgorithm):
             learner.adapted_lrs = {name: torch.tensor(self.lr, dtype=torch.float64) for name in learner.specs}
 
     def update(self, learner: ColumnLearner, batches: dict[str, Columns]) -> None:
-        # RLlib's loss, which a user's additions go through, reads it there too.
-        learner.config.clip_param = value_at(self.clip_param, learner.sampled_at)
+        if self._is_scheduled("clip_param"):
+            # RLlib's loss, which a user's additions go through, reads it there too.
+            learner.config.clip_param = value_at(self.clip_param, learner.sampled_at)
         for module_id, batch in batches.items():
             curves = self._update_module(learner, module_id, batch)
             if learner.config.use_kl_loss:
@@ -107,7 +108,7 @@ class PPO(OnPolicyAlgorithm):
             learner.log(module_id, curves)
         learner.after_gradient_based_update(timesteps=learner.timesteps())
 
-    def _reward_size(self, moments: Moments) -> float:
+    def reward_size(self, moments: Moments) -> float:
         """The root mean square of the discounted return, if rewards and terminations were independent."""
         mean, _, terminated = moments.mean
         steps, squared = (

@@ -14,6 +14,7 @@ from rlops.algorithms.frames import frame_layouts
 from rlops.algorithms.replay_buffer import OBSERVATIONS, FrameReplayBuffer
 from rlops.errors import ConfigError, Failure
 from rlops.models.policy_set import PolicySet
+from rlops.sampling.batches import reward_unit
 from rlops.sampling.columns import Arrays, Columns, to_arrays, to_tensors
 from rlops.sampling.policy import Normalizer
 
@@ -69,7 +70,7 @@ class ReplayBuffers:
                     normalize = Normalizer(policy.moments, columns=policy.spec.normalized_columns)
                     batch |= {key: normalize(batch[key]) for key in OBSERVATIONS}
                 if policy.reward_moments:
-                    batch["rewards"] /= self._algorithm.reward_unit(policy.reward_moments)
+                    batch["rewards"] /= reward_unit(self._algorithm.reward_size, policy.reward_moments)
                 batches[name] = {key: values.unflatten(0, (updates, rows)) for key, values in batch.items()}
         return batches
 

@@ -30,7 +30,7 @@ from rlops.plan.model import Plan
 from rlops.runtime.pool import ProcessFault
 from rlops.runtime.services import Services, env_device, open_env
 from rlops.runtime.watchdog import stack_text
-from rlops.sampling.batches import BatchBuilder, reward_moments
+from rlops.sampling.batches import BatchBuilder, reward_moments, reward_unit
 from rlops.sampling.columns import Arrays, to_arrays
 from rlops.sampling.distributions import EpsilonGreedy
 from rlops.sampling.policy import Moments
@@ -296,7 +296,7 @@ class Worker:
                 rewards[name] = reward_moments(transitions)
                 # A replay buffer's rewards are divided when they are drawn.
                 if self._algorithm.on_policy:
-                    scale /= self._algorithm.reward_unit(before, rewards[name])
+                    scale /= reward_unit(self._algorithm.reward_size, before, rewards[name])
             with torch.no_grad():
                 batch = self._algorithm.batch(self._batch_builder(name, transitions, scale))
             batches[name] = to_arrays(batch) if self._plan.remote_workers else batch

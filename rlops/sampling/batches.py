@@ -1,5 +1,6 @@
 """From transitions to the columns that an algorithm learns from. It runs on the workers, in bulk."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -101,6 +102,11 @@ def reward_moments(transitions: Transitions | None = None) -> Moments:
         return Moments.empty(3)
     rewards = transitions.rows["rewards"]
     return Moments.of(torch.stack([rewards, rewards != 0, transitions.rows["terminateds"]], dim=1))
+
+
+def reward_unit(size: Callable[[Moments], float], *moments: Moments) -> float:
+    """What normalised rewards are divided by: the size of the first `reward_moments` with any reward."""
+    return next((size(each) for each in moments if each.mean[1]), 1)
 
 
 def _values(policy: Policy, obs: Tensor, state: Tensor | None) -> Tensor:

@@ -15,6 +15,7 @@ from rlops.algorithms.base import algorithm_of
 from rlops.config.loading import load_config
 from rlops.envs.contract import AgentSpec
 from rlops.models.assignment import new_policy_set
+from rlops.sampling.batches import reward_unit
 from rlops.sampling.policy import Moments
 from tests.algorithms.rigs import job_of
 from tests.commands import ROOT, Command
@@ -101,7 +102,7 @@ def test_statistics_of_parts_add_up_to_those_of_the_whole(counts, shift):
 def test_the_unit_of_reward(algo, rewards, ends, unit):
     rows = torch.tensor([rewards, [each != 0 for each in rewards], ends]).T
     algorithm = algorithm_of(load_config([f"algo={algo}", "algo.gamma=0.9"]))
-    assert algorithm.reward_unit(Moments.empty(3), Moments.of(rows)) == pytest.approx(unit)
+    assert reward_unit(algorithm.reward_size, Moments.empty(3), Moments.of(rows)) == pytest.approx(unit)
 
 
 @pytest.mark.parametrize(
