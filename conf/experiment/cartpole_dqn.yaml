@@ -4,6 +4,8 @@ defaults:
 
 env:
   id: CartPole-v1
+  # Standardised, these four numbers leave DQN unstable, even with fixed statistics.
+  normalize_obs: false
 policy:
   hidden: [128, 128]
   activation: relu
