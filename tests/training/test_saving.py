@@ -20,6 +20,7 @@ from rlops.plan.model import Capacity, Node
 from rlops.plan.planner import make_plan
 from rlops.runs import checkpoints, recovery
 from rlops.runs.folder import RunFolder, read_result
+from rlops.runs.points import read_points
 from rlops.training.evaluation import has_free_core
 from rlops.training.killed import record_killed
 from tests.commands import TINY
@@ -152,3 +153,15 @@ def test_a_dead_job_gets_a_result_and_the_newer_of_its_checkpoints(tmp_path, sta
     assert [(found.path / name).read_text() for name in ("weights", "buffer")] == [str(last), "rows"]
     record_killed(folder, "another reason")
     assert json.loads(folder.result.read_bytes())["reason"] == "it died" and not folder.standby.exists()
+
+
+def test_a_point_is_written_before_its_checkpoint(monkeypatch):
+    save, has_point = checkpoints.save, []
+
+    def noting(folder, env_steps, *args):
+        has_point.append(env_steps in read_points(folder.metrics))
+        return save(folder, env_steps, *args)
+
+    monkeypatch.setattr(checkpoints, "save", noting)
+    rlops.train(*TINY, "stop.env_steps=2048", "checkpoint.every_s=1e-9", "run.log_every_s=600")
+    assert len(has_point) > 2 and all(has_point)
