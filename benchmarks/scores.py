@@ -11,6 +11,7 @@ from statistics import fmean
 
 from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
 from benchmarks.harness import CORES, evaluate, peer, rlops, table
 
@@ -128,6 +129,7 @@ def _figure(results):
                 by_steps.plot(env_steps, returns, label=None if index else task.label, **style)
                 by_minutes.plot([each / 60 for each in seconds], returns, **style)
         by_steps.set(xlabel="env steps", ylabel=env)
+        by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
         by_minutes.set(xlabel="minutes")
         by_steps.legend()
     return figure
