@@ -11,6 +11,8 @@ parallel:
 algo:
   train_batch_size: 1024
   minibatch_size: 64
-  lr: 0.00025
+  lr: 0.0005
+  # At a constant rate, a policy that has solved its task now and then loses it again.
+  anneal: [lr]
 stop:
   env_steps: 100000
