@@ -6,9 +6,9 @@ parallel:
   envs_per_worker: 16
 algo:
   train_batch_size: 4096
-  minibatch_size: 512
-  num_epochs: 6
-  gamma: 0.995
+  minibatch_size: 256
+  num_epochs: 10
+  gamma: 0.998
   lambda_: 0.97
   entropy_coeff: 0.002
   lr: [[0, 0.0015], [500000, 0]]
