@@ -7,7 +7,7 @@ import json
 import os
 import re
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
 from filelock import FileLock, Timeout
 from matplotlib.figure import Figure
@@ -50,7 +50,7 @@ TASKS = [
     preset("mujoco_ppo", "Walker2d-v5", 1_000_000, 3, "2,288 CleanRL; 3,410 Tianshou"),
     preset("mujoco_ppo", "InvertedPendulum-v5", 100_000, 1, "at most 1,000"),
     preset("mujoco_ppo", "InvertedDoublePendulum-v5", 200_000, 1, "solved at 9,100"),
-    preset("mujoco_ppo", "Reacher-v5", 300_000, 1, "solved at -3.75"),
+    preset("mujoco_ppo", "Reacher-v5", 1_000_000, 1, "solved at -3.75"),
     preset("minigrid_ppo", "MiniGrid-DoorKey-5x5-v0", 100_000, 3, "0.96 the Zoo"),
     preset("minigrid_ppo", "MiniGrid-KeyCorridorS3R1-v0", 500_000, 3, "0.95 the Zoo"),
     Task(
@@ -153,5 +153,5 @@ def _row(task, runs):
     return [
         *(task.env, task.label, f"{task.steps:,}"),
         *((number(fmean(greedy)), "; ".join(map(number, greedy))) if greedy else ("", "")),
-        *(number(fmean(returns)), f"{fmean(seconds) / 60:.1f}", task.published),
+        *(number(fmean(returns)), f"{median(seconds) / 60:.1f}", task.published),
     ]
