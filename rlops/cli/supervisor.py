@@ -36,8 +36,8 @@ _DUMP = "Timeout ("
 RESCUE_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF)
 _ANSWER_S, _RESCUE_S = 5, 120
 _DIED = (
-    "The job's process died without a word: it was killed, as when memory runs out, or it crashed in "
-    "native code. With parallel=workers, an env that crashes is replaced."
+    "The job's process died without a word: it was killed, as when memory runs out, it crashed in native "
+    "code, or Ray ended it on losing its raylet. With parallel=workers, an env that crashes is replaced."
 )
 
 

@@ -1,6 +1,7 @@
 """Sampling workers in Ray actors, and their replacement when one dies or hangs."""
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,9 +25,12 @@ from rlops.runtime.worker import (
     WorkerFault,
 )
 from rlops.runtime.worker_group import WorkerGroup
+from rlops.sampling.columns import Arrays
 
 _POLL_S = 0.2
 _CLOSE_S = 2
+# Ray sends an argument of up to 100 KB with the call itself.
+_INLINE_BYTES = 80_000
 
 
 # The second thread answers the watchdog while the first one samples.
@@ -93,7 +97,7 @@ class RemoteWorkers(WorkerGroup):
         self._gather([worker.actor.set_plan.remote(plan) for worker in self._workers])
 
     def set_policies(self, policies: PolicySet) -> None:
-        self._policies = ray.put(policies)
+        self._policies = _share(policies, (each.weights for each in policies.policies.values()))
         self._gather([worker.actor.set_policies.remote(self._policies) for worker in self._workers])
 
     def call_envs(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -108,7 +112,7 @@ class RemoteWorkers(WorkerGroup):
         return results
 
     def _request(self, request: SampleRequest) -> SampleRequest:
-        self._shared_request = ray.put(request)
+        self._shared_request = _share(request, request.weights.values())
         self._admit_replacements()
         if any(worker.starting for worker in self._workers):
             self._unassigned = sum(self._plan.fragment_lengths)
@@ -271,6 +275,15 @@ class RemoteWorkers(WorkerGroup):
 
 class _WorkerDied(WorkerFault):
     """A worker's process is gone."""
+
+
+def _share(value: Any, weights: Iterable[Arrays]) -> Any:
+    """An argument for every worker. Only large weights go through the object store.
+
+    If the raylet is lost, Ray ends a process that has an object there, perhaps before it has saved.
+    """
+    size = sum(array.nbytes for each in weights for array in each.values())
+    return ray.put(value) if size > _INLINE_BYTES else value
 
 
 def _result(call: Any) -> Any:

@@ -248,7 +248,7 @@ class HangWatch:
 
 
 def find_raylet() -> psutil.Process | None:
-    """The one that this process is connected to. Ray ends the process, with no error, soon after it dies."""
+    """The one that this process is connected to. Ray may end the process, with no error, once it dies."""
     import ray
 
     node = ray.get_runtime_context().get_node_id()

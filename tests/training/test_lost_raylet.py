@@ -1,0 +1,37 @@
+"""Ray ends a driver that owns an object in the store of a raylet that has gone."""
+
+import time
+
+import psutil
+
+import rlops
+from rlops.runtime.watchdog import find_raylet
+from tests.tracking.server import wait_until
+
+
+class EndRaylet(rlops.Callback):
+    """Keeps the job from saving until Ray has learnt of the loss."""
+
+    def on_iteration(self, trainer, metrics):
+        if trainer.iteration == 2:
+            raylet = find_raylet()
+            raylet.terminate()
+            while raylet.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.05)
+            time.sleep(2)
+
+
+ARGS = ("parallel=workers", "parallel.workers=1", f"callbacks=[{__name__}:EndRaylet]")
+
+
+def test_a_small_network_is_saved_by_the_job_itself(drill):
+    drill.start(*ARGS)
+    drill.ends(1, "failed", "raylet on this machine has died")
+    assert drill.checkpoint.env_steps == drill.result["env_steps"] == 128
+
+
+def test_a_large_network_is_left_to_the_standby_and_the_reason_names_the_raylet(drill):
+    drill.start(*ARGS, "policy.hidden=[256,256]").wait(1)
+    wait_until(lambda: drill.run.result.exists() and drill.has_status("killed"))
+    assert drill.result["status"] == "killed" and "raylet" in drill.result["reason"]
+    assert drill.checkpoint.env_steps == drill.result["env_steps"] >= 64
