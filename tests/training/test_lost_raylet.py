@@ -16,8 +16,7 @@ class EndRaylet(rlops.Callback):
         if trainer.iteration == 2:
             raylet = find_raylet()
             raylet.terminate()
-            while raylet.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.05)
+            wait_until(lambda: raylet.status() == psutil.STATUS_ZOMBIE)
             time.sleep(2)
 
 
