@@ -7,6 +7,7 @@ defaults:
   - algo: ppo
   - policy: mlp
   - self_play: none
+  - search: none
   - cluster: local
   - experiment: null
 
@@ -41,6 +42,7 @@ tracking:
   experiment: rlops  # the MLflow experiment
   tags: {}  # MLflow tags, such as +tracking.tags.team=vision
   parent_run_id: null  # nest the run under this MLflow run; a sweep sets it
+  tensorboard: false  # write the curves for TensorBoard too, in the run's folder
 
 checkpoint:
   every_s: 300  # null: only at the end
@@ -50,6 +52,7 @@ evaluation:  # during training; its score then chooses the best checkpoint
   every_steps: null  # env steps between evaluations; null: never
   episodes: 10  # episodes in each
   opponent: null  # in a two-sided game, play against random, a function as path/file.py:name, or a run
+  video: false  # film the first episode of each, which MLflow shows by step
 
 secrets:  # dotted keys, which may hold *; the rest is guessed from names
   mask: []  # never stored or printed, such as [env.kwargs.pin]

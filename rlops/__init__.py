@@ -9,9 +9,11 @@ from typing import Any
 # Loaded on first use, so that `--help` and refusals never wait for torch.
 _MODULES = {
     "train": "rlops.api",
+    "tune": "rlops.api",
     "open_run": "rlops.api",
     "load_policy": "rlops.api",
     "Run": "rlops.api",
+    "Search": "rlops.api",
     "TrainingError": "rlops.api",
     "ConfigError": "rlops.errors",
     "Callback": "rlops.training.callback",

@@ -1,5 +1,6 @@
-"""The Python API: train from a script or a notebook, and open a run."""
+"""The Python API: train or search from a script or a notebook, and open a run."""
 
+import json
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ from rlops.cli.borrowed import borrowed_process
 from rlops.cli.host import BorrowedHost
 from rlops.cli.launch import config_for
 from rlops.config.composition import group_options
+from rlops.config.loading import resume_source
 from rlops.config.overrides import overrides_from_dict, parse_command_line
 from rlops.config.schema import Config
 from rlops.config.targets import ObjectTarget, given_objects, is_code_key
@@ -23,6 +25,8 @@ from rlops.evaluation import evaluate_run, export_run
 from rlops.evaluation.inputs import POLICY_SECTIONS, given, open_saved_run
 from rlops.runs.folder import RunFolder, read_result
 from rlops.runs.points import read_points
+from rlops.search.report import SUMMARY_FILE, best_arguments
+from rlops.search.study import start_arguments, study_for
 from rlops.tracking import fetch
 from rlops.training.callback import Callback
 from rlops.training.job import Job, as_callback
@@ -105,6 +109,35 @@ class Run:
             return export_run(args)
 
 
+class Search:
+    """The folder of a search that has ended."""
+
+    def __init__(self, folder: Path, settings: "_Settings") -> None:
+        self.dir = folder
+        self._settings = settings
+
+    def __repr__(self) -> str:
+        return f"Search({str(self.dir)!r})"
+
+    def __fspath__(self) -> str:
+        return str(self.dir)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """summary.json."""
+        return json.loads((self.dir / SUMMARY_FILE).read_bytes())
+
+    @property
+    def best(self) -> Run:
+        """A finished run of the best config."""
+        return Run(RunFolder(self.dir / str(self.summary["best"]["trial"])), self._settings)
+
+    @property
+    def overrides(self) -> list[str]:
+        """With these, `train` trains the best config."""
+        return best_arguments(self.dir)
+
+
 def train(*overrides: Overrides, env: Any = None, callbacks: Sequence[Callback | type[Callback]] = ()) -> Run:
     """Trains as `python -m rlops.launch` does, with the same overrides as strings or in a nested dict.
 
@@ -134,6 +167,31 @@ def train(*overrides: Overrides, env: Any = None, callbacks: Sequence[Callback |
         # The reason has the traceback, with the config's secrets masked.
         raise TrainingError(result.reason, run)
     return run
+
+
+def tune(*overrides: Overrides, env: Any = None) -> Search:
+    """Searches as `python -m rlops.launch -m` does, with search=tpe unless the overrides choose another.
+
+    A range is a string, as on the command line. Ctrl-C saves the trials, and is then raised again.
+    """
+    from rlops.search.checks import check_study
+    from rlops.search.launching import run_study
+
+    settings = _Settings().extended(overrides, env)
+    with _training, settings.applied() as args:
+        has_choice = resume_source(args) or start_arguments(["-m", *args])
+        study = study_for(["-m", *([] if has_choice else ["search=tpe"]), *args], config_for)
+        if study.is_sweep:
+            raise ConfigError(
+                "rlops.tune needs search=grid, random, tpe or pbt. Use python -m rlops.launch -m."
+            )
+        check_study(study)
+        _require_result(study.config, "rlops.tune")
+        code = run_study(study)
+    search = Search(Path(str(study.config.run.dir)), _Settings((), settings.objects))
+    if code or not (search.dir / SUMMARY_FILE).is_file():
+        raise TrainingError(f"The search has named no best config. The logs in {search.dir} say why.")
+    return search
 
 
 def open_run(run: str | os.PathLike[str], *overrides: Overrides, env: Any = None) -> Run:
@@ -167,18 +225,26 @@ def load_policy(
 
 
 def _require_one_run(config: Config, args: list[str], callbacks: Sequence[Callback]) -> None:
-    command = "Use python -m rlops.launch for that."
-    if parse_command_line(args).sweep:
-        raise ConfigError(f"-m makes many runs, and rlops.train returns one. Call it in a loop. {command}")
-    if config.dry_run or getattr(config.cluster, "detach", False):
-        key = "dry_run" if config.dry_run else "cluster.detach"
-        raise ConfigError(f"{key}=true leaves no finished run for rlops.train to return. {command}")
+    if parse_command_line(args).sweep or config.search.is_on:
+        raise ConfigError(
+            "-m and search= make many runs, and rlops.train returns one. Use rlops.tune for a search, and a "
+            "loop or python -m rlops.launch for a sweep."
+        )
+    _require_result(config, "rlops.train")
     if config.cluster.name == "local" and config.cluster.nodes:
         raise ConfigError("cluster.nodes describes a cluster, and cluster=local runs here. Drop it.")
     if config.cluster.name != "local" and callbacks:
         raise ConfigError(
             f"cluster={config.cluster.name} cannot be sent callback objects. Put the classes in a file, and "
             "set callbacks=[path/file.py:Name]."
+        )
+
+
+def _require_result(config: Config, caller: str) -> None:
+    if config.dry_run or getattr(config.cluster, "detach", False):
+        key = "dry_run" if config.dry_run else "cluster.detach"
+        raise ConfigError(
+            f"{key}=true leaves no finished run for {caller} to return. Use python -m rlops.launch for that."
         )
 
 

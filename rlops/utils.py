@@ -18,6 +18,11 @@ def format_number(value: float) -> str:
     return f"{value:,.1f}" if abs(value) >= 100 else f"{value:.4g}"
 
 
+def format_table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def write_atomically(path: Path, text: str) -> None:
     """A reader sees the old content or the new, even after a kill or a power cut."""
     partial = path.with_name(f".{path.name}.partial")

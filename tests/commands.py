@@ -22,7 +22,9 @@ _MARK = "RLOPS_TEST_COMMAND"
 
 os.environ.update(QUIET_RAY)
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["rlops.training.assembly", "torch._dynamo", "tests.commands"])
+_FORKS.set_forkserver_preload(
+    ["rlops.training.assembly", "torch._dynamo", "rlops.evaluation.plots", "tests.commands"]
+)
 
 
 def _main(module, args, folder, log, environment):

@@ -1,4 +1,4 @@
 address: null  # cluster=ray's dashboard; null: RAY_ADDRESS, else the one from `make cluster-up`
 nodes: []  # plan for these nodes, such as [{cpus: 16, gpus: 2, count: 4}]; empty: ask the cluster
 wait_s: 600  # how long an autoscaling cluster may take to supply the plan
-max_jobs: null  # the most jobs of a sweep at once; null: as many as fit, or 8 where nodes come on demand
+max_jobs: null  # the most runs of a sweep or search at once; null: as many as fit, or 8 where nodes come on demand

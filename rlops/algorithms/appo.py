@@ -34,6 +34,12 @@ class APPO(OnPolicyAlgorithm):
         *("use_kl_loss", "kl_coeff", "kl_target", "tau", "target_network_update_freq"),
         *("vtrace_clip_rho_threshold", "vtrace_clip_pg_rho_threshold", "shuffle_batch_per_epoch"),
     )
+    search_space: ClassVar = {
+        "lr": "tag(log,interval(3e-5,1e-2))",
+        "gamma": "choice(0.95,0.98,0.99,0.995)",
+        "num_epochs": "choice(1,2,4)",
+        "entropy_coeff": "tag(log,interval(1e-5,3e-2))",
+    }
     annealable = ("lr", "entropy_coeff")
     curves: ClassVar = {"policy_loss": "policy_loss", "value_loss": "vf_loss", "entropy": "entropy"}
 

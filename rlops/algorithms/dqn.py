@@ -36,6 +36,12 @@ class DQN(ReplayAlgorithm):
     rllib_learner = "ray.rllib.algorithms.dqn.torch.dqn_torch_learner:DQNTorchLearner"
     rllib_keys = ("td_error_loss_fn", *_DISTRIBUTIONAL)
     curves: ClassVar = {"q_loss": "qf_loss", "q_mean": "qf_mean"}
+    search_space: ClassVar = {
+        "lr": "tag(log,interval(3e-5,3e-3))",
+        "gamma": "choice(0.95,0.98,0.99,0.995)",
+        "target_network_update_freq": "choice(256,1024,4096)",
+        "training_intensity": "choice(4,16,64)",
+    }
     fixed_on_resume = ("dueling", "double_q")
 
     @property

@@ -217,7 +217,11 @@ class ArrayLearners(Learners):
 
     def _start_group(self, settings: Any, placement_group: Any) -> LearnerGroup:
         no_modules = MultiRLModuleSpec(rl_module_specs={})
-        return LearnerGroup(config=settings, module_spec=no_modules, placement_group=placement_group)
+        group = LearnerGroup(config=settings, module_spec=no_modules, placement_group=placement_group)
+        if group.is_remote:
+            # Its shutdown would remove the placement group, which holds other actors too.
+            group._backend_executor._placement_group = None
+        return group
 
     def write_replay(self, folder: Path) -> None:
         if self.replay:

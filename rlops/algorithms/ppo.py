@@ -52,6 +52,13 @@ class PPO(OnPolicyAlgorithm):
     rllib_learner = "ray.rllib.algorithms.ppo.torch.ppo_torch_learner:PPOTorchLearner"
     rllib_keys = ("use_kl_loss", "shuffle_batch_per_epoch")
     curves: ClassVar = {"policy_loss": "policy_loss", "value_loss": "vf_loss", "entropy": "entropy"}
+    search_space: ClassVar = {
+        "lr": "tag(log,interval(3e-5,1e-2))",
+        "gamma": "choice(0.95,0.98,0.99,0.995)",
+        "num_epochs": "choice(2,4,10)",
+        "lambda_": "interval(0.8,0.99)",
+        "entropy_coeff": "tag(log,interval(1e-5,3e-2))",
+    }
     annealable = ("lr", "clip_param", "entropy_coeff")
     splits_batches = True
     has_lean_loss = True

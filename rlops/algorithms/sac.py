@@ -41,6 +41,12 @@ class SAC(ReplayAlgorithm):
         "policy_loss": "policy_loss",
         "alpha": "alpha_value",
     }
+    search_space: ClassVar = {
+        "lr": "tag(log,interval(1e-4,3e-3))",
+        "gamma": "choice(0.95,0.98,0.99,0.995)",
+        "tau": "tag(log,interval(2e-3,5e-2))",
+        "initial_alpha": "tag(log,interval(0.05,1))",
+    }
     fixed_on_resume = ("twin_q",)
 
     def model_config(self, agent: AgentSpec, network: PolicyConfig) -> dict[str, Any]:

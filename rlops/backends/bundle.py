@@ -14,8 +14,9 @@ import sysconfig
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -33,6 +34,7 @@ from rlops.config.targets import (
 from rlops.config.tree import KeyPath, Tree, dotted, map_leaves
 from rlops.config.yaml_files import CONF_DIR
 from rlops.errors import ConfigError
+from rlops.plan.model import Capacity, Plan
 from rlops.runs import checkpoints
 from rlops.runs.folder import RUNS_ROOT, RunFolder
 from rlops.tracking.destination import without_credentials
@@ -68,6 +70,10 @@ class CodeUpload:
         self._cwd = Path.cwd().resolve()
         for pattern in include:
             self._include(pattern)
+
+    @cached_property
+    def provenance(self) -> dict[str, str]:
+        return provenance_tags()
 
     def with_rlops(self) -> dict[str, Path]:
         """rlops goes too, so that the job runs the launcher's version whatever the nodes have."""
@@ -205,13 +211,29 @@ def portable_config(config: Config, code: CodeUpload, mlflow: str | None) -> Tre
     if opponent := tree["evaluation"]["opponent"]:
         tree["evaluation"]["opponent"] = code.add_player(opponent)
     # The nodes know neither the user nor the git commit.
-    origin = {name: value for name, value in provenance_tags().items() if not name.startswith("version.")}
+    origin = {name: value for name, value in code.provenance.items() if not name.startswith("version.")}
     tree["tracking"]["tags"] |= origin
     # The job has a folder and an address for MLflow of its own, which mean nothing elsewhere.
     tree["run"]["dir"] = tree["tracking"]["uri"] = None
     # These belong to one launch, and a resumed run would inherit them.
     tree["cluster"] |= {"job_name": None, "detach": False}
     return tree
+
+
+@dataclass(frozen=True)
+class SearchUpload:
+    """What a job needs beside its config, if it is to run a sweep or a search."""
+
+    state: Tree
+    jobs: Sequence[Config]
+    capacity: Capacity
+    """What the launcher planned for. The search plans as it did."""
+    plans: Sequence[Plan]
+    """Of every size that a trial may have."""
+
+    def portable(self, code: CodeUpload, mlflow: str | None) -> Tree:
+        jobs = [portable_config(job, code, mlflow) for job in self.jobs]
+        return {"state": self.state, "jobs": jobs, "capacity": asdict(self.capacity)}
 
 
 def runtime_env(cluster: RemoteCluster) -> dict[str, Any]:

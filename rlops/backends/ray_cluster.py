@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from rlops.errors import ConfigError, Failure
 from rlops.plan.model import Capacity, Node, Plan
@@ -17,6 +18,8 @@ log = logging.getLogger(__name__)
 _START_TRIES = 3
 # The capacity of a cluster that starts whatever nodes the plan needs.
 ON_DEMAND = Capacity((), elastic=True)
+# How many trials of a search run at once there, unless cluster.max_jobs says.
+ON_DEMAND_TRIALS = 8
 
 
 def node_of(resources: Mapping[str, float]) -> Node:
@@ -27,6 +30,12 @@ def driver_reservation(plan: Plan) -> Demand:
     """What a job asks of the cluster for its driver. One that asks for nothing runs on the head."""
     # Beside actors, the driver's work takes turns with theirs, as the planner assumes.
     return Demand(0 if plan.needs_ray else plan.driver_cpus, plan.driver_gpus)
+
+
+def trial_reservation(plan: Plan) -> list[Demand]:
+    """What a search asks of the cluster for one trial: its driver, if that needs anything, and its actors."""
+    needs = [driver_reservation(plan), *(Demand(each.cpus, each.gpus) for each in plan.bundles)]
+    return [need for need in needs if need.cpus or need.gpus]
 
 
 def require_same_ray(version: str, where: str) -> None:
@@ -60,6 +69,23 @@ class ClusterBackend:
         # The connection ends with the process, and the cluster keeps its own logs.
         _connect()
         yield
+
+
+class TrialBackend(ClusterBackend):
+    """The backend of a trial on a cluster. It plans as its search did, and takes what that reserved."""
+
+    def __init__(self, capacity: Capacity, placement_group: Any) -> None:
+        self._capacity, self._placement_group = capacity, placement_group
+
+    def capacity(self) -> Capacity:
+        return self._capacity
+
+    @contextmanager
+    def ray(self, plan: Plan, logs: Path) -> Iterator[None]:
+        from rlops.runtime.reservation import given_group
+
+        with super().ray(plan, logs), given_group(self._placement_group):
+            yield
 
 
 def _connect() -> None:

@@ -85,7 +85,9 @@ class RayJobHandle:
         return EXIT_FAILED
 
 
-def start(config: Config, key: str) -> tuple[RayJobHandle, str | None] | None:
+def start(
+    config: Config, key: str, search: bundle.SearchUpload | None = None
+) -> tuple[RayJobHandle, str | None] | None:
     """Submit a training job. Returns it and this machine's address for its MLflow; None for a dry run."""
     cluster = _section(config)
     described = described_capacity(config)
@@ -101,13 +103,16 @@ def start(config: Config, key: str) -> tuple[RayJobHandle, str | None] | None:
         config=bundle.portable_config(config, code, mlflow.launcher),
         environment=mlflow.environment(credentials=True),
         elastic=live.elastic,
+        search=search.portable(code, mlflow.launcher) if search else None,
     )
     archive = bundle.pack(code, request, _LIMIT)
     log.info(bundle.describe_upload(code, archive))
     if config.dry_run:
         log.info(describe_plan(config, plan))
         return None
-    return _submit(api, config, archive, driver_reservation(plan)), mlflow.launcher
+    return _submit(
+        api, config, archive, Demand(0, 0) if search else driver_reservation(plan)
+    ), mlflow.launcher
 
 
 def submit_command(

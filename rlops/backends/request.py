@@ -34,6 +34,8 @@ class JobRequest:
     """The cluster adds nodes on demand."""
     sized_for_plan: bool = False
     """The cluster was sized for the plan, so the job plans as the launcher did."""
+    search: dict[str, Any] | None = None
+    """Set if `config` is that of a sweep or a search, from `SearchUpload.portable`."""
 
     def encode(self) -> bytes:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2).encode()

@@ -3,12 +3,15 @@
 import logging
 import shlex
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from rlops.backends import kuberay, ray_jobs
+from rlops.backends.bundle import SearchUpload
 from rlops.backends.remote import Interrupted, JobFollower, reattach_commands
 from rlops.backends.request import JOB_TAG, JobOutcome
 from rlops.config.schema import Config
@@ -22,16 +25,22 @@ log = logging.getLogger(__name__)
 # Each has `start`, `capacity`, `route`, `attach` and `list_jobs`. The key is `cluster.name`.
 REMOTE_BACKENDS: dict[str, ModuleType] = {"ray": ray_jobs, "kuberay": kuberay}
 
+Collect = Callable[[int, JobOutcome | None, str, str | None], dict[str, Any] | None]
+"""Brings back what a job left. It is given the exit code, the outcome, the request's key and the MLflow."""
 
-def submit(config: Config) -> tuple[int, dict[str, Any] | None]:
+
+def submit(
+    config: Config, search: SearchUpload | None = None, collect: Collect | None = None
+) -> tuple[int, dict[str, Any] | None]:
     """Run a job with cluster=ray or cluster=kuberay. Returns its exit code and its result.json.
 
     There is no result after a dry run, for a detached job, or from a job that died without writing one.
     A KeyboardInterrupt stops the job, waits for its checkpoint, and is raised again as `Interrupted`.
     """
+    collect = collect or partial(_collect, config)
     require_empty_run_dir(config)
     key = uuid.uuid4().hex
-    if not (started := REMOTE_BACKENDS[config.cluster.name].start(config, key)):
+    if not (started := REMOTE_BACKENDS[config.cluster.name].start(config, key, search)):
         return 0, None
     job, mlflow = started
     if getattr(config.cluster, "detach", False):
@@ -41,9 +50,9 @@ def submit(config: Config) -> tuple[int, dict[str, Any] | None]:
     try:
         code = follower.wait_or_stop()
     except Interrupted as stop:
-        stop.result = _collect(config, stop.exit_code, follower.outcome, key, mlflow)
+        stop.result = collect(stop.exit_code, follower.outcome, key, mlflow)
         raise
-    return code, _collect(config, code, follower.outcome, key, mlflow)
+    return code, collect(code, follower.outcome, key, mlflow)
 
 
 def require_empty_run_dir(config: Config) -> None:

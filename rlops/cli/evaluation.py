@@ -78,9 +78,9 @@ def evaluate(args: list[str]) -> int:
         return _submit(options, overrides, args)
     _prepare_process(options.threads)
     if options.video:
-        # Gymnasium's envs draw with pygame, which complains when it finds no screen or speaker.
-        for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
-            os.environ.setdefault(driver, "dummy")
+        from rlops.evaluation.video import render_offscreen
+
+        render_offscreen()
     evaluate_run(args, reporter=TerminalReporter(print_evaluation))
     return 0
 

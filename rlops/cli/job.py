@@ -6,6 +6,7 @@ import socket
 import sys
 import tempfile
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -37,6 +38,13 @@ def run(request: JobRequest, folder: RunFolder) -> int:
         ) from None
     if request.command:
         return module.main(request.command[1:])
+    if request.search:
+        from rlops.cli.cluster import run_until_signal
+        from rlops.search.launching import run_as_job
+
+        return run_until_signal(
+            partial(run_as_job, _config(request, folder), request.search, request.environment)
+        )
     return module.run_job(_config(request, folder), ClusterBackend(request.elastic, request.sized_for_plan))
 
 
@@ -86,9 +94,13 @@ def conclude(code: int, folder: RunFolder) -> JobOutcome:
     return JobOutcome(code, result)
 
 
+def scratch_folder() -> RunFolder:
+    return RunFolder(Path(tempfile.mkdtemp(prefix="rlops-job-")) / "run")
+
+
 def main() -> None:
     request = JobRequest.read(Path(REQUEST_FILE))
-    folder = RunFolder(Path(tempfile.mkdtemp(prefix="rlops-job-")) / "run")
+    folder = scratch_folder()
     code = EXIT_FAILED
     try:
         run_command(lambda _: run(request, folder))

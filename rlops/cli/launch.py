@@ -16,6 +16,7 @@ from rlops.plan.describe import describe_plan
 from rlops.plan.model import described_capacity
 from rlops.plan.planner import make_plan
 from rlops.runs.output import SecretMasker, safe_output
+from rlops.search.study import start_arguments, study_for
 from rlops.utils import temporary_environment
 
 _HELP = """\
@@ -32,11 +33,12 @@ Common keys:
   algo.lr=3e-4                    and train_batch_size, minibatch_size, num_epochs, gamma, ...
   stop.env_steps=1e6              or stop.return_mean, stop.minutes; null turns one off
   seed=0  run.dir=DIR  tracking.uri=URI
-  resume=RUN                      continue a run folder or an MLflow run id
+  resume=RUN                      continue a run or a search: a folder or an MLflow run id
   dry_run=true                    print the plan and start nothing
 
 Options:
   -m, --multirun                  sweep, as in -m seed=0,1,2 algo.lr=1e-4,3e-4
+  -m search=tpe                   search the algorithm's own ranges, or yours: algo.lr='interval(1e-4,1e-3)'
   --config-dir DIR                add your own experiments and choices
   --config-name NAME              start from NAME.yaml in that folder
   --cfg job [--resolve]           print the config and start nothing; --package KEY prints one part
@@ -50,31 +52,22 @@ def main(args: list[str]) -> int:
         print(help_text())
         return 0
     show, args = split_show_options(args)
-    jobs = expand_sweep(args)
     if show:
-        print("\n---\n".join(describe(show, job, config_for) for job in jobs or [args]))
+        start = start_arguments(args)
+        jobs = [start] if start else expand_sweep(args) or [args]
+        print("\n---\n".join(describe(show, job, config_for) for job in jobs))
         return 0
-    return launch(config_for(args)) if jobs is None else _sweep(jobs)
+    config = None if parse_command_line(args).sweep else config_for(args)
+    if config and not config.search.is_on:
+        return launch(config)
+    from rlops.cli.search import launch_study
+
+    return launch_study(study_for(args, config_for, config), launch)
 
 
 def help_text() -> str:
     groups = (f"  {group:<12}{', '.join(group_options(group))}" for group in (*GROUPS, EXPERIMENT))
     return _HELP.format(groups="\n".join(groups))
-
-
-def _sweep(jobs: list[list[str]]) -> int:
-    from rlops.cli.cluster import run_until_signal
-    from rlops.search import check_sweep, run_sweep, sweep_labels
-
-    labels, configs = sweep_labels(jobs), [config_for(args) for args in jobs]
-    check_sweep(configs)
-    if not configs[0].dry_run:
-        return run_until_signal(lambda: run_sweep(labels, configs))
-    for label, config in zip(labels, configs, strict=True):
-        # As a comment, so that a stream of manifests stays YAML.
-        print(f"# {label if label.isprintable() else repr(label)}", flush=True)
-        launch(config)
-    return 0
 
 
 def config_for(args: list[str]) -> Config:

@@ -28,13 +28,16 @@ def log_to_terminal() -> None:
 
 def run_command(main: Callable[[list[str]], int]) -> None:
     """Run a command's `main` on the process's arguments, and exit with its code."""
+    sys.exit(exit_code_of(lambda: main(sys.argv[1:])))
+
+
+def exit_code_of(command: Callable[[], int]) -> int:
     log_to_terminal()
     os.environ.update(mlflow_environment())
     try:
-        code = main(sys.argv[1:])
+        return command()
     except (ConfigError, Failure) as error:
         print(f"rlops: {error}", file=sys.stderr)
-        code = EXIT_REFUSED if isinstance(error, ConfigError) else EXIT_FAILED
+        return EXIT_REFUSED if isinstance(error, ConfigError) else EXIT_FAILED
     except KeyboardInterrupt:
-        code = 128 + signal.SIGINT
-    sys.exit(code)
+        return 128 + signal.SIGINT

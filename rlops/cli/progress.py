@@ -37,9 +37,7 @@ class ProgressBar(Callback):
             return
         self._shown_at = time.monotonic()
         steps, seconds, mean = trainer.env_steps, metrics["training_seconds"], metrics["return_mean"]
-        stop = trainer.config.stop
-        # Towards the nearer of the step and time limits.
-        done = min(1, max(steps / (stop.env_steps or math.inf), seconds / 60 / (stop.minutes or math.inf)))
+        done = trainer.progress.share_done
         # Under self-play, the return adds both sides' and says nothing.
         name, value = ("elo", metrics["elo"]) if trainer.pool else ("return", mean)
         parts = [f"steps {steps:,}", f"{name} {_short(value)}"]

@@ -14,6 +14,7 @@ from rlops.config.secrets import redact, redact_text
 from rlops.config.tree import Tree
 from rlops.config.yaml_files import CONF_DIR, dump_yaml
 from rlops.errors import ConfigError, did_you_mean
+from rlops.utils import format_table
 
 _TOPICS = ("searchpath", "defaults", "config", "plugins")
 _PLUGINS = "Launcher and sweeper plug-ins are not used: -m runs a sweep, and cluster= says where."
@@ -81,5 +82,4 @@ def _defaults_table(line: CommandLine) -> str:
     rows = [("File, in merge order", "Package", "Included by")]
     for entry in defaults_list(split_choices(line)[0], line):
         rows.append((str(entry.config_path), entry.package or "_global_", entry.parent or ""))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(format_table(rows))

@@ -1,30 +1,74 @@
-"""One job of a sweep, in a process of its own. Its config comes as one line on standard input."""
+"""One trial of a sweep or a search, in a process of its own."""
 
-import json
 import os
+import pickle
+import queue
 import signal
 import sys
 import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
 
-from rlops.cli.launch import launch
-from rlops.cli.process import run_command
-from rlops.config.stored import from_dict
-
-
-def main(_: list[str]) -> int:
-    config = from_dict(json.loads(sys.stdin.readline()))
-    # The job's own children must not hold the pipe, nor wait on it.
-    pipe = os.dup(0)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    threading.Thread(target=_stop_with_the_sweep, args=(pipe,), daemon=True).start()
-    return launch(config)
-
-
-def _stop_with_the_sweep(pipe: int) -> None:
-    """The pipe closes when the sweep wants this job to stop, and also when the sweep is killed."""
-    os.read(pipe, 1)
-    os.kill(os.getpid(), signal.SIGTERM)
+from rlops.backends.ray_cluster import TrialBackend
+from rlops.cli.cluster import run_remote
+from rlops.cli.job import conclude, scratch_folder
+from rlops.cli.process import exit_code_of
+from rlops.cli.train import run_job, run_local
+from rlops.runs.folder import RunFolder, read_result
+from rlops.search.orders import STOP, Order
+from rlops.search.trial_run import RungReporting, prepare_run
 
 
-if __name__ == "__main__":
-    run_command(main)
+class _SearchLink:
+    """The trial's end of the pipe to its search. It stops when it is told to, or the search is gone."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._answers: queue.Queue[str] = queue.Queue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def send(self, kind: str, content: Any) -> None:
+        with suppress(OSError):
+            self._connection.send((kind, content))
+
+    def ask(self, score: float) -> str:
+        self.send("score", score)
+        if (answer := self._answers.get()) == STOP:
+            self._answers.put(STOP)
+        return answer
+
+    def _listen(self) -> None:
+        with suppress(EOFError, OSError):
+            while (message := self._connection.recv()) != STOP:
+                self._answers.put(message)
+        self._answers.put(STOP)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+def main(pickled: bytes, placement_group: Any, connection: Connection) -> None:
+    """`placement_group` is given on a cluster's node."""
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    order: Order = pickle.loads(pickled)
+    folder = scratch_folder() if placement_group else RunFolder(Path(str(order.config.run.dir)))
+    link = _SearchLink(connection)
+    callbacks = [RungReporting(order, link.ask)]
+
+    def run() -> int:
+        if placement_group:
+            return run_job(
+                prepare_run(order, folder), TrialBackend(order.capacity, placement_group), callbacks
+            )
+        if order.config.cluster.name != "local":
+            return run_remote(order.config)
+        return run_local(prepare_run(order, folder), callbacks)
+
+    code, result = exit_code_of(run), None
+    if placement_group:
+        outcome = conclude(code, folder)
+        code, result = outcome.exit_code, outcome.result
+    elif folder.result.is_file():
+        result = read_result(folder)
+    link.send("result", result)
+    sys.exit(code)

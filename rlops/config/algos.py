@@ -48,6 +48,8 @@ class AlgoConfig:
     """The key that sets the env steps of one iteration."""
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()
     """The keys that shape the network."""
+    search_space: ClassVar[dict[str, str]] = {"lr": "tag(log,interval(3e-5,1e-2))"}
+    """What a search with no ranges tries, in Hydra's grammar. A grid takes the first two keys."""
 
     def __init_subclass__(cls) -> None:
         # A new default for an inherited key keeps that key's checks, and counts without an annotation too.

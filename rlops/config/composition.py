@@ -33,7 +33,7 @@ from rlops.config.values import HYDRA_LOCK, parse_value, quoted
 from rlops.config.yaml_files import CONF_DIR, group_defaults, parse_yaml, read_text, read_yaml, scalar
 from rlops.errors import ConfigError, did_you_mean
 
-GROUPS = ("env", "parallel", "gpu", "algo", "policy", "tasks", "self_play", "cluster")
+GROUPS = ("env", "parallel", "gpu", "algo", "policy", "tasks", "self_play", "search", "cluster")
 EXPERIMENT = "experiment"
 OWN_ALGO = "_own"
 _NAME_KEYS = {f"{group}.name" for group in GROUPS}

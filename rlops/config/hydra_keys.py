@@ -21,8 +21,8 @@ _REMEDIES = {
         "cluster.max_jobs for how many at once, and cluster=ray or cluster=kuberay to run them on a cluster"
     ),
     "hydra.sweeper": (
-        "rlops takes no sweeper plug-in. Use -m with values written as a,b,c, choice(a,b) or "
-        "range(start,stop,step): it runs every combination and ranks them"
+        "rlops takes no sweeper plug-in. Use -m with values written as a,b,c or range(start,stop,step), and "
+        "add search=tpe, random, grid or pbt for a search over interval(low,high)"
     ),
     "hydra.sweep": "with -m, run.dir is the sweep's folder, and each job gets a numbered one in it",
     "hydra.mode": "add -m to run a sweep",

@@ -18,7 +18,7 @@ from rlops.config.instantiation import TARGET, as_kwargs_overrides, as_target_an
 from rlops.config.interpolation import interpolate, with_command_line
 from rlops.config.overrides import CommandLine, Override, apply_override, parse_command_line
 from rlops.config.policies import networks
-from rlops.config.schema import EXAMPLES, Config, PolicyConfig, SelfPlayConfig, TasksConfig
+from rlops.config.schema import EXAMPLES, Config, PolicyConfig, SearchConfig, SelfPlayConfig, TasksConfig
 from rlops.config.secrets import matches, redact
 from rlops.config.targets import with_absolute_paths
 from rlops.config.tree import KeyPath, Tree, as_text, dotted, leaves, lookup, map_leaves, setting
@@ -108,6 +108,7 @@ def build_config(tree: Tree, saved: Tree | None = None) -> Config:
         _require_keys_of_choice(key, "policy", network)
     _require_keys_of_choice("tasks", "tasks", config.tasks)
     _require_keys_of_choice("self_play", "self_play", config.self_play)
+    _require_keys_of_choice("search", "search", config.search)
     _require_read(tree, saved or {})
     _require_secret_keys(config, saved or {})
     return config
@@ -156,7 +157,7 @@ def _require_secret_keys(config: Config, saved: Tree) -> None:
 
 
 def _require_keys_of_choice(
-    key: str, group: str, section: PolicyConfig | TasksConfig | SelfPlayConfig
+    key: str, group: str, section: PolicyConfig | TasksConfig | SelfPlayConfig | SearchConfig
 ) -> None:
     """These sections have optional keys: each choice needs its own, and would ignore the others."""
     defaults = group_defaults(group, section.name)

@@ -19,7 +19,7 @@ from rlops.config.values import format_value, parse_value
 from rlops.errors import ConfigError, did_you_mean
 
 SWEEP_FLAGS = ("-m", "--multirun")
-SWEEP_FUNCTION = re.compile(r"(?:range|choice|glob|interval|sort|shuffle)\(.*\)")
+SWEEP_FUNCTION = re.compile(r"(?:(?:tag|int|float)\(.*\b)?(?:range|choice|glob|interval|sort|shuffle)\(.*\)")
 _SHORT_FLAGS = {"-cd": "--config-dir", "-cp": "--config-path", "-cn": "--config-name"}
 # A sweep passes its own start to its jobs, so that they agree on ${now:...}.
 NOW_FLAG = "--now"

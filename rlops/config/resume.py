@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ _FIXED = {
     "tasks.name": "the checkpoint holds that schedule's position",
     "self_play.name": "the checkpoint holds that choice's opponents",
     "self_play.alike": "it decides which policies there are",
+    "search.name": "a search begins with new runs, which +policies.NAME.load=RUN starts from these weights",
     "sampler": "the two samplers keep different state",
 }
 _NETWORK_KEYS = (
@@ -47,13 +48,11 @@ def config_for_resume(path: Path, overrides: Sequence[str] = ()) -> Config:
     saved = load_saved_config(path, needs=())
     needs = (*ACTING_SECTIONS, "algo", "cluster")
     config = _with_tracking_credentials(load_saved_config(path, [*_FRESH, *overrides], needs))
-    after = _fixed_values(config, saved)
-    for key, (value, reason) in _fixed_values(saved, saved).items():
-        if key in after and not _is_same(value, after[key][0]):
-            raise ConfigError(
-                f"Cannot resume with {setting(key, after[key][0])}: the run has {setting(key, value)}, "
-                f"and {reason}. Leave it as it was, or start a new run."
-            )
+    for key, before, after, reason in forbidden_changes(saved, config):
+        raise ConfigError(
+            f"Cannot resume with {setting(key, after)}: the run has {setting(key, before)}, "
+            f"and {reason}. Leave it as it was, or start a new run."
+        )
     if MASK in (config.tracking.uri or ""):
         raise ConfigError(
             "The saved config leaves out the secret in tracking.uri. "
@@ -62,6 +61,14 @@ def config_for_resume(path: Path, overrides: Sequence[str] = ()) -> Config:
     require_targets(asdict(config))
     _warn_of_old_transitions(saved, config)
     return config
+
+
+def forbidden_changes(saved: Config, config: Config) -> Iterator[tuple[str, Any, Any, str]]:
+    """The key, its two values, and why a checkpoint of `saved` depends on it."""
+    after = _fixed_values(config, saved)
+    for key, (value, reason) in _fixed_values(saved, saved).items():
+        if key in after and not _is_same(value, after[key][0]):
+            yield key, value, after[key][0], reason
 
 
 def _is_same(saved: Any, given: Any) -> bool:

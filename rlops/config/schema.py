@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from rlops.config.algos import AlgoConfig, make_algo
 from rlops.config.targets import Target
-from rlops.config.types import Count, NonNegative, Positive, Real, Whole, section
+from rlops.config.types import Count, NonNegative, Positive, PositiveFraction, Real, Whole, section
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ EXAMPLES = {
 # The Makefile, docker/ and k8s/ name it too. Its CUDA build adds the suffix.
 DEFAULT_IMAGE = "rlops:0.1.0"
 CUDA_SUFFIX = "-cuda"
+# Of a sweep or a search.
+MAX_JOBS = 1000
 
 
 @section
@@ -260,6 +262,30 @@ class SelfPlayConfig:
         return self.name != "none"
 
 
+def _enough_seeds(count: int) -> int:
+    if count == 1:
+        raise ValueError("Input should be 0, or at least 2, since one run gives no interval")
+    return count
+
+
+@section
+class SearchConfig:
+    """`search`: how `-m` chooses the configs to run."""
+
+    name: Literal["none", "sweep", "grid", "random", "tpe", "pbt"] = "none"
+    # Each of these is set by the choices that read it.
+    trials: Annotated[Count, Field(le=MAX_JOBS)] | None = None
+    points: Annotated[Count, Field(ge=2, le=MAX_JOBS)] | None = None
+    generations: Annotated[Count, Field(ge=2, le=MAX_JOBS)] | None = None
+    prune_after: Annotated[PositiveFraction, Field(ge=0.001)] | None = None
+    finalists: Annotated[Count, Field(le=20)] | None = None
+    fresh_seeds: Annotated[Whole, Field(le=100), AfterValidator(_enough_seeds)] | None = None
+
+    @property
+    def is_on(self) -> bool:
+        return self.name != "none"
+
+
 @section
 class StopConfig:
     """`stop`: when training ends."""
@@ -310,6 +336,7 @@ class TrackingConfig:
     experiment: str
     tags: dict[str, str]
     parent_run_id: str | None
+    tensorboard: bool = False
 
 
 @section
@@ -327,6 +354,7 @@ class EvaluationConfig:
     every_steps: Count | None
     episodes: Count
     opponent: Target | None = None
+    video: bool = False
 
 
 @section
@@ -363,3 +391,4 @@ class Config:
     score: ScoreConfig = field(default_factory=ScoreConfig)
     secrets: SecretsConfig = field(default_factory=SecretsConfig)
     self_play: SelfPlayConfig = field(default_factory=SelfPlayConfig)
+    search: SearchConfig = field(default_factory=SearchConfig)

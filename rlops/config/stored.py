@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -36,8 +36,8 @@ from rlops.utils import write_atomically
 
 log = logging.getLogger(__name__)
 
-# Versions 2 and 3 only add keys. Their defaults in the schema are what the version before did.
-FORMAT_VERSION = 3
+# Versions 2 to 4 only add keys. Their defaults in the schema are what the version before did.
+FORMAT_VERSION = 4
 # What it takes to build a run's env and policies again.
 ACTING_SECTIONS = ("env", "tasks", "policy", "policies")
 UNSET_SECRET = f"{MASK} (its environment variable is not set)"
@@ -64,6 +64,7 @@ _ADDED_SINCE_VERSION_1: Tree = {
         "initial_std": None,
     },
     "self_play": {"name": "none"},
+    "search": {"name": "none"},
 }
 
 
@@ -88,23 +89,32 @@ def with_changes(saved: Tree, line: CommandLine) -> Tree:
     return tree
 
 
+def with_settings(config: Config, settings: Mapping[str, str]) -> Config:
+    """`settings` has each value as an override would."""
+    tree = map_leaves(
+        lambda _, value: escape_interpolations(value) if type(value) is str else value, asdict(config)
+    )
+    line = parse_command_line([f"++{key}={text}" for key, text in settings.items()])
+    return build_config(with_changes(tree, line), tree)
+
+
 def _chosen(saved: Tree, choices: dict[str, str], line: CommandLine) -> tuple[Tree, Tree]:
     """The sections to replace, and what experiments and users' own files set on top of them."""
-    repeated = {group: option for group, option in choices.items() if _option_of(saved, group) == option}
+    repeated = {group: option for group, option in choices.items() if option_of(saved, group) == option}
     if repeated == choices and not line.config_name:
         return {}, {}
     fresh, unchosen = compose(choices, line), compose(repeated)
-    names = {group: _option_of(fresh, group) for group in GROUPS}
+    names = {group: option_of(fresh, group) for group in GROUPS}
     plain = compose(names)
     sections = {
         group: plain[group]
         for group, name in names.items()
-        if name != _option_of(saved, group) and (group in choices or name != _option_of(unchosen, group))
+        if name != option_of(saved, group) and (group in choices or name != option_of(unchosen, group))
     }
     return sections, difference(fresh, plain)
 
 
-def _option_of(tree: Tree, group: str) -> str:
+def option_of(tree: Tree, group: str) -> str:
     name = lookup(tree, f"{group}.name")
     return OWN_ALGO if group == "algo" and name not in BUILT_IN else str(name)
 
@@ -193,7 +203,7 @@ def _flat(value: Any, path: KeyPath) -> Iterator[tuple[str, str]]:
         yield dotted(path), as_text(value)
 
 
-def save_config(config: Config, path: Path) -> None:
+def without_secrets(config: Config) -> Tree:
     """A secret is masked, or replaced by the name of the environment variable that holds it."""
     tree = asdict(config)
     real, variables = dict(leaves(tree)), _variables_by_value()
@@ -203,9 +213,12 @@ def save_config(config: Config, path: Path) -> None:
             return f"${{oc.env:{variables[real[key]]}}}"
         return escape_interpolations(value) if isinstance(value, str) else value
 
-    data = {"format_version": FORMAT_VERSION, **map_leaves(stored, redact(tree))}
-    write_atomically(path, dump_yaml(data))
-    if keys := ",".join(_guessed_secrets(config)):
+    return map_leaves(stored, redact(tree))
+
+
+def save_config(config: Config, path: Path, warn: bool = True) -> None:
+    write_atomically(path, dump_yaml({"format_version": FORMAT_VERSION, **without_secrets(config)}))
+    if warn and (keys := ",".join(_guessed_secrets(config))):
         log.warning(
             f"the saved config leaves out what looks like a secret, so resuming and evaluating must be given "
             f"it again: {keys}. If it is none, launch with 'secrets.keep=[{keys}]'. If it is one, give it "

@@ -17,11 +17,10 @@ from rlops.config.overrides import (
     Override,
     parse_command_line,
 )
+from rlops.config.schema import MAX_JOBS
 from rlops.config.tree import as_text, setting
 from rlops.config.values import format_text, hydra_parse, split_commas
 from rlops.errors import ConfigError
-
-MAX_JOBS = 1000
 
 
 def expand_sweep(args: list[str]) -> list[list[str]] | None:
@@ -32,18 +31,26 @@ def expand_sweep(args: list[str]) -> list[list[str]] | None:
     # As in a single run, the last value of a key wins; the others would only repeat jobs.
     last = {override.key: override for override in line.overrides}
     axes = [
-        [str(replace(override, text=text)) for text in _swept_values(override, line)]
+        [str(replace(override, text=text)) for text in swept_values(override, line)]
         for override in line.overrides
         if last[override.key] is override or "+" in override.prefix
     ]
     if math.prod(map(len, axes)) > MAX_JOBS:
         raise ConfigError(f"The sweep has more than {MAX_JOBS} jobs, which is the limit. Sweep fewer values.")
+    return [[*shared_flags(line), *job] for job in itertools.product(*axes)]
+
+
+def shared_flags(line: CommandLine) -> list[str]:
+    """The options that give each job the same config files and the same time."""
     may_read_time = line.config_dirs or any("${now:" in override.text for override in line.overrides)
-    flags = [*line.dir_flags, *([f"{NOW_FLAG}={line.started.timestamp()}"] if may_read_time else [])]
-    return [[*flags, *job] for job in itertools.product(*axes)]
+    return [*line.dir_flags, *([f"{NOW_FLAG}={line.started.timestamp()}"] if may_read_time else [])]
 
 
-def _swept_values(override: Override, line: CommandLine) -> list[str]:
+def is_swept(override: Override) -> bool:
+    return bool(SWEEP_FUNCTION.fullmatch(override.text)) or len(split_commas(override.key, override.text)) > 1
+
+
+def swept_values(override: Override, line: CommandLine) -> list[str]:
     values = split_commas(override.key, override.text)
     if len(values) == 1:
         if not SWEEP_FUNCTION.fullmatch(override.text):
@@ -71,5 +78,6 @@ def _function_values(override: Override, line: CommandLine) -> Iterator[str]:
                 yield format_text(value) if isinstance(value, str) else as_text(value)
     except HydraException:
         raise ConfigError(
-            f"{shown} is not a list of values. Use a,b,c, choice(a,b), range(start,stop,step) or glob(*)."
+            f"{shown} is not a list of values. Use a,b,c, choice(a,b), range(start,stop,step) or glob(*). "
+            "With search=tpe, interval(low,high) and tag(log,interval(low,high)) work too."
         ) from None

@@ -17,7 +17,7 @@ from rlops.errors import ConfigError
 from rlops.evaluation.evaluator import Episode
 from rlops.evaluation.inputs import CompareOptions, SavedRun
 from rlops.evaluation.output import OutputFolder, Reporter, comparison_tracking, mlflow_name, mlflow_params
-from rlops.evaluation.plots import plot_comparison
+from rlops.evaluation.plots import curve_of, plot_comparison
 from rlops.evaluation.pool import open_workers
 from rlops.evaluation.scoring import blocks_for, describe_episodes, selected_tasks, settings_for
 from rlops.evaluation.summary import describe, episode_row, improvement, notes_on, summarise, write_csv
@@ -183,9 +183,7 @@ def _write(folder: Path, caption: str, members: dict[str, list[RunResult]], summ
 
 def learning_curve(folder: RunFolder) -> np.ndarray:
     """[2, points]: env steps and training's mean return."""
-    curves = read_points(folder.metrics)
-    points = [(step, each["return_mean"]) for step, each in curves.items() if "return_mean" in each]
-    return np.array(points, float).reshape(-1, 2).T
+    return curve_of(read_points(folder.metrics), "return_mean")
 
 
 def group_runs(configs: Sequence[Config]) -> dict[str, list[int]]:

@@ -64,6 +64,7 @@ class EvaluatorSettings:
     hook: str | Hook | None = None
     videos: int = 0
     """How many of the first episodes to record."""
+    video_format: str = "gif"
     scratch: Path | None = None
     """Where the hook's rows and the videos go."""
     opponent: Player | None = None
@@ -174,6 +175,12 @@ class Evaluator:
 
     def run(self, blocks: Sequence[Block], on_step: OnStep) -> list[Episode]:
         return [episode for block in blocks for episode in self._run_block(block, on_step)]
+
+    def require_rendering(self, block: Block) -> None:
+        """Refuses an env that gives no image, before a policy has been trained to be filmed."""
+        with _as_failure("while the env was rendered", self._settings.config), capture_env_metrics():
+            EnvStepper(self._env).restart(block.seeds, block.tasks)
+            VideoRecorder(self._env.user_env(0), 0).capture()
 
     def close(self) -> None:
         with capture_env_metrics(closing=True):
@@ -329,7 +336,9 @@ class _BlockRun:
             self._running[slot] = False
             episodes.append(self._ended[slot])
             if (video := self._videos.pop(slot, None)) and self._settings.scratch:
-                video.save(self._settings.scratch / f"episode-{episodes[-1].number}.gif")
+                video.save(
+                    self._settings.scratch / f"episode-{episodes[-1].number}.{self._settings.video_format}"
+                )
         if slots:
             self._on_step(len(slots))
 

@@ -9,6 +9,7 @@ from typing import Annotated, Literal, TypeVar
 from pydantic import Field
 
 from rlops.config.loading import parse_arguments
+from rlops.config.naming import env_name
 from rlops.config.overrides import parse_command_line, parse_value
 from rlops.config.schema import EXAMPLES, Config, TrackingConfig
 from rlops.config.stored import ACTING_SECTIONS, load_saved_config
@@ -170,7 +171,7 @@ class SavedRun:
     def env_name(self) -> str:
         env = self.config.env
         example = EXAMPLES.get(env.example or "")
-        return (env.target or "").rpartition(":")[2] or env.id or (example and example.id) or str(env.example)
+        return (example and example.id) or env_name(env)
 
     @property
     def title(self) -> str:

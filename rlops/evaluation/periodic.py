@@ -8,9 +8,12 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import Any
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 from rlops.config.schema import Config
 from rlops.envs.build import Model, build_model
@@ -21,6 +24,7 @@ from rlops.evaluation.inputs import MAX_STEPS, require_no_connectors
 from rlops.evaluation.matches import MatchResult, match_metrics
 from rlops.evaluation.pool import thread_limit
 from rlops.evaluation.summary import metrics_of, summarise
+from rlops.evaluation.video import render_offscreen
 from rlops.games.players import Player, open_player
 from rlops.models.policy_set import PolicySet
 from rlops.runs.output import SecretMasker, guard_output
@@ -46,6 +50,16 @@ _CLOSE_S = 10
 _START_S = 600
 
 Scores = dict[str, float]
+
+
+class Evaluated(NamedTuple):
+    """What one evaluation gives."""
+
+    scores: Scores
+    was_capped: bool
+    """An episode was cut off."""
+    video: bytes | None
+    """The first episode, as an animated WebP."""
 
 
 class PeriodicEvaluator:
@@ -76,7 +90,7 @@ class PeriodicEvaluator:
         self._opening = ("open", shared_model is not None, worker_index, threads)
         return self._in_thread(self._open_first)
 
-    def submit(self, policy_set: PolicySet) -> Future[Scores]:
+    def submit(self, policy_set: PolicySet) -> Future[Evaluated]:
         """One at a time."""
         return self._in_thread(partial(self._score, policy_set))
 
@@ -107,13 +121,13 @@ class PeriodicEvaluator:
         except ProcessFault as fault:
             raise Failure(f"Evaluation could not start: {fault}") from None
 
-    def _score(self, policy_set: PolicySet) -> Scores:
+    def _score(self, policy_set: PolicySet) -> Evaluated:
         while True:
             try:
                 if not len(self._pool):
                     self._pool = self._replacement()
                     self._call(self._opening, self._timeouts.build_s, _START_S)
-                scores, was_capped = self._call(("score", policy_set), self._timeouts.step_s)
+                evaluated = self._call(("score", policy_set), self._timeouts.step_s)
                 break
             except (ProcessFault, EnvRaised, UnusableEnv) as fault:
                 has_hung = isinstance(fault, _Silent)
@@ -121,13 +135,13 @@ class PeriodicEvaluator:
                 self._pool.close(1 if has_hung else _CLOSE_S)
                 self._budget.spend(str(fault), raised=not has_hung)
         self._budget.recovered()
-        if was_capped and not self._warned:
+        if evaluated.was_capped and not self._warned:
             self._warned = True
             log.warning(
                 f"an evaluation episode was cut off after {MAX_STEPS:,} steps. "
                 "Set env.max_episode_steps to end it sooner."
             )
-        return scores
+        return evaluated
 
     def _replacement(self) -> ProcessPool:
         """A new interpreter, since this process has built envs by now, unless the env does not pickle."""
@@ -199,6 +213,7 @@ class _EvaluationServer:
     def __init__(self, config: Config, opponent: Player | None, connection: Connection) -> None:
         self._config, self._opponent, self._connection = config, opponent, connection
         self._evaluator: Evaluator | None = None
+        self._scratch: TemporaryDirectory[str] | None = None
         self._sending = threading.Lock()
         self._steps = 0
 
@@ -222,14 +237,19 @@ class _EvaluationServer:
         settings = EvaluatorSettings(
             config, episodes, slots, stochastic, opponent=self._opponent, device=device
         )
+        if config.evaluation.video:
+            render_offscreen()
+            self._scratch = TemporaryDirectory(prefix="rlops-video-")
+            settings = replace(settings, videos=1, video_format="webp", scratch=Path(self._scratch.name))
         model = (
             _DriversModel(self._send, self._connection) if has_shared_model else build_model(config, device)
         )
         self._evaluator = Evaluator(settings, model, worker_index)
         self._blocks = make_blocks(episodes, derive_seed(config.seed), self._evaluator.layout, tasks)
+        if config.evaluation.video:
+            self._evaluator.require_rendering(self._blocks[0])
 
-    def score(self, policy_set: PolicySet) -> tuple[Scores, bool]:
-        """Also whether an episode was cut off."""
+    def score(self, policy_set: PolicySet) -> Evaluated:
         assert self._evaluator
         with thread_limit(self._threads):
             self._evaluator.load(policy_set)
@@ -237,9 +257,12 @@ class _EvaluationServer:
         scores = metrics_of(summarise(episodes, policy_set.multi_agent))
         if self._opponent is not None:
             scores |= match_metrics(MatchResult(episodes, self._config).summary())
-        return scores, any(episode.ending == "capped" for episode in episodes)
+        video = next(Path(self._scratch.name).iterdir()).read_bytes() if self._scratch else None
+        return Evaluated(scores, any(episode.ending == "capped" for episode in episodes), video)
 
     def close(self) -> None:
+        if self._scratch:
+            self._scratch.cleanup()
         if self._evaluator:
             self._evaluator.close()
 

@@ -1,10 +1,11 @@
-"""The plots of an evaluation and of a comparison."""
+"""The plots of a training run, of an evaluation and of a comparison."""
 
 import math
 import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,23 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from rlops.evaluation.evaluator import Episode
 from rlops.evaluation.hooks import OWN_COLUMNS
 from rlops.evaluation.output import format_interval
+from rlops.runs.points import Points
 from rlops.utils import format_number
 
 _MOST_PANELS = 12
+_MOST_LINES = 8
 _CURVE_POINTS = 200
+_MAIN_CURVES = {
+    "score": ("score",),
+    "rating": ("elo",),
+    "return": ("return_mean", "evaluation/return_mean"),
+    "episode length": ("episode_length_mean",),
+    "return by policy or task": ("policy_return/*", "task_return/*"),
+    "value loss": ("learner/*value_loss", "learner/*q_loss", "learner/*critic_loss"),
+    "entropy": ("learner/*entropy",),
+    "env steps per second": ("env_steps_per_s",),
+    "shares of the time": ("time/*",),
+}
 _STYLE: Any = {
     # Users' names are text, even with a $ in them.
     "text.parse_math": False,
@@ -37,13 +51,44 @@ _STYLE: Any = {
 
 
 @contextmanager
-def _figure(path: Path, title: str, width: float, height: float) -> Iterator[Figure]:
+def new_figure(
+    path: Path, title: str, width: float, height: float, layout: Any = "constrained"
+) -> Iterator[Figure]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")
-        figure = Figure((width, height), dpi=110, layout="constrained")
+        figure = Figure((width, height), dpi=110, layout=layout)
         figure.suptitle(textwrap.fill(title, int(width * 10)))
         yield figure
         figure.savefig(path)
+
+
+def plot_curves(path: Path, title: str, points: Points) -> None:
+    """A panel for each kind of main curve that the run has."""
+    names = list(dict.fromkeys(name for curves in points.values() for name in curves))
+    panels = {
+        panel: found
+        for panel, patterns in _MAIN_CURVES.items()
+        if (found := [name for name in names if any(fnmatchcase(name, each) for each in patterns)])
+    }
+    rows = max(1, math.ceil(len(panels) / 3))
+    # Every run waits for this picture, and a layout engine would draw it twice.
+    with new_figure(path, title, 12, 0.4 + 2.8 * rows, layout="none") as figure:
+        figure.subplots_adjust(0.06, 0.2 / rows, 0.98, 1 - 0.22 / rows, wspace=0.25, hspace=0.4)
+        for index, (panel, shown) in enumerate(panels.items(), 1):
+            axes = figure.add_subplot(rows, 3, index, title=panel, xlabel="env steps")
+            for name in shown[:_MOST_LINES]:
+                steps, values = curve_of(points, name)
+                axes.plot(steps, values, label=name, marker="." if len(steps) < 30 else "")
+            if len(shown) > 1:
+                axes.legend(fontsize="x-small")
+            axes.locator_params(nbins=4)
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def curve_of(points: Points, name: str) -> np.ndarray:
+    """[2, points]: env steps and values."""
+    pairs = [(step, curves[name]) for step, curves in points.items() if name in curves]
+    return np.array(pairs, float).reshape(-1, 2).T
 
 
 def plot_returns(path: Path, title: str, episodes: Sequence[Episode], summary: Mapping[str, Any]) -> None:
@@ -53,7 +98,7 @@ def plot_returns(path: Path, title: str, episodes: Sequence[Episode], summary: M
         rows.append((f"task {task}", [each.total for each in episodes if each.task == task], scores))
     for agent, scores in summary["agents"].items():
         rows.append((f"agent {agent}", [each.returns[agent] for each in episodes], scores))
-    with _figure(path, title, 11, max(4, 0.4 * len(rows))) as figure:
+    with new_figure(path, title, 11, max(4, 0.4 * len(rows))) as figure:
         left, right = figure.subplots(1, 2)
         _draw_rows(left, rows)
         mean, interval = format_number(overall["mean"]), format_interval(overall["mean_interval"])
@@ -99,7 +144,7 @@ def plot_hook(path: Path, title: str, steps: Path, longest: int) -> None:
     title += ": mean and range over episodes"
     if shown != keys:
         title += f" (the first {len(shown)} of {len(keys)} keys)"
-    with _figure(path, title, max(7, 4 * columns), 0.6 + 3 * rows) as figure:
+    with new_figure(path, title, max(7, 4 * columns), 0.6 + 3 * rows) as figure:
         for index, key in enumerate(shown, 1):
             t, mean, low, high = _by_step(file, key, longest)
             axes = figure.add_subplot(rows, columns, index, title=textwrap.fill(key, 40), xlabel="step")
@@ -127,13 +172,13 @@ def plot_comparison(
     path: Path, title: str, groups: Sequence[Mapping[str, Any]], curves: Sequence[Sequence[np.ndarray]]
 ) -> None:
     """`curves` holds, per group and run, [2, points] env steps and returns."""
-    with _figure(path, title, 12, max(4.5, 0.6 * len(groups))) as figure:
+    with new_figure(path, title, 12, max(4.5, 0.6 * len(groups))) as figure:
         left, right = figure.subplots(1, 2, width_ratios=(3, 2))
         for index, runs in enumerate(curves):
             _draw_curves(left, [run for run in runs if run.size], f"C{index}")
         handles = [left.plot([], [], color=f"C{index}")[0] for index in range(len(groups))]
         left.legend(handles, [textwrap.fill(group["name"], 50) for group in groups])
-        left.set(title="training: each run, and the mean of its group", xlabel="env steps", ylabel="return")
+        left.set(title="training: mean and range over seeds", xlabel="env steps", ylabel="return")
         left.xaxis.set_major_formatter(EngFormatter(sep=""))
         _draw_rows(
             right, [(each["name"], [run["return_mean"] for run in each["runs"]], each) for each in groups]
@@ -149,7 +194,7 @@ def plot_tournament(path: Path, title: str, summary: Mapping[str, Any]) -> None:
         own, other = names.index(match["player"]), names.index(match["opponent"])
         points[own, other], points[other, own] = match["points"], 1 - match["points"]
     labels, places = [textwrap.fill(name, 24) for name in names], range(len(names))
-    with _figure(path, title, max(11, 5 + 0.7 * len(names)), max(4.5, 2 + 0.45 * len(names))) as figure:
+    with new_figure(path, title, max(11, 5 + 0.7 * len(names)), max(4.5, 2 + 0.45 * len(names))) as figure:
         left, right = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
         left.imshow(points, cmap="RdBu", vmin=-0.35, vmax=1.35, aspect="auto")
         for own, other in np.argwhere(np.isfinite(points)):
@@ -166,8 +211,19 @@ def plot_tournament(path: Path, title: str, summary: Mapping[str, Any]) -> None:
 
 def _draw_curves(axes: Any, runs: Sequence[np.ndarray], color: str) -> None:
     for steps, returns in runs:
-        axes.plot(steps, returns, color=color, alpha=0.35, linewidth=1, marker="." if len(steps) == 1 else "")
-    # The mean is drawn only where every run has a value, so that one that stopped early does not bend it.
-    if runs and (first := max(run[0, 0] for run in runs)) <= (last := min(run[0, -1] for run in runs)):
-        grid = np.linspace(first, last, _CURVE_POINTS)
-        axes.plot(grid, np.mean([np.interp(grid, *run) for run in runs], axis=0), color=color, linewidth=2.2)
+        axes.plot(
+            steps, returns, color=color, alpha=0.35, linewidth=0.6, marker="." if len(steps) == 1 else ""
+        )
+    if band := band_over_runs(runs):
+        steps, mean, low, high = band
+        axes.fill_between(steps, low, high, color=color, alpha=0.18, linewidth=0)
+        axes.plot(steps, mean, color=color, linewidth=2.2)
+
+
+def band_over_runs(runs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Steps, mean, lowest and highest. Only where all have a value: a run that ended would bend them."""
+    if not runs or (first := max(run[0, 0] for run in runs)) > (last := min(run[0, -1] for run in runs)):
+        return []
+    steps = np.linspace(first, last, _CURVE_POINTS)
+    values = np.array([np.interp(steps, *run) for run in runs])
+    return [steps, values.mean(axis=0), values.min(axis=0), values.max(axis=0)]

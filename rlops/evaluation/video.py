@@ -1,5 +1,6 @@
-"""An episode's rendered frames as a GIF."""
+"""An episode's rendered frames as a GIF or a WebP."""
 
+import os
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,12 @@ _MOST_FRAMES = 600
 _LARGEST = (480, 480)
 # Browsers slow a GIF down if its frames are shorter.
 _SHORTEST_FRAME_MS = 20
+
+
+def render_offscreen() -> None:
+    """Gymnasium's envs draw with pygame, which complains when it finds no screen or speaker."""
+    for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+        os.environ.setdefault(driver, "dummy")
 
 
 def with_rendering(config: Config) -> Config:

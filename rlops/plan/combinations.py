@@ -16,7 +16,7 @@ def check_combinations(config: Config) -> None:
     checks = (_env, _networks, _algo, _strategy, _data_parallel, _overlap, _model, _gpus, _stock_sampler)
     problems = [
         problem
-        for check in (*checks, _tasks, _policies, _self_play, _opponent, passthrough_problems)
+        for check in (*checks, _tasks, _policies, _self_play, _evaluation, passthrough_problems)
         for problem in check(config)
     ]
     if problems:
@@ -270,8 +270,10 @@ def _self_play(config: Config) -> Iterator[str]:
         )
 
 
-def _opponent(config: Config) -> Iterator[str]:
+def _evaluation(config: Config) -> Iterator[str]:
     evaluation = config.evaluation
+    if evaluation.video and not evaluation.every_steps:
+        yield "evaluation.video=true would be ignored. Set evaluation.every_steps, or remove it."
     if evaluation.opponent is None:
         return
     if not evaluation.every_steps:

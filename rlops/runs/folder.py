@@ -40,6 +40,24 @@ class RunFolder:
         return self.path / "metrics.jsonl"
 
     @property
+    def search(self) -> Path:
+        """Only the folder of a sweep or a search has it."""
+        return self.path / "search.json"
+
+    @property
+    def curves(self) -> Path:
+        return self.path / "curves.png"
+
+    @property
+    def images(self) -> Path:
+        """The episodes that evaluation during training has filmed."""
+        return self.path / "images"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 

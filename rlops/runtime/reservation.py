@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,8 @@ _POLL_S = 0.2
 _QUIET_S = 3
 _NOTICE_EVERY_S = 30
 
+_given_group: ContextVar[Any] = ContextVar("given_group", default=None)
+
 
 def wait_for(calls: Any, heartbeat: Callable[[], None] = lambda: None) -> Any:
     """As `ray.get`, but signal handlers and `heartbeat` run while it waits."""
@@ -33,7 +36,7 @@ def wait_for(calls: Any, heartbeat: Callable[[], None] = lambda: None) -> Any:
 
 @dataclass(frozen=True)
 class Reservation:
-    """A placement group that is ready, with the bundles of the plan in the same order."""
+    """A placement group that is ready. It ends with the bundles of the plan, in the same order."""
 
     group: Any
     bundles: tuple[Bundle, ...]
@@ -42,12 +45,27 @@ class Reservation:
         """For an actor's `options`."""
         position = [(each.role, each.index) for each in self.bundles].index((role, index))
         bundle = self.bundles[position]
-        strategy = PlacementGroupSchedulingStrategy(self.group, position)
+        strategy = PlacementGroupSchedulingStrategy(
+            self.group, self.group.bundle_count - len(self.bundles) + position
+        )
         return {"num_cpus": bundle.cpus, "num_gpus": bundle.gpus, "scheduling_strategy": strategy}
 
 
 @contextmanager
+def given_group(group: Any) -> Iterator[None]:
+    """Inside this, a plan takes `group`, which Ray Tune has reserved for it and will remove."""
+    token = _given_group.set(group)
+    try:
+        yield
+    finally:
+        _given_group.reset(token)
+
+
+@contextmanager
 def reserve(plan: Plan, wait_s: float, heartbeat: Callable[[], None]) -> Iterator[Reservation]:
+    if group := _given_group.get():
+        yield Reservation(group, plan.bundles)
+        return
     # Counted first: while a group waits that fits in sum but not per card, Ray counts it as placed.
     shortfall = _shortfall(plan, ray.available_resources())
     group = placement_group(

@@ -16,7 +16,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from rlops.runs.checkpoints import MANIFEST
 from rlops.runs.folder import RunFolder
 from rlops.runs.recovery import optional_files
-from rlops.tracking.destination import artifact_root, is_missing, is_server, sqlite_path, sqlite_uri
+from rlops.tracking.destination import artifact_root, is_database, is_missing, sqlite_path, sqlite_uri
 
 Point = tuple[str, float, int, int]
 """Key, value, time in milliseconds, step."""
@@ -86,8 +86,7 @@ class MlflowStore:
 
     def _own_location(self) -> str | None:
         """For a new experiment's artifacts. None if the store chooses."""
-        chooses_itself = is_server(self.uri) or self.uri.startswith("databricks")
-        return None if chooses_itself else artifact_root(self.uri).as_uri()
+        return artifact_root(self.uri).as_uri() if is_database(self.uri) else None
 
     def search(self, experiment_ids: list[str], tags: Mapping[str, str], status: str = "") -> Iterator[Run]:
         """The runs that have all of `tags`, newest first."""
@@ -161,6 +160,16 @@ def _upload_file(artifacts: ArtifactRepository, file: Path, parent: str | None) 
     # A file that grows on the way would overrun the length that the request announced.
     with tempfile.TemporaryDirectory() as scratch:
         artifacts.log_artifact(shutil.copy(file, scratch), parent)
+
+
+def remove(artifacts: ArtifactRepository, relative: str) -> None:
+    """One that is not there is no error. Azure makes it one, and a server in front of it says only 500."""
+    try:
+        artifacts.delete_artifacts(relative)
+    except Exception:
+        siblings = artifacts.list_artifacts(relative.rpartition("/")[0] or None)
+        if any(entry.path == relative for entry in siblings):
+            raise
 
 
 def download(artifacts: ArtifactRepository, folder: RunFolder, checkpoints: bool) -> None:

@@ -12,7 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from rlops.runs.folder import RunFolder
-from rlops.tracking.client import MlflowStore, Point, Run, upload
+from rlops.tracking.client import MlflowStore, Point, Run, remove, upload
+from rlops.tracking.layout import DESCRIPTION_TAG, with_description, with_first_charts
 from rlops.tracking.spool import (
     CHANGED_PREFIX,
     HOST_TAG,
@@ -112,6 +113,9 @@ class Delivery:
                 self._defer(event)
         self._store.log_points(self._run.info.run_id, points)
         if self._taken_over_at is None:
+            if DESCRIPTION_TAG in tags:
+                current = self._store.client.get_run(self._run.info.run_id).data.tags.get(DESCRIPTION_TAG, "")
+                tags[DESCRIPTION_TAG] = with_description(current, tags[DESCRIPTION_TAG])
             self._store.set_tags(self._run.info.run_id, tags)
 
     def _new_points(self, event: Event) -> list[Point]:
@@ -121,7 +125,7 @@ class Delivery:
             return []
         return [
             (key, value, event["time"], step)
-            for key, value in event["metrics"].items()
+            for key, value in with_first_charts(event["metrics"]).items()
             if key not in floors or step > floors[key]
         ]
 
@@ -150,7 +154,7 @@ class Delivery:
         if not has_new_checkpoint and any(waiting):
             return
         for path in list(progress.removals):
-            self._store.artifacts(self._run).delete_artifacts(path)
+            remove(self._store.artifacts(self._run), path)
             progress.removals.remove(path)
             self._save()
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sqlite3
 import threading
 from collections.abc import Callable
@@ -29,6 +30,9 @@ _CLIENT_DEFAULTS = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
+    # Files go through the server. Its presigned URLs may name an object store that only it can reach.
+    "MLFLOW_ENABLE_PROXY_MULTIPART_DOWNLOAD": "false",
+    "MLFLOW_ENABLE_PROXY_MULTIPART_UPLOAD": "false",
 }
 _SQLITE = "sqlite:///"
 _DATABASES = ("postgresql", "mysql", "mssql")
@@ -64,6 +68,16 @@ def is_server(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
 
 
+def is_database(uri: str) -> bool:
+    return _scheme(uri).partition("+")[0] in ("sqlite", *_DATABASES)
+
+
+def _scheme(uri: str) -> str:
+    """As MLflow reads it, so an ARN's is `arn`. A folder has none."""
+    match = re.match(r"([a-z][a-z0-9+.-]*):", uri)
+    return match[1] if match else ""
+
+
 def is_missing(uri: str) -> bool:
     """Whether `uri` is an SQLite store that has yet to be created."""
     return is_local(uri) and not (sqlite_path(uri).is_file() and sqlite_path(uri).stat().st_size)
@@ -83,9 +97,12 @@ def artifact_root(uri: str) -> Path:
     return (sqlite_path(uri).parent if is_local(uri) else RUNS_ROOT.absolute()) / "mlflow-artifacts"
 
 
-def runs_page(experiment_id: str, run_id: str | None = None) -> str:
-    """The path of a page of MLflow's UI, which would otherwise open on language-model traces."""
-    run = f"/{run_id}" if run_id else ""
+def runs_page(experiment_id: str, run_id: str | None = None, tab: str = "") -> str:
+    """The path of a page of MLflow's UI: an experiment's runs, or the `tab` of one run.
+
+    Without the query, it would open on language-model traces.
+    """
+    run = f"/{run_id}/{tab}".rstrip("/") if run_id else ""
     return f"/#/experiments/{experiment_id}/runs{run}?workflowType=machine_learning"
 
 
@@ -124,20 +141,22 @@ def check_destination(uri: str, experiment: str | None = None) -> None:
 
 def _problem(uri: str, experiment: str | None) -> str | None:
     """What is wrong with the store and its remedy, or None."""
-    scheme = uri.partition("://")[0] if "://" in uri else ""
+    scheme = _scheme(uri)
     if is_local(uri):
         if not _names_a_file(uri):
             return "an SQLite store needs a file: sqlite:///relative.db or sqlite:////absolute.db."
         return _sqlite_problem(sqlite_path(uri), experiment)
     if is_server(uri):
         return _server_problem(uri, experiment)
-    if scheme.partition("+")[0] in _DATABASES:
+    if is_database(uri):
         return _with_timeout(lambda: _database_problem(uri))
     if "databricks" in (uri, scheme) or scheme in entry_points(group="mlflow.tracking_store").names:
         return None
     if scheme in ("", "file"):
         return f"MLflow reads this as a folder, and no longer supports its file store. {_REMEDY}"
-    return f"MLflow has no store of the kind {scheme}. {_REMEDY}"
+    if scheme == "arn":
+        return "MLflow reaches SageMaker through a plug-in. Install it with `pip install sagemaker-mlflow`."
+    return f"MLflow has no store of the kind {scheme}, and no plug-in for it is installed. {_REMEDY}"
 
 
 def _names_a_file(uri: str) -> bool:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -19,6 +19,7 @@ import psutil
 from rlops.config.schema import TrackingConfig
 from rlops.runs.folder import RunFolder
 from rlops.tracking.destination import (
+    is_database,
     is_missing,
     is_server,
     mlflow_environment,
@@ -26,6 +27,7 @@ from rlops.tracking.destination import (
     runs_page,
     without_credentials,
 )
+from rlops.tracking.layout import DESCRIPTION_TAG
 from rlops.tracking.spool import (
     FOLDER_TAG,
     HOST_TAG,
@@ -124,6 +126,9 @@ class Tracker:
     def set_tags(self, tags: Mapping[str, str]) -> None:
         self._append("tags", tags=clean_pairs(tags))
 
+    def describe(self, lines: Sequence[str]) -> None:
+        self.set_tags({DESCRIPTION_TAG: "\n".join(lines)})
+
     def log_artifact(self, path: Path) -> None:
         """Mirror a file or folder of the run folder, as it is when the sender gets to it."""
         self._append("upload", path=self._relative(path))
@@ -172,12 +177,14 @@ class Tracker:
                 log.warning(self._how_to_send())
         return self._delivered
 
-    def where(self) -> str:
+    def where(self, tab: str = "") -> str:
         """The address of the run's page, or the command that serves it."""
         run, uri = self._spool.run(), without_credentials(self.uri)
-        page = runs_page(run["experiment_id"], run["run_id"]) if run else ""
+        page = runs_page(run["experiment_id"], run["run_id"], tab) if run else ""
         if is_server(uri):
             return uri + page
+        if not is_database(uri):
+            return f"the run {run.get('run_id')} of {uri}"
         command = "python -m rlops.tracking ui"
         if "MLFLOW_TRACKING_URI" in os.environ or uri != resolve_uri(None):
             command += " " + shlex.quote(f"uri={uri}")

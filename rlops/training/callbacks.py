@@ -13,6 +13,8 @@ from rlops.algorithms.learner_group import LearnerBroken
 from rlops.errors import Failure
 from rlops.runs import checkpoints, recovery
 from rlops.runs.points import append_point, read_points, write_points
+from rlops.tracking.layout import IMAGES_TAG, image_paths
+from rlops.tracking.tensorboard import TensorBoardCurves
 from rlops.tracking.tracker import Tracker
 from rlops.training.callback import Callback
 from rlops.training.diagnosis import Point, diagnose
@@ -247,7 +249,7 @@ class Checkpointing(Callback):
 
 
 class Tracking(Callback):
-    """Writes the curves to metrics.jsonl and MLflow.
+    """Writes the curves to metrics.jsonl, MLflow and TensorBoard.
 
     A point holds the newest value of each curve since the point before, and the mean speed.
     """
@@ -257,6 +259,8 @@ class Tracking(Callback):
         self._pending: dict[str, float] = {}
         self._buffer_in_mlflow: Path | None = None
         self._file, self._first_checkpoint = trainer.folder.metrics, trainer.checkpoint
+        self._folder = trainer.folder
+        self._tensorboard: TensorBoardCurves | None = None
         self._written = {"env_steps"}
         """The curves that have a value at the step of the last point."""
 
@@ -265,6 +269,8 @@ class Tracking(Callback):
         if self._file.exists():
             points = read_points(self._file)
             write_points(self._file, {step: points[step] for step in points if step <= trainer.env_steps})
+        if trainer.config.tracking.tensorboard:
+            self._tensorboard = TensorBoardCurves(self._folder, self.tracker)
         self.write_point(trainer)
 
     def on_iteration(self, trainer: Trainer, metrics: dict[str, float]) -> None:
@@ -281,6 +287,8 @@ class Tracking(Callback):
         self.write_point(trainer)
         if trainer.checkpoint and trainer.checkpoint != self._first_checkpoint:
             self.mirror_buffer(trainer.checkpoint.path)
+        if self._tensorboard:
+            self._tensorboard.close()
 
     def mirror_buffer(self, checkpoint: Path) -> None:
         """A checkpoint's own upload leaves the replay buffer out."""
@@ -292,11 +300,19 @@ class Tracking(Callback):
     def write_late(self, curves: dict[str, float], env_steps: int) -> None:
         """Adds to the point of an earlier iteration, so that the file stays in the order of steps."""
         point = {name: value for name, value in curves.items() if math.isfinite(value)}
-        self.tracker.log_metrics(point, env_steps)
+        self._send(point, env_steps)
         with suppress(OSError):
             points = read_points(self._file)
             points.setdefault(env_steps, {}).update(point)
             write_points(self._file, points)
+
+    def write_video(self, video: bytes, env_steps: int) -> None:
+        with suppress(OSError):
+            self._folder.images.mkdir(exist_ok=True)
+            for path in image_paths(self._folder, "evaluation/episode", env_steps):
+                path.write_bytes(video)
+                self.tracker.log_artifact(path)
+            self.tracker.set_tags({IMAGES_TAG: "True"})
 
     def write_point(self, trainer: Trainer) -> None:
         point, self._pending = self._pending | trainer.metrics, {}
@@ -312,10 +328,15 @@ class Tracking(Callback):
         if not point:
             return
         self._written |= point.keys()
-        self.tracker.log_metrics(point, trainer.env_steps)
+        self._send(point, trainer.env_steps)
         # A full disk is reported by the next checkpoint.
         with suppress(OSError):
             append_point(self._file, trainer.env_steps, point)
+
+    def _send(self, point: dict[str, float], env_steps: int) -> None:
+        self.tracker.log_metrics(point, env_steps)
+        if self._tensorboard:
+            self._tensorboard.add(point, env_steps)
 
 
 def _cause(error: BaseException) -> str:

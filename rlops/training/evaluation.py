@@ -5,7 +5,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import TypeVar
 
-from rlops.evaluation.periodic import PeriodicEvaluator, Scores
+from rlops.evaluation.periodic import Evaluated, PeriodicEvaluator, Scores
 from rlops.plan.model import Capacity, Plan
 from rlops.training.callback import Callback
 from rlops.training.callbacks import Checkpointing, Tracking
@@ -36,7 +36,7 @@ def has_free_core(plan: Plan, capacity: Capacity) -> bool:
 class _UnderWay:
     """An evaluation that training has not waited for."""
 
-    scores: Future[Scores]
+    scores: Future[Evaluated]
     env_steps: int
     metrics: dict[str, float]
     """The curves of the iteration that made its weights."""
@@ -96,7 +96,7 @@ class Evaluation(Callback):
             self._collect(trainer)
         future = self._under_way.scores if self._under_way else self._evaluator.submit(trainer.policies)
         self._under_way = None
-        scores = _paused_result(trainer, future)
+        scores = self._receive(trainer, future, trainer.env_steps)
         self._checkpointing.save_soon(awaits_score=False)
         trainer.log(scores)
         trainer.emit("on_evaluation", scores)
@@ -106,12 +106,19 @@ class Evaluation(Callback):
         assert self._under_way
         late, progress = self._under_way, trainer.progress
         self._under_way = None
-        scores = _paused_result(trainer, late.scores)
+        scores = self._receive(trainer, late.scores, late.env_steps)
         if ranks_by_evaluation(trainer.config):
             added = progress.update_score(late.metrics | scores)
             scores = scores | {name: value for name, value in added.items() if name not in late.metrics}
             self._checkpointing.set_score(trainer, late.env_steps, progress.checkpoint_score)
         self._tracking.write_late(scores, late.env_steps)
+
+    def _receive(self, trainer: Trainer, future: Future[Evaluated], env_steps: int) -> Scores:
+        with trainer.progress.paused():
+            evaluated = _result(trainer, future)
+        if evaluated.video:
+            self._tracking.write_video(evaluated.video, env_steps)
+        return evaluated.scores
 
 
 class LastEvaluation(Callback):
@@ -129,8 +136,3 @@ def _result(trainer: Trainer, future: Future[T]) -> T:
     while not wait([future], _POLL_S).done:
         trainer.host.check()
     return future.result()
-
-
-def _paused_result(trainer: Trainer, future: Future[T]) -> T:
-    with trainer.progress.paused():
-        return _result(trainer, future)

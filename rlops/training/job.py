@@ -4,11 +4,12 @@ import logging
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from rlops.config.naming import run_name
 from rlops.config.schema import Config
 from rlops.config.stored import flatten, save_config, with_folder_hint
 from rlops.config.targets import load_target
@@ -19,12 +20,14 @@ from rlops.plan.planner import make_plan
 from rlops.runs import checkpoints, recovery
 from rlops.runs.folder import Result, write_result
 from rlops.runs.output import SecretMasker, masked_log
+from rlops.runs.points import read_points
 from rlops.runtime.watchdog import RAYLET_DIED, Host, find_raylet
 from rlops.tracking.destination import check_destination
 from rlops.tracking.provenance import provenance_tags, write_package_versions
 from rlops.tracking.tracker import Tracker
 from rlops.training.callback import Callback
-from rlops.training.workspace import claim_folder, run_name
+from rlops.training.summary import how_it_ended, next_commands, what_ran
+from rlops.training.workspace import claim_folder
 from rlops.utils import quick_imports, write_atomically
 
 if TYPE_CHECKING:
@@ -93,6 +96,7 @@ class Job:
                     result = self._cut_short(str(error) if known else user_traceback(error))
                 self._settle(result)
                 self._shut_down(cleanup)
+                self._draw_curves()
                 self._report(result)
         return result
 
@@ -164,6 +168,7 @@ class Job:
         self._begun = True
         folder.result.unlink(missing_ok=True)
         self._host.began(folder.path)
+        self.tracker.describe([what_ran(config, self.plan)])
         for path in (folder.config, folder.plan, folder.packages):
             self.tracker.log_artifact(path)
         if config.resume:
@@ -216,6 +221,22 @@ class Job:
             if not self._was_stopped:
                 log.warning(f"while shutting down:\n{user_traceback(error)}")
 
+    def _draw_curves(self) -> None:
+        if not (self.trainer and (points := read_points(self.folder.metrics))):
+            return
+        with quick_imports():
+            from rlops.evaluation.plots import plot_curves
+        # A picture is not worth the run's end: the disk may be full, and a curve may be too large to scale.
+        with suppress(OSError, ValueError, OverflowError):
+            plot_curves(self.folder.curves, run_name(self.config), points)
+            self.tracker.log_artifact(self.folder.curves)
+
+    def _description(self, result: Result) -> list[str]:
+        cause = result.reason.strip().splitlines()[-1:] if result.status == "failed" else []
+        ending, *rest = how_it_ended(self.config, self.trainer, result)
+        lines = [what_ran(self.config, self.plan), ending, *cause, *rest, *result.diagnoses]
+        return [*map(self._masker, lines), *next_commands(self.config, self.folder, result)]
+
     def _report(self, result: Result) -> None:
         self._reporting.acquire()
         self.tracker.hurry()
@@ -223,6 +244,7 @@ class Job:
             result.mlflow_run_id = self.tracker.wait_for_run_id(_RUN_ID_WAIT_S)
             self._write(result)
         self.tracker.set_tags({"rlops.reason": result.reason})
+        self.tracker.describe(self._description(result))
         for path in (self.folder.metrics, self.folder.result):
             self.tracker.log_artifact(path)
         # A node's disk may be gone as soon as the job is.

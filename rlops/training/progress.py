@@ -253,6 +253,16 @@ class Progress:
         """The newest value of `score.metric`."""
         return self._score.value if self._score else None
 
+    @property
+    def share_done(self) -> float:
+        """Of the way to the nearer of the step and time limits."""
+        stop = self._config.stop
+        by_steps, by_time = (
+            self.env_steps / (stop.env_steps or math.inf),
+            self.seconds / (stop.minutes or math.inf),
+        )
+        return min(1, max(by_steps, by_time / 60))
+
     def start_clock(self) -> None:
         self._clock = time.perf_counter()
 

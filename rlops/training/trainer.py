@@ -227,7 +227,7 @@ class Trainer:
     def _start_array(self, cleanup: ExitStack) -> None:
         config, plan = self.config, self.plan
         self.services = cleanup.enter_context(open_services(config, plan, self.host.check))
-        # RLlib's learners remove the placement group, which kills all that is in it, so they stop last.
+        # The learners stop last, so that one that hangs does not keep the envs from closing.
         last = cleanup.enter_context(ExitStack())
         remote = DataParallelWorkers if plan.strategy == "data_parallel" else RemoteWorkers
         kind = remote if plan.remote_workers else LocalWorkers

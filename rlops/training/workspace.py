@@ -11,16 +11,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from rlops.config.naming import run_name
 from rlops.config.schema import Config
 from rlops.errors import ConfigError
 from rlops.runs.folder import RUNS_ROOT, RunFolder
 from rlops.tracking.fetch import download_run, local_folder_of
-
-
-def run_name(config: Config) -> str:
-    env = config.env
-    subject = (env.target or "").rpartition(":")[2] or env.id or env.example
-    return config.run.name or f"{subject}-{config.algo.name}"
 
 
 @contextmanager

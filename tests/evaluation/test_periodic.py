@@ -59,7 +59,7 @@ class Faulty(gymnasium.Env):
 def opened(config, shared_model=None):
     with closing(PeriodicEvaluator(config)) as evaluator:
         evaluator.open(shared_model, WORKER_INDEX, 1).result()
-        yield lambda policy_set: evaluator.submit(policy_set).result()
+        yield lambda policy_set: evaluator.submit(policy_set).result().scores
 
 
 def faulty(post, fault, times=1, more=""):

@@ -5,6 +5,8 @@ import math
 import shutil
 
 import pytest
+from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from rlops.runs.folder import RunFolder
 from rlops.tracking import delivery, spool
@@ -204,3 +206,19 @@ def test_old_checkpoints_go_even_when_uploads_never_catch_up(folder, uri, monkey
     monkeypatch.setattr(delivery, "upload", overtaken)
     deliver(folder, uri)
     assert artifacts(folder, uri, "checkpoints") == ["checkpoints/step-000000000002"]
+
+
+def test_removing_what_is_not_there_is_no_error_on_a_store_that_says_it_is(folder, uri, monkeypatch):
+    def refuse(self, path):
+        raise MlflowException(f"No such file or directory: '{path}'")
+
+    # As MLflow's AzureBlobArtifactRepository does.
+    monkeypatch.setattr(LocalArtifactRepository, "delete_artifacts", refuse)
+    tracker = begun(folder, uri)
+    tracker.remove_artifact(folder.checkpoints / "step-1")
+    tracker.log_artifact(folder.config)
+    deliver(folder, uri)
+    assert spool.Spool(folder).progress().removals == []
+    tracker.remove_artifact(folder.config)
+    with pytest.raises(MlflowException):
+        deliver(folder, uri)

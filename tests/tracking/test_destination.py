@@ -1,6 +1,7 @@
 import base64
 import functools
 import http.server
+import re
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from rlops.tracking.destination import (
     sqlite_path,
     without_credentials,
 )
+from tests.commands import ROOT, TINY, Command
 from tests.tracking.server import free_port
 from tests.tracking.stores import client_for, fresh_store
 
@@ -171,3 +173,26 @@ def test_an_import_leaves_the_environment_alone(monkeypatch):
         "assert os.environ == before"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_arn_goes_to_its_plug_in_which_chooses_where_artifacts_go(tmp_path, monkeypatch):
+    arn = "arn:aws:sagemaker:eu-west-1:123456789012:mlflow-tracking-server/team"
+    with pytest.raises(ConfigError, match="pip install sagemaker-mlflow"):
+        check_destination(arn)
+    plugin, behind = tmp_path / "plugin", fresh_store(tmp_path / "behind")
+    (plugin / "arn_store-1.dist-info").mkdir(parents=True)
+    (plugin / "arn_store-1.dist-info/METADATA").write_text("Name: arn_store\nVersion: 1\n")
+    (plugin / "arn_store-1.dist-info/entry_points.txt").write_text(
+        "[mlflow.tracking_store]\narn = arn_store:make"
+    )
+    (plugin / "arn_store.py").write_text(
+        "def make(store_uri, artifact_uri=None):\n"
+        "    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore\n"
+        f"    return SqlAlchemyStore({behind!r}, {str(tmp_path / 'own')!r})\n"
+    )
+    monkeypatch.syspath_prepend(plugin)
+    launch = ("run.dir=run", f"tracking.uri={arn}", *TINY)
+    output = Command("launch", tmp_path, *launch, environment={"PYTHONPATH": f"{plugin}:{ROOT}"})
+    run_id = re.search(rf"MLflow: +the run (\w+) of {arn}", output.wait().stdout)[1]
+    assert client_for(behind).get_run(run_id).info.status == "FINISHED"
+    assert list((tmp_path / "own").glob(f"*/{run_id}/artifacts/result.json"))

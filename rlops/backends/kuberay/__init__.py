@@ -25,7 +25,9 @@ log = logging.getLogger(__name__)
 _LIMIT = bundle.UploadLimit(8 * bundle.MIB, "put it in the image, or use cluster=ray, which takes 100 MiB")
 
 
-def start(config: Config, key: str) -> tuple[KubeRayJobHandle, str | None] | None:
+def start(
+    config: Config, key: str, search: bundle.SearchUpload | None = None
+) -> tuple[KubeRayJobHandle, str | None] | None:
     """Create a RayJob. Returns it and this machine's address for its MLflow; None for a dry run."""
     cluster = _section(config)
     validation.check(cluster)
@@ -37,11 +39,12 @@ def start(config: Config, key: str) -> tuple[KubeRayJobHandle, str | None] | Non
         environment=mlflow.environment(credentials=False),
         elastic=True,
         sized_for_plan=not cluster.ray_cluster,
+        search=search.portable(code, mlflow.launcher) if search else None,
     )
     validation.check_no_secrets(request)
     archive = bundle.pack(code, request, _LIMIT)
     name = bundle.job_name(config, cluster)
-    job, parts = manifests.build(cluster, name, plan, archive)
+    job, parts = manifests.build(cluster, name, search.plans if search else plan, archive)
     if config.dry_run:
         # As a warning it goes to standard error, which leaves standard output for `kubectl apply`.
         log.warning(f"a dry run.\n{describe_plan(config, plan)}\n{bundle.describe_upload(code, archive)}")

@@ -8,18 +8,21 @@ import hashlib
 import json
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import reduce
 from importlib import metadata
+from operator import or_
 from typing import Any
 
 import yaml
 
 from rlops.backends import bundle
-from rlops.backends.ray_cluster import driver_reservation
+from rlops.backends.ray_cluster import ON_DEMAND_TRIALS, driver_reservation, trial_reservation
 from rlops.backends.request import ENTRYPOINT
 from rlops.config.schema import CUDA_SUFFIX, KubeRayCluster
 from rlops.plan.model import Bundle, Plan
-from rlops.plan.processes import WHOLE, units
+from rlops.plan.processes import WHOLE, Demand, units
 
 Manifest = dict[str, Any]
 
@@ -37,11 +40,21 @@ _FOLDERS = {"tmp": "/tmp", "home": "/home/rlops"}
 _RAY_GB, _HEAD_GB, _CUDA_GB = 2, 2, 4
 # The operator runs it before `ray start`. With this file, Ray asks no cloud metadata address.
 _NO_METADATA_PROBE = "echo 'provider: {type: local}' >~/ray_bootstrap_config.yaml"
+_AUTOSCALING = {
+    "enableInTreeAutoscaling": True,
+    "autoscalerOptions": {
+        "version": "v2",
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+    },
+}
 
 
-def build(cluster: KubeRayCluster, name: str, plan: Plan, archive: bytes) -> tuple[Manifest, list[Manifest]]:
+def build(
+    cluster: KubeRayCluster, name: str, plan: Plan | Sequence[Plan], archive: bytes
+) -> tuple[Manifest, list[Manifest]]:
+    """`plan` is that of one run, or those of a search's trials."""
     parts = _config_maps(cluster, name, archive)
-    driver = driver_reservation(plan)
+    driver = driver_reservation(plan) if isinstance(plan, Plan) else Demand(0, 0)
     spec = {
         "entrypoint": ENTRYPOINT,
         "entrypointNumCpus": driver.cpus or None,
@@ -76,23 +89,33 @@ def as_yaml(manifests: list[Manifest]) -> str:
     return yaml.safe_dump_all(json.loads(json.dumps(manifests)), sort_keys=False, explicit_start=True)
 
 
-def _own_cluster(cluster: KubeRayCluster, name: str, plan: Plan) -> Manifest:
-    head, workers = size_pods(plan, cluster.pod_cpus)
+def _own_cluster(cluster: KubeRayCluster, name: str, plan: Plan | Sequence[Plan]) -> Manifest:
+    if isinstance(plan, Plan):
+        head, fewest = size_pods(plan, cluster.pod_cpus)
+        most = fewest
+    else:
+        head, fewest, most = _size_search(cluster, plan)
     groups = [
         {
             "groupName": f"cpu{size.cpus}-gpu{size.gpus}",
-            **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), count),
+            **dict.fromkeys(("replicas", "minReplicas"), fewest[size]),
+            "maxReplicas": count,
             **_ray_group(cluster, name, size, head=False),
         }
-        for size, count in workers.items()
+        for size, count in most.items()
     ]
+    head_group = _ray_group(cluster, name, head, head=True)
+    if most != fewest:
+        # The autoscaler runs in the head's pod, and calls the Kubernetes API.
+        head_group["template"]["spec"].pop("automountServiceAccountToken", None)
     return _without_empty(
         {
             # Without the version, the operator gives the pods no token.
             "rayVersion": metadata.version("ray"),
             "authOptions": {"mode": "token"},
-            "headGroupSpec": {"serviceType": "ClusterIP", **_ray_group(cluster, name, head, head=True)},
+            "headGroupSpec": {"serviceType": "ClusterIP", **head_group},
             "workerGroupSpecs": groups,
+            **(_AUTOSCALING if most != fewest else {}),
         }
     )
 
@@ -152,6 +175,23 @@ def size_pods(plan: Plan, pod_cpus: int) -> tuple[PodSize, Counter[PodSize]]:
         load.gpus += units(actor.gpus)
     unreserved = math.ceil(plan.driver_cpus - driver.cpus)
     return _size(head, unreserved), Counter(_size(load, 0) for load in workers)
+
+
+def _size_search(
+    cluster: KubeRayCluster, plans: Sequence[Plan]
+) -> tuple[PodSize, Counter[PodSize], Counter[PodSize]]:
+    """The head, which runs only the search, and the fewest and the most workers of each size.
+
+    The operator starts a job only when its first pods all run, so those are for one trial alone.
+    """
+    each: list[Counter[PodSize]] = []
+    for plan in plans:
+        bundles = tuple(Bundle("worker", 0, need.cpus, need.gpus) for need in trial_reservation(plan))
+        each.append(size_pods(replace(plan, bundles=bundles, driver_gpus=0), cluster.pod_cpus)[1])
+    # Kueue admits a cluster of one size, for good.
+    at_once = cluster.max_jobs or (1 if cluster.queue else ON_DEMAND_TRIALS)
+    most = Counter({size: count * at_once for size, count in reduce(or_, each).items()})
+    return PodSize(1, 0, 0), most if cluster.queue else each[0], most
 
 
 def _size(load: _PodLoad, unreserved_cpus: int) -> PodSize:

@@ -1,0 +1,1 @@
+name: none  # one run; with -m, a sweep

@@ -1,0 +1,1 @@
+name: sweep  # what -m alone does: every combination runs to its end

@@ -1,0 +1,115 @@
+"""The Tune actor that holds a trial's resources, and runs the trial in a process of its own.
+
+That process is what a single launch would have: it has its own signals and supervisor, and saves its run
+if the search dies.
+"""
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+
+from rlops.search.orders import Ending, Surroundings
+
+_ENTRY = "rlops.cli.trial"
+# A trial is forked from a process that has imported these, which saves it some seconds.
+_PRELOADED = ["rlops.training.assembly", "torch._dynamo", "rlops.evaluation.plots", _ENTRY]
+_POLL_S = 1.0
+_MOST_OUTPUT = 2**20
+_GPUS = "CUDA_VISIBLE_DEVICES"
+# Ray sets these in its workers, and a driver must not inherit them.
+_OF_A_WORKER = ("RAY_JOB_ID", "RAY_RAYLET_PID", "OMP_NUM_THREADS")
+
+
+class TrialActor(tune.Trainable):
+    """Each `step` returns a score at a rung, an `Ending`, or nothing. Tune reuses it for later trials."""
+
+    @classmethod
+    def default_resource_request(cls, config: dict[str, Any]) -> Any:
+        return tune.PlacementGroupFactory(config["bundles"])
+
+    def setup(self, config: dict[str, Any]) -> None:
+        self._process: Any = None
+        self._result: dict[str, Any] | None = None
+
+    def reset_config(self, config: dict[str, Any]) -> bool:
+        self.setup(config)
+        return True
+
+    def begin(self, order: bytes, surroundings: Surroundings, log_file: str | None) -> None:
+        """The order does not come in Tune's config, which is written to disk, since it may hold secrets."""
+        forks = multiprocessing.get_context("forkserver")
+        forks.set_forkserver_preload([*_PRELOADED, *["rlops.tracking.client"] * surroundings.is_on_cluster])
+        self._scratch = None if log_file else tempfile.NamedTemporaryFile(prefix="rlops-trial-")  # noqa: SIM115
+        self._connection, theirs = forks.Pipe()
+        output = self._scratch.name if self._scratch else log_file
+        place = _environment(surroundings), surroundings.cwd or os.getcwd(), surroundings.sys_path or sys.path
+        group = ray.util.get_current_placement_group() if surroundings.is_on_cluster else None
+        self._process = forks.Process(target=_enter, args=(*place, output, order, group, theirs))
+        self._process.start()
+        theirs.close()
+
+    def tell(self, message: str) -> None:
+        with suppress(OSError):
+            self._connection.send(message)
+
+    def step(self) -> dict[str, Any]:
+        assert self._process, "the trial's process could not be started"
+        wait([self._process.sentinel, self._connection], _POLL_S)
+        has_ended = not self._process.is_alive()
+        try:
+            while self._connection.poll():
+                kind, content = self._connection.recv()
+                if kind == "score":
+                    return {"rung_score": content}
+                self._result = content
+        except (EOFError, OSError):
+            self._process.join(_POLL_S)
+        if not has_ended:
+            return {"is_running": True}
+        self._connection.close()
+        return {"ending": Ending(self._process.exitcode, self._result, self._output()), "done": True}
+
+    def _output(self) -> bytes:
+        if not self._scratch:
+            return b""
+        with self._scratch as file:
+            file.seek(max(0, Path(file.name).stat().st_size - _MOST_OUTPUT))
+            return file.read()
+
+
+def _environment(surroundings: Surroundings) -> dict[str, str]:
+    context = ray.get_runtime_context()
+    if not surroundings.is_on_cluster:
+        has_gpus = bool(context.get_accelerator_ids().get("GPU"))
+        return surroundings.environment | ({_GPUS: os.environ[_GPUS]} if has_gpus else {})
+    inherited = {name: value for name, value in os.environ.items() if name not in _OF_A_WORKER}
+    # As Ray's job supervisor does for a driver, so that the trial's actors get the job's code and packages.
+    job = {
+        "RAY_ADDRESS": context.gcs_address,
+        "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps({"runtime_env": context.runtime_env}),
+    }
+    return inherited | job | surroundings.environment
+
+
+def _enter(environment: dict[str, str], cwd: str, path: list[str], output: str, *arguments: Any) -> None:
+    # Away from the terminal's Ctrl-C, so that each trial is told to stop only once.
+    os.setsid()
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.path[:] = path
+    multiprocessing.set_start_method(None, force=True)
+    descriptor = os.open(output, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+    for standard in (1, 2):
+        os.dup2(descriptor, standard)
+    import_module(_ENTRY).main(*arguments)

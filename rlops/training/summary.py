@@ -1,0 +1,62 @@
+"""A run in a few lines, for the terminal and for its description in MLflow."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from rlops.config.naming import env_name
+from rlops.config.schema import Config
+from rlops.plan.model import Plan
+from rlops.runs.folder import Result, RunFolder
+from rlops.runtime.advice import against_vector, bottleneck
+from rlops.utils import format_number
+
+if TYPE_CHECKING:
+    from rlops.training.trainer import Trainer
+
+
+def what_ran(config: Config, plan: Plan) -> str:
+    return (
+        f"algo={config.algo.name} on {env_name(config.env)}, with policy={config.policy.name}, "
+        f"parallel={plan.strategy}, {plan.slots:,} slots, seed={config.seed} "
+        f"and cluster={config.cluster.name}."
+    )
+
+
+def how_it_ended(config: Config, trainer: Trainer | None, result: Result) -> Iterator[str]:
+    shown = None if config.self_play.is_on else result.return_mean
+    mean = "" if shown is None else f", mean return {format_number(shown)}"
+    progress = trainer.progress if trainer else None
+    if progress and result.score is not None and progress.score_name != "return_mean":
+        mean += f", score {result.score:,.6g} ({progress.score_name})"
+    why = f": reached {result.reason}" if result.status == "finished" else ""
+    yield f"{result.status.capitalize()} at {result.env_steps:,} steps{mean}{why}."
+    if not (trainer and progress and progress.this_launch.wall):
+        return
+    if result.return_mean is None:
+        yield f"No mean return yet. {progress.returns.why_absent()}"
+    if result.score is None and (result.return_mean is not None or progress.score_name != "return_mean"):
+        in_turn = config.tasks.name in ("phases", "curriculum")
+        yield f"No score yet: {progress.score_name} has no value{' on the last task' * in_turn}."
+    shares = progress.this_launch.shares()
+    yield bottleneck(config, trainer.plan, shares)
+    if doubt := against_vector(config, trainer.plan, shares, trainer.metrics.get("workers/env_speedup", 1)):
+        yield doubt
+
+
+def run_argument(config: Config, folder: RunFolder, result: Result) -> str | None:
+    """What commands call the run. A folder on a cluster's node is gone with the job."""
+    return str(folder.path) if config.cluster.name == "local" else result.mlflow_run_id
+
+
+def next_commands(config: Config, folder: RunFolder, result: Result) -> Iterator[str]:
+    if not (result.checkpoint and (run := run_argument(config, folder, result))):
+        return
+    further = f" stop.env_steps={2 * result.env_steps} stop.return_mean=null stop.minutes=null"
+    further += "" if config.stop.score is None else " stop.score=null"
+    resume = shlex.quote(f"resume={run}") + (further if result.status == "finished" else "")
+    against = " opponent=random" if config.self_play.is_on else ""
+    yield f"Evaluate: python -m rlops.evaluate {shlex.quote(f'run={run}')}{against}"
+    yield f"Continue: python -m rlops.launch {resume}"
