@@ -11,6 +11,7 @@ from benchmarks.gpu import gpu
 from benchmarks.learning import learning, spread, units
 from benchmarks.parallel import copies, evaluation, shared, strategies
 from benchmarks.scores import scores
+from benchmarks.search import search
 from benchmarks.startup import solve, startup
 from benchmarks.throughput import overlap, returns, scale, throughput
 from benchmarks.tracking import outage, sender
@@ -43,6 +44,7 @@ SUITES = {
         learning,
         returns,
         scores,
+        search,
         spread,
         units,
     )
@@ -56,7 +58,7 @@ def main(arguments=None):
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1, help="of each contender's turn")
     parser.add_argument(
-        "--results", type=Path, default="runs/scores", help="for the files of `scores` and `boards`"
+        "--results", type=Path, default="runs/scores", help="for the files of `scores`, `boards` and `search`"
     )
     options = parser.parse_args(arguments)
     if unknown := set(options.suites) - set(SUITES):

@@ -11,6 +11,7 @@ from benchmarks.envs import CartPoles, TorchCartPoles
 from benchmarks.learning import RUNS, SPREAD
 from benchmarks.parallel import ENVS
 from benchmarks.scores import TASKS
+from benchmarks.search import SEARCHES
 from benchmarks.workloads import WORKLOADS
 from rlops.launch import main
 from tests.commands import ROOT
@@ -25,6 +26,7 @@ LAUNCHES = {
     **{name: overrides for name, (overrides, *_) in RUNS.items()},
     **{task.label: task.args.split() for task in TASKS if not task.is_peer},
     "spread": SPREAD,
+    **{name: ["-m", *settings.split()] for name, settings in SEARCHES.items()},
 }
 
 

@@ -16,6 +16,7 @@ from types import FrameType
 
 from rlops.cli.supervisor import RESCUE_SIGNAL, Supervisor, gil_hang
 from rlops.runtime.watchdog import Due, Host, stack_text
+from rlops.utils import keeping_handler
 
 _GRACE_S = 120
 # A process manager may signal both the process and its group.
@@ -39,13 +40,13 @@ class BorrowedHost(Host):
                 raise error
 
         thread = threading.get_ident()
-        with _keeping_handler(signal.SIGUSR2):
+        with keeping_handler(signal.SIGUSR2):
             signal.signal(signal.SIGUSR2, raise_if_due)
             yield lambda: signal.pthread_kill(thread, signal.SIGUSR2)
 
     @contextmanager
     def starting_ray(self) -> Iterator[None]:
-        with _keeping_handler(signal.SIGTERM):
+        with keeping_handler(signal.SIGTERM):
             yield
 
     @contextmanager
@@ -158,14 +159,3 @@ class CommandHost(BorrowedHost):
         with suppress(OSError):
             os.write(2, f"rlops: {reason} Earlier checkpoints are whole.\n".encode())
         os._exit(self.exit_code or 1)
-
-
-@contextmanager
-def _keeping_handler(number: int) -> Iterator[None]:
-    handler = signal.getsignal(number)
-    try:
-        yield
-    finally:
-        # None is a handler that native code has set, which Python cannot set again.
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(number, handler)

@@ -175,7 +175,7 @@ def _remedy(config: Config, plan: Plan, phase: str) -> str:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class LayoutCandidate:
     """One layout that `parallel=auto` could choose: the config that pins it, and its plan."""
 
     config: Config
@@ -200,7 +200,7 @@ class Candidate:
 class LayoutEstimate(NamedTuple):
     """The seconds that one iteration takes under a candidate layout."""
 
-    candidate: Candidate
+    candidate: LayoutCandidate
     sampling: float
     learning: float | None
     total: float
@@ -250,7 +250,7 @@ class CostModel:
         }
         """By strategy, one call to an env process: seconds in the caller, and on all cores together."""
 
-    def allows(self, candidate: Candidate) -> bool:
+    def allows(self, candidate: LayoutCandidate) -> bool:
         plan, memories = candidate.plan, [node.memory or math.inf for node in self._capacity.nodes]
         if plan.env_processes and self._batched:
             return False
@@ -259,7 +259,7 @@ class CostModel:
         need = plan.workers * max(1, plan.env_processes) * each + len(plan.bundles) * _RAY_ACTOR_BYTES
         return need <= _USABLE_MEMORY * (sum(memories) or math.inf)
 
-    def estimates(self, trials: Sequence[tuple[Candidate, Timing | None]]) -> list[LayoutEstimate]:
+    def estimates(self, trials: Sequence[tuple[LayoutCandidate, Timing | None]]) -> list[LayoutEstimate]:
         """Where trials ran slower than their estimates, the untried of their kind are slowed to match."""
         errors = defaultdict(list)
         for candidate, trial in trials:
@@ -268,7 +268,7 @@ class CostModel:
         slowdowns = {kind: max(1, min(each)) for kind, each in errors.items()}
         return [self._estimate(each, trial, slowdowns.get(_kind(each.plan), 1)) for each, trial in trials]
 
-    def _estimate(self, candidate: Candidate, trial: Timing | None, slowdown: float) -> LayoutEstimate:
+    def _estimate(self, candidate: LayoutCandidate, trial: Timing | None, slowdown: float) -> LayoutEstimate:
         plan, learning = candidate.plan, self._learning_s or 0
         if learns_in_workers(candidate.config):
             learning = self._shared_learning(candidate, learning)
@@ -282,7 +282,7 @@ class CostModel:
             total += _RAY_ITERATION_S + plan.workers * _RAY_ITERATION_PER_WORKER_S
         return LayoutEstimate(candidate, sampling, self._learning_s, total, trial is not None)
 
-    def _shared_learning(self, candidate: Candidate, alone: float) -> float:
+    def _shared_learning(self, candidate: LayoutCandidate, alone: float) -> float:
         """Under `parallel=data_parallel`, with its second call to each worker."""
         plan = candidate.plan
         updates = plan.steps_per_iteration * candidate.config.algo.updates_per_step()
@@ -292,7 +292,7 @@ class CostModel:
         calls = _RAY_ITERATION_S + plan.workers * _RAY_ITERATION_PER_WORKER_S
         return overhead + (alone - overhead) * self._threads / cores + updates * exchange + calls
 
-    def _step(self, candidate: Candidate) -> tuple[float, float]:
+    def _step(self, candidate: LayoutCandidate) -> tuple[float, float]:
         """The wall time of one step of all workers, and the CPU time of one worker with its env processes."""
         plan = candidate.plan
         slots, own, processes = plan.envs_per_worker, _slots_per_process(plan), plan.env_processes

@@ -136,14 +136,13 @@ def plan_of(study: Study, candidate: Candidate, capacity: Capacity) -> Plan:
 def trial_plans(study: Study, capacity: Capacity) -> list[Plan]:
     """Those of the listed configs, or of each end and choice of each range. All must be able to run."""
     listed = [each for each in study.state.candidates if each.job is not None]
-    plans = [_first_that_runs(study, [each], capacity)[1] for each in listed]
+    plans = [_first_that_runs(study, [each], capacity) for each in listed]
     if study.is_sweep:
         return plans
-    plans.append(_first_that_runs(study, [study.state.candidates[START]], capacity)[1])
+    plans.append(_first_that_runs(study, [study.state.candidates[START]], capacity))
     for candidates in () if listed else _probes(study):
-        candidate, plan = _first_that_runs(study, candidates, capacity)
-        _require_as_composed(study, candidate)
-        plans.append(plan)
+        _require_as_composed(study, candidates[0])
+        plans.append(_first_that_runs(study, candidates, capacity))
     is_sized = study.config.cluster.name == "kuberay" and not getattr(
         study.config.cluster, "ray_cluster", None
     )
@@ -173,13 +172,11 @@ def _probes(study: Study) -> Iterator[list[Candidate]]:
             yield [Candidate(others | {key: value}) for others in itertools.chain([{}], draws)]
 
 
-def _first_that_runs(
-    study: Study, candidates: Sequence[Candidate], capacity: Capacity
-) -> tuple[Candidate, Plan]:
+def _first_that_runs(study: Study, candidates: Sequence[Candidate], capacity: Capacity) -> Plan:
     errors = []
     for candidate in candidates:
         try:
-            return candidate, plan_of(study, candidate, capacity)
+            return plan_of(study, candidate, capacity)
         except ConfigError as error:
             errors.append(f"With {candidate.label}: {error}")
     raise ConfigError(errors[0])
@@ -189,7 +186,10 @@ def _require_as_composed(study: Study, candidate: Candidate) -> None:
     """Trials are made from the starting config, in which `${...}` and the user's files are filled in."""
     if not study.compose:
         return
-    made, composed = flatten(study.config_of(candidate)), flatten(study.compose(candidate.settings))
+    try:
+        made, composed = flatten(study.config_of(candidate)), flatten(study.compose(candidate.settings))
+    except ConfigError:  # The check of its plan reports this, unless other values cure it.
+        return
     for key, value in composed.items():
         if made.get(key) != value and key.partition(".")[0] not in ("run", "tracking", "search"):
             raise ConfigError(

@@ -3,10 +3,13 @@
 import contextvars
 import logging
 import shlex
+import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 from rlops.backends.remote import EXIT_STOPPED, Interrupted
@@ -24,7 +27,7 @@ from rlops.search.study import Study, job_file
 from rlops.tracking.provenance import provenance_tags
 from rlops.tracking.tracker import Tracker
 from rlops.training.job import Backend
-from rlops.utils import write_atomically
+from rlops.utils import keeping_handler, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +53,7 @@ class SearchDriver:
                 raise Failure("MLflow did not take the parent run, so no trial was started.")
             run = parent if self._surroundings.is_on_cluster else str(self._folder.path)
             log.info(describe_space(self._study, run))
-            self._wait_for(lambda: self._run_trials(backend, capacity, plan, parent))
+            self._run_trials(backend, capacity, plan, parent)
             if self._report(parent, f"python -m rlops.launch {shlex.quote(f'resume={run}')}"):
                 status = "finished"
                 return 0
@@ -92,7 +95,9 @@ class SearchDriver:
             self._tracker.log_artifact(ended.log_file(self._folder))
 
     def _run_trials(self, backend: Backend, capacity: Capacity, plan: Plan, parent: str) -> None:
-        with backend.ray(replace(plan, bundles=()), self._folder.logs):
+        with ExitStack() as cleanup:
+            with keeping_handler(signal.SIGTERM):
+                cleanup.enter_context(backend.ray(replace(plan, bundles=()), self._folder.logs))
             import ray
 
             from rlops.search.scheduling import run_trials
@@ -103,15 +108,12 @@ class SearchDriver:
                 here = ray.get_runtime_context().get_node_id()
                 own_node = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
             queue = TrialQueue(self._study, self._folder, capacity, parent, self._save, own_node)
-            try:
-                run_trials(queue, self._surroundings, self._stop)
-            finally:
-                self._host.raylet = None
-            if queue.has_given_up:
-                log.warning("the first trials all failed before they trained, so no more were started.")
+            self._wait_for(partial(run_trials, queue, self._surroundings, self._stop))
+        if queue.has_given_up:
+            log.warning("the first trials all failed before they trained, so no more were started.")
 
     def _wait_for(self, work: Callable[[], None]) -> None:
-        """`work` runs in a thread, where Ray and Tune cannot take the signals, and none interrupts them."""
+        """`work` runs in a thread, where Tune cannot take the signals, and none interrupts it."""
         done: Future[None] = Future()
 
         def run() -> None:

@@ -1,6 +1,5 @@
 """Early stopping, by Tune's asynchronous successive halving (ASHA)."""
 
-import math
 from collections.abc import Iterable
 from types import SimpleNamespace
 
@@ -12,8 +11,8 @@ from rlops.search.state import Trial
 
 # A third of the trials pass each rung, and the next rung is three times as far.
 _FACTOR = 3
-# A later rung would save too little.
-_LAST_RUNG = 0.7
+# A later one would save too little.
+_LAST_RUNG = 0.6
 
 
 class Pruner:
@@ -21,12 +20,18 @@ class Pruner:
 
     def __init__(self, config: Config, trials: Iterable[Trial]) -> None:
         first = config.search.prune_after or 1
-        count = 1 + max(0, int(math.log(_LAST_RUNG / first, _FACTOR))) if first < 1 else 0
-        self.rungs = [first * _FACTOR**index for index in range(count)]
+        self.rungs = [first] if first < 1 else []
         """As shares of a whole run."""
+        while self.rungs and self.rungs[-1] * 1.5 <= _LAST_RUNG:
+            self.rungs.append(min(round(self.rungs[-1] * _FACTOR, 6), _LAST_RUNG))
         self._sign = sign_of(config)
         self._asha = ASHAScheduler(
-            "rung", "score", "max", max_t=_FACTOR**count, reduction_factor=_FACTOR, stop_last_trials=False
+            "rung",
+            "score",
+            "max",
+            max_t=_FACTOR ** (len(self.rungs) + 1),
+            reduction_factor=_FACTOR,
+            stop_last_trials=False,
         )
         for trial in trials:
             for rung in range(len(trial.rungs)):

@@ -244,6 +244,8 @@ def _steps_spent(study: Study) -> dict[str, int | None]:
 
 
 def _ranking_table(study: Study, order: list[int]) -> list[str]:
+    if not order:
+        return []
     groups = study.state.by_candidate()
     rows = [("rank", "score", "env steps", "status", "trial", "settings")]
     for rank, index in enumerate(order[:_MOST_ROWS], 1):

@@ -6,44 +6,11 @@ import pytest
 import yaml
 
 from rlops.cli.launch import main
-from rlops.config.loading import load_config
 from rlops.errors import ConfigError
-from rlops.plan.model import Capacity, Node
-from rlops.plan.planner import make_plan
-from rlops.search.trials import ResourcePool
 from rlops.tracking.destination import sqlite_uri
 from rlops.tracking.fetch import connected
 from tests.backends.project import ODD_TEXT, TINY, until_opened
 from tests.backends.tools import LAUNCH, Background
-
-
-def admitted(settings, capacity, max_jobs=None):
-    config = load_config(settings.split())
-    plan, pool = make_plan(config, capacity), ResourcePool(capacity, max_jobs, config.cluster.name == "local")
-    return pool, plan, list(iter(lambda: pool.reserve(plan), None))
-
-
-@pytest.mark.parametrize(
-    ("settings", "capacity", "max_jobs", "expected"),
-    [
-        ("parallel=vector", Capacity((Node(4),)), None, 4),
-        ("parallel=vector", Capacity((Node(4),)), 3, 3),
-        ("parallel=workers parallel.workers=8", Capacity((Node(2),)), None, 1),
-        ("cluster=ray parallel=workers parallel.workers=3", Capacity((Node(4), Node(4))), None, 2),
-        ("cluster=ray gpu=learner gpu.learner=0.5", Capacity((Node(16, 2),)), None, 4),
-        ("cluster=kuberay", Capacity((), elastic=True), None, 8),
-    ],
-)
-def test_as_many_jobs_run_as_fit(user, settings, capacity, max_jobs, expected):
-    assert len(admitted(settings, capacity, max_jobs)[2]) == expected
-
-
-def test_local_jobs_get_a_gpu_each(user, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,7")
-    pool, plan, held = admitted("gpu=learner", Capacity((Node(16, 2),)))
-    assert [each.devices for each in held] == [("5",), ("7",)]
-    pool.release(held[0])
-    assert pool.reserve(plan).devices == ("5",)
 
 
 @pytest.mark.parametrize(
@@ -51,9 +18,9 @@ def test_local_jobs_get_a_gpu_each(user, monkeypatch):
     [
         ("cluster=local,ray", "cluster cannot be swept"),
         ("score.mode=min,max", "score.mode cannot be swept"),
-        ("seed=0,1 cluster=ray cluster.detach=true", "cluster.detach=true cannot"),
-        ("seed=0,1 cluster=ray cluster.job_name=one", "would name several jobs"),
-        ("seed=0,1 cluster=kuberay", "Set tracking.uri"),
+        ("cluster.pip=[a],[b] cluster=ray cluster.detach=true", "cannot be one job"),
+        ("cluster.pip=[a],[b] cluster=ray cluster.job_name=one", "would name several jobs"),
+        ("cluster.image=a,b cluster=kuberay", "Set tracking.uri"),
         ("seed=0,1 run.dir=envs", "is not empty"),
         ("seed=0,1 cluster.nodes=[{cpus:4}]", "cluster.nodes"),
         ("algo.minibatch_size=64,1e6", "With algo.minibatch_size=1e6: "),
@@ -65,10 +32,37 @@ def test_a_sweep_that_cannot_work_is_refused_whole(user, settings, message):
     assert not (user / "runs").exists()
 
 
-def test_a_dry_run_on_kuberay_is_one_stream_of_manifests(user, capsys):
-    assert main(["-m", "seed=0,1,2", "cluster=kuberay", "dry_run=true"]) == 0
-    manifests = list(yaml.safe_load_all(capsys.readouterr().out))
-    assert len({each["metadata"]["name"] for each in manifests if each["kind"] == "RayJob"}) == 3
+def ray_jobs(capsys, *settings):
+    assert main(["-m", *settings, "cluster=kuberay", "dry_run=true"]) == 0
+    return [each for each in yaml.safe_load_all(capsys.readouterr().out) if each["kind"] == "RayJob"]
+
+
+def test_a_sweep_of_cluster_settings_has_a_ray_job_for_each(user, capsys):
+    assert len({each["metadata"]["name"] for each in ray_jobs(capsys, "cluster.image=a,b,c")}) == 3
+
+
+@pytest.mark.parametrize(
+    ("settings", "groups"),
+    [
+        ("seed=0,1,2", {"cpu1-gpu0": (1, 8)}),
+        (
+            "search=tpe parallel=workers parallel.workers=6 cluster.max_jobs=2",
+            {"cpu4-gpu0": (1, 2), "cpu2-gpu0": (1, 2)},
+        ),
+        ("gpu=none,learner", {"cpu1-gpu0": (1, 8), "cpu1-gpu1": (0, 8)}),
+        ("search=pbt cluster.queue=lab cluster.max_jobs=3", {"cpu1-gpu0": (3, 3)}),
+    ],
+)
+def test_on_kuberay_it_is_one_job_that_starts_with_room_for_one_trial(user, capsys, settings, groups):
+    (job,) = ray_jobs(capsys, *settings.split())
+    spec = job["spec"]["rayClusterSpec"]
+    assert {
+        each["groupName"]: (each["replicas"], each["maxReplicas"]) for each in spec["workerGroupSpecs"]
+    } == groups
+    assert spec.get("enableInTreeAutoscaling", False) == ("queue" not in settings)
+    assert (
+        spec["headGroupSpec"]["rayStartParams"]["num-cpus"] == "0" and "entrypointNumCpus" not in job["spec"]
+    )
 
 
 @pytest.mark.cluster

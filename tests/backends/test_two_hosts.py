@@ -4,6 +4,7 @@ import json
 import secrets
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -122,6 +123,24 @@ def test_workers_on_two_hosts_exchange_gradients(lab):
     assert "stepping on head" in output and "stepping on worker" in output
     assert "cut short" not in output and "left out" not in output
     assert read_result(lab.project.parent / "together")["status"] == "finished"
+
+
+def test_a_search_is_one_job_whose_trials_pass_checkpoints_between_hosts(lab):
+    """The nodes cannot reach the S3 store, so a copy's checkpoint must come through MLflow's server."""
+    search = ("-m", "search=pbt", "search.trials=2", "search.generations=2", "search.fresh_seeds=0")
+    settings = (*search, "+env.kwargs.reward=interval(1,9)", "run.dir=../search")
+    output = lab.laptop.run(*LAUNCH_ON_HEAD, *settings, cwd=lab.project, RAY_AUTH_TOKEN=TOKEN)
+    assert output.count("Submitted") == 1
+    folder = lab.project.parent / "search"
+    logs = "".join(path.read_text() for path in folder.glob("*.log"))
+    assert "stepping on head" in logs and "stepping on worker" in logs
+    assert "Resuming at step 512" in (folder / "2.log").read_text()
+    trials = json.loads((folder / "summary.json").read_text())["trials"]
+    assert sorted(each["status"] for each in trials) == ["finished", "finished", "pruned"]
+    assert [read_result(Path(each["run_dir"]))["mlflow_run_id"] for each in trials] == [
+        each["mlflow_run_id"] for each in trials
+    ]
+    assert str(lab.project / "envs/corridor.py") in (folder / "best.yaml").read_text()
 
 
 def test_training_uses_both_hosts_and_finishes_without_the_worker(lab, survivor):

@@ -15,7 +15,7 @@ def opened(url):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_OFFLINE)
         page = browser.new_page(viewport=SCREEN)
-        page.set_default_timeout(90_000)
+        page.set_default_timeout(60_000)
         page.goto(url)
         yield page
 

@@ -42,11 +42,13 @@ def test_the_printed_link_opens_on_the_return_and_the_film_is_shown_by_step(tmp_
                 box = chart(page, title).bounding_box()
                 assert box["y"] > 0 and box["y"] + box["height"] < SCREEN["height"]
             page.get_by_placeholder("Search metric charts").fill("evaluation/episode")
-            shown = page.locator("img[src*=webp]").first
-            for key, step in (("End", 1024), ("Home", 512)):
-                page.get_by_role("slider").first.press(key)
-                page.locator(f"img[src*='step%2B{step}%2B']").first.wait_for()
-            page.wait_for_function("image => image.naturalWidth > 0", arg=shown.element_handle())
+            for step in (512, 1024):
+                with page.expect_response(re.compile(rf"step(%2B|\+){step}")) as film:
+                    page.get_by_role("spinbutton").fill(str(step))
+                    page.get_by_role("spinbutton").blur()
+                assert film.value.ok
+                shown = page.locator("img[src^='blob:']").first.element_handle()
+                page.wait_for_function("image => image.naturalWidth > 0", arg=shown)
 
 
 def test_a_resumed_run_has_one_description_one_picture_and_the_same_curves_everywhere(tmp_path):

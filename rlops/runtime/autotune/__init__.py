@@ -23,7 +23,7 @@ from rlops.plan.model import Capacity, Plan, is_one_machine
 from rlops.plan.planner import make_plan
 from rlops.plan.traits import iteration_steps, shares_model, shortest_fragment
 from rlops.runs.output import SecretMasker, guard_output
-from rlops.runtime.advice import Candidate, CostModel, LayoutEstimate, Timing, choose_fastest
+from rlops.runtime.advice import CostModel, LayoutCandidate, LayoutEstimate, Timing, choose_fastest
 from rlops.runtime.autotune.candidates import format_table, list_candidates
 from rlops.runtime.autotune.trials import Sample, time_learning, time_pipe, time_sampling
 from rlops.runtime.pool import ProcessFault, ProcessPool, can_fork, encode_call, encode_result
@@ -182,7 +182,7 @@ class _LayoutSearch:
         except (*_TRIAL_ERRORS, TimeoutError) as error:
             log.warning(f"The learner was not timed: {error!r}")
 
-    def _try(self, candidate: Candidate) -> None:
+    def _try(self, candidate: LayoutCandidate) -> None:
         try:
             self._time(candidate.config, candidate.plan)
         except _TRIAL_ERRORS as error:
@@ -196,7 +196,7 @@ class _LayoutSearch:
         allowed = [each for each in self.candidates if model.allows(each)] or [self._simplest]
         return model.estimates([(each, self._trials.get(_sampling_key(each.plan))) for each in allowed])
 
-    def _most_promising(self, with_runners_up: bool) -> Candidate | None:
+    def _most_promising(self, with_runners_up: bool) -> LayoutCandidate | None:
         """One that would win untried, else a runner-up or the best of a strategy that has had no trial."""
         ranked = sorted(self._estimates(), key=lambda each: -each.speed)
         best = max((each.speed for each in ranked if each.measured), default=0)

@@ -12,7 +12,7 @@ from rlops.plan.model import Capacity
 from rlops.plan.placement import place
 from rlops.plan.planner import make_plan
 from rlops.plan.traits import is_batched, iteration_steps, shares_model, shortest_fragment
-from rlops.runtime.advice import RAY_ASSUMPTIONS, Candidate, LayoutEstimate
+from rlops.runtime.advice import RAY_ASSUMPTIONS, LayoutCandidate, LayoutEstimate
 
 _MOST_ENV_PROCESSES = 128
 _HEADINGS = (
@@ -29,13 +29,13 @@ _HEADINGS = (
 _FASTEST_SHOWN = 3
 
 
-def list_candidates(config: Config, capacity: Capacity) -> list[Candidate]:
+def list_candidates(config: Config, capacity: Capacity) -> list[LayoutCandidate]:
     """The layouts that fit, keep what the user fixed, and leave the learning problem as it is."""
     candidates, errors = [], []
     for parallel in _layouts(config, capacity):
         laid_out = replace(config, parallel=parallel)
         try:
-            candidates.append(Candidate(laid_out, make_plan(laid_out, capacity)))
+            candidates.append(LayoutCandidate(laid_out, make_plan(laid_out, capacity)))
         except ConfigError as error:
             errors.append(error)
     if not candidates:
@@ -106,7 +106,7 @@ def _doublings(most: int) -> set[int]:
     return {2**power for power in range(most.bit_length())} | {most}
 
 
-def format_table(estimates: Sequence[LayoutEstimate], chosen: Candidate) -> str:
+def format_table(estimates: Sequence[LayoutEstimate], chosen: LayoutCandidate) -> str:
     """Shows those that had a trial, the fastest few, and the best of each strategy."""
     ranked = sorted(estimates, key=lambda each: -each.speed)
     best_of_kind = {

@@ -13,6 +13,7 @@ from rlops.backends.kuberay.api import KubernetesApi
 from rlops.backends.kuberay.status import KubeRayJobHandle
 from rlops.backends.request import JobOutcome
 from rlops.cli.cluster import main, run_remote
+from rlops.cli.launch import main as launch_main
 from rlops.config.loading import load_config
 from rlops.errors import ConfigError, Failure
 from tests.backends.kube_api import as_pod, overlay, pod_templates
@@ -111,6 +112,13 @@ def test_a_generated_job_is_valid_and_restricted(kube, capsys, settings, pods):
     text = capsys.readouterr().out
     kube.kubectl("apply", "--dry-run=server", "--validate=strict", "-f-", feed=text)
     assert kube.check_pods(list(yaml.safe_load_all(text))) == pods
+
+
+def test_a_searchs_job_is_valid_and_restricted(kube, capsys):
+    assert launch_main(["-m", "search=tpe", "cluster=kuberay", "dry_run=true", *TINY]) == 0
+    text = capsys.readouterr().out
+    kube.kubectl("apply", "--dry-run=server", "--validate=strict", "-f-", feed=text)
+    assert kube.check_pods(list(yaml.safe_load_all(text))) == 3
 
 
 @pytest.mark.parametrize(
