@@ -109,7 +109,11 @@ class _TrialEvents(tune.Callback):
 
     def on_trial_start(self, trial: Any, **_: Any) -> None:
         own, queue = self._own(trial), self._queue
-        self._actors[own.index] = actor = trial.temporary_state.ray_actor
+        actor = trial.temporary_state.ray_actor
+        if self._stop.is_set():
+            actor.skip.remote()
+            return
+        self._actors[own.index] = actor
         log_file = None if self._surroundings.is_on_cluster else str(own.log_file(queue.folder))
         actor.begin.remote(cloudpickle.dumps(queue.start(own)), self._surroundings, log_file)
 

@@ -39,6 +39,7 @@ class TrialActor(tune.Trainable):
 
     def setup(self, config: dict[str, Any]) -> None:
         self._process: Any = None
+        self._is_skipped = False
         self._result: dict[str, Any] | None = None
 
     def reset_config(self, config: dict[str, Any]) -> bool:
@@ -58,11 +59,17 @@ class TrialActor(tune.Trainable):
         self._process.start()
         theirs.close()
 
+    def skip(self) -> None:
+        """In place of `begin`, for a trial that gets its resources when the search is stopping."""
+        self._is_skipped = True
+
     def tell(self, message: str) -> None:
         with suppress(OSError):
             self._connection.send(message)
 
     def step(self) -> dict[str, Any]:
+        if self._is_skipped:
+            return {"done": True}
         assert self._process, "the trial's process could not be started"
         wait([self._process.sentinel, self._connection], _POLL_S)
         has_ended = not self._process.is_alive()

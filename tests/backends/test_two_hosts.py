@@ -128,7 +128,12 @@ def test_workers_on_two_hosts_exchange_gradients(lab):
 def test_a_search_is_one_job_whose_trials_pass_checkpoints_between_hosts(lab):
     """The nodes cannot reach the S3 store, so a copy's checkpoint must come through MLflow's server."""
     search = ("-m", "search=pbt", "search.trials=2", "search.generations=2", "search.fresh_seeds=0")
-    settings = (*search, "+env.kwargs.reward=interval(1,9)", "run.dir=../search")
+    settings = (
+        *search,
+        "+env.kwargs.reward=interval(1,9)",
+        "run.dir=../search",
+        "tracking.uri=http://mlflow:5000",
+    )
     output = lab.laptop.run(*LAUNCH_ON_HEAD, *settings, cwd=lab.project, RAY_AUTH_TOKEN=TOKEN)
     assert output.count("Submitted") == 1
     folder = lab.project.parent / "search"
