@@ -13,7 +13,7 @@ defaults:
 
 seed: 0  # the same seed and config repeat a run
 sampler: array  # array: the fast one; rllib: RLlib's stock runner, for per-step callbacks and connectors
-resume: null  # a run folder or MLflow run id to continue
+resume: null  # a run, sweep or search to continue: its folder or MLflow run id
 callbacks: []  # rlops.Callback classes, such as [my_callback.py:Watch]
 dry_run: false  # print the plan and start nothing
 
