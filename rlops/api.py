@@ -174,6 +174,7 @@ def tune(*overrides: Overrides, env: Any = None) -> Search:
 
     A range is a string, as on the command line. Ctrl-C saves the trials, and is then raised again.
     """
+    from rlops.envs.seeding import preserve_random_state
     from rlops.search.checks import check_study
     from rlops.search.launching import run_study
 
@@ -187,7 +188,9 @@ def tune(*overrides: Overrides, env: Any = None) -> Search:
             )
         check_study(study)
         _require_result(study.config, "rlops.tune")
-        code = run_study(study)
+        # Tune's scheduler draws from NumPy's generator.
+        with preserve_random_state():
+            code = run_study(study)
     search = Search(Path(str(study.config.run.dir)), _Settings((), settings.objects))
     if code or not (search.dir / SUMMARY_FILE).is_file():
         raise TrainingError(f"The search has named no best config. The logs in {search.dir} say why.")
@@ -227,8 +230,8 @@ def load_policy(
 def _require_one_run(config: Config, args: list[str], callbacks: Sequence[Callback]) -> None:
     if parse_command_line(args).sweep or config.search.is_on:
         raise ConfigError(
-            "-m and search= make many runs, and rlops.train returns one. Use rlops.tune for a search, and a "
-            "loop or python -m rlops.launch for a sweep."
+            "-m and search= make many runs, and rlops.train returns one. Call it in a loop, use rlops.tune "
+            "for a search, or use python -m rlops.launch."
         )
     _require_result(config, "rlops.train")
     if config.cluster.name == "local" and config.cluster.nodes:

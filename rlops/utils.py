@@ -5,8 +5,6 @@ import gc
 import os
 import platform
 import select
-import signal
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -50,18 +48,6 @@ def temporary_environment(variables: Mapping[str, str], also_restore: Sequence[s
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-@contextmanager
-def keeping_handler(number: int) -> Iterator[None]:
-    """Puts back the handler of a signal, which starting Ray replaces."""
-    handler = signal.getsignal(number)
-    try:
-        yield
-    finally:
-        # None is a handler that native code has set, which Python cannot set again.
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(number, handler)
 
 
 def watch_parent(parent: int, every_s: float, inputs: Sequence[int] = ()) -> Iterator[list[int]]:

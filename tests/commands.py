@@ -14,6 +14,7 @@ import psutil
 
 from rlops.backends.local import QUIET_RAY
 from rlops.cli.process import run_command
+from tests.tracking.inline import INLINE, inline_delivery
 from tests.tracking.stores import fresh_store
 
 ROOT = Path(__file__).parents[1]
@@ -34,6 +35,8 @@ def _main(module, args, folder, log, environment):
     os.environ.update(environment)
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(log + suffix, os.O_WRONLY | os.O_APPEND), descriptor)
+    if INLINE in environment:
+        inline_delivery()
     sys.argv = [module, *args]
     run_command(importlib.import_module(module).main)
 

@@ -1,6 +1,7 @@
 import os
 import secrets
 import signal
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -18,6 +19,15 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # nohup and a shell's background jobs ignore these, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+# These deliver to MLflow without the sender's process. All others have it.
+_NOT_ABOUT_THE_SENDER = (
+    *("algorithms/", "envs/", "evaluation/", "games/", "gpu/", "runtime/", "test_manual", "test_release_1"),
+    *(
+        f"training/test_{name}"
+        for name in ("callbacks", "diagnosis", "learning", "pairwise", "resume", "score")
+    ),
+)
 
 
 @pytest.fixture(scope="module")
@@ -41,3 +51,16 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", fresh_store(tmp_path / "mlflow"))
     return tmp_path
+
+
+@pytest.fixture(scope="module", autouse=True)
+def delivery(request):
+    if not request.path.relative_to(Path(__file__).parent).as_posix().startswith(_NOT_ABOUT_THE_SENDER):
+        yield
+        return
+    from tests.tracking.inline import INLINE, inline_delivery
+
+    os.environ[INLINE] = "1"
+    with inline_delivery():
+        yield
+    del os.environ[INLINE]

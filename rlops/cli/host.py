@@ -15,8 +15,7 @@ from pathlib import Path
 from types import FrameType
 
 from rlops.cli.supervisor import RESCUE_SIGNAL, Supervisor, gil_hang
-from rlops.runtime.watchdog import Due, Host, stack_text
-from rlops.utils import keeping_handler
+from rlops.runtime.watchdog import Due, Host, keeping_handler, stack_text
 
 _GRACE_S = 120
 # A process manager may signal both the process and its group.

@@ -22,7 +22,7 @@ def launch_study(study: Study, launch: Callable[[Config], int]) -> int:
     if not study.is_sweep:
         trial_plans(study, capacity_for(study))
         print(describe_space(study, str(config.run.dir)), flush=True)
-        return launch(replace(config, search=SearchConfig()))
+        return launch(replace(config, search=SearchConfig(), resume=None, run=replace(config.run, dir=None)))
     for candidate in study.state.candidates:
         # As a comment, so that a stream of manifests stays YAML.
         print(f"# {candidate.label if candidate.label.isprintable() else repr(candidate.label)}", flush=True)

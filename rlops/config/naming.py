@@ -1,9 +1,10 @@
 """What to call a run and its env."""
 
 import re
+from dataclasses import asdict
 
-from rlops.config.schema import Config, EnvConfig
-from rlops.config.secrets import redact_text
+from rlops.config.schema import Config
+from rlops.config.secrets import MASK, redact
 
 # Words that many envs' factories and files share, as in raw_env, makeEnv and envs/core.py.
 _GENERIC = re.compile(
@@ -15,15 +16,17 @@ _GENERIC = re.compile(
 _CHOOSERS = ("id", "env_id", "task_id", "scenario", "env_name")
 
 
-def env_name(env: EnvConfig) -> str:
+def env_name(config: Config) -> str:
     """The first of these that tells the env: its class or factory, the argument that picks it, its module."""
+    env = config.env
     if not env.target:
         return str(env.id or env.example)
     source, _, name = env.target.rpartition(":")
-    chosen = [redact_text(env.kwargs[key]) for key in _CHOOSERS if isinstance(env.kwargs.get(key), str)]
+    kwargs = redact(asdict(config))["env"]["kwargs"]
+    chosen = [value for key in _CHOOSERS if isinstance(value := kwargs.get(key), str) and MASK not in value]
     candidates = [name, *chosen, *reversed(re.findall(r"[\w-]+", source))]
     return next((each for each in candidates if not _GENERIC.fullmatch(each)), name)
 
 
 def run_name(config: Config) -> str:
-    return config.run.name or f"{env_name(config.env)}-{config.algo.name}"
+    return config.run.name or f"{env_name(config)}-{config.algo.name}"

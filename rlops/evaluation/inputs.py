@@ -171,7 +171,7 @@ class SavedRun:
     def env_name(self) -> str:
         env = self.config.env
         example = EXAMPLES.get(env.example or "")
-        return (example and example.id) or env_name(env)
+        return (example and example.id) or env_name(self.config)
 
     @property
     def title(self) -> str:

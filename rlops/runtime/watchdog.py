@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import math
+import signal
 import sys
 import threading
 import time
@@ -245,6 +246,18 @@ class HangWatch:
             if calm_ticks >= _TICKS_BETWEEN_INTERRUPTS and self._due():
                 calm_ticks = 0
                 interrupt()
+
+
+@contextmanager
+def keeping_handler(number: int) -> Iterator[None]:
+    """Puts back the handler of a signal, which starting Ray replaces."""
+    handler = signal.getsignal(number)
+    try:
+        yield
+    finally:
+        # None is a handler that native code has set, which Python cannot set again.
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(number, handler)
 
 
 def find_raylet() -> psutil.Process | None:

@@ -19,7 +19,7 @@ from rlops.errors import EXIT_FAILED, Failure
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, Plan
 from rlops.runs.folder import RunFolder
-from rlops.runtime.watchdog import Host, find_raylet
+from rlops.runtime.watchdog import Host, find_raylet, keeping_handler
 from rlops.search.orders import Surroundings
 from rlops.search.report import describe_space, write_report
 from rlops.search.state import Trial
@@ -27,7 +27,7 @@ from rlops.search.study import Study, job_file
 from rlops.tracking.provenance import provenance_tags
 from rlops.tracking.tracker import Tracker
 from rlops.training.job import Backend
-from rlops.utils import keeping_handler, write_atomically
+from rlops.utils import write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class SearchDriver:
         if study.is_sweep:
             name, params = config.run.name or folder.path.name, {"jobs": str(len(study.jobs))}
         else:
-            name = config.run.name or f"{env_name(config.env)}-{config.algo.name}-{config.search.name}"
+            name = config.run.name or f"{env_name(config)}-{config.algo.name}-{config.search.name}"
             params = flatten(config) | {f"search.space.{key}": text for key, text in state.space.items()}
         tags = provenance_tags() | {"rlops.kind": "sweep" if study.is_sweep else "search"}
         tracker.begin(name, params, tags, resume_step=0 if state.launches > 1 else None)

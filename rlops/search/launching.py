@@ -27,7 +27,7 @@ from rlops.search.report import write_report
 from rlops.search.state import SearchState
 from rlops.search.study import Study
 from rlops.tracking import fetch
-from rlops.tracking.destination import check_destination, without_credentials
+from rlops.tracking.destination import check_destination, resolve_uri, without_credentials
 from rlops.tracking.tracker import uri_for
 from rlops.training.workspace import claim_folder
 
@@ -51,7 +51,10 @@ def run_study(study: Study, before_ray: Callable[[], None] = lambda: None) -> in
     check_destination(uri, config.tracking.experiment)
     has_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     backend = CallersRayBackend() if has_ray else LocalBackend(config, *study.jobs)
-    surroundings = Surroundings(dict(os.environ), os.getcwd(), list(sys.path))
+    # A search that is resumed from another working folder keeps its store.
+    has_moved = config.cluster.name == "local" and uri != resolve_uri(config.tracking.uri)
+    environment = dict(os.environ) | ({"MLFLOW_TRACKING_URI": uri} if has_moved else {})
+    surroundings = Surroundings(environment, os.getcwd(), list(sys.path))
     before_ray()
     with claim_folder(config) as folder:
         return SearchDriver(_as_saved(study, folder), folder, surroundings, uri).run(
@@ -79,7 +82,7 @@ def _as_saved(study: Study, folder: RunFolder) -> Study:
 
 def _launchers_mlflow(config: Config) -> str:
     if config.cluster.name == "local":
-        return uri_for(RunFolder(Path(str(config.run.dir))), config.tracking.uri)
+        return uri_for(RunFolder(Path(str(config.resume or config.run.dir))), config.tracking.uri)
     if not (uri := REMOTE_BACKENDS[config.cluster.name].route(config).launcher):
         raise ConfigError(
             "This sweep makes its parent run from this machine. Set tracking.uri to the cluster's MLflow as "

@@ -18,6 +18,7 @@ from rlops.config.schema import Config, SearchConfig
 from rlops.config.secrets import redact_text
 from rlops.config.stored import flatten, load_saved_config, with_settings
 from rlops.config.sweeps import expand_sweep, is_swept, shared_flags
+from rlops.config.targets import is_code_key
 from rlops.config.tree import setting
 from rlops.config.validation import fields, hint_at, kinds
 from rlops.errors import ConfigError
@@ -186,7 +187,7 @@ def _resumed(config: Config, args: list[str]) -> Study:
         )
     state = SearchState.read(folder)
     _require_same_search(folder, config)
-    given = [arg for arg in args if not arg.lstrip("+").startswith("search")]
+    given = [arg for arg in args if not arg.lstrip("+").startswith(("search", "resume", "run.dir"))]
     count = sum(each.job is not None for each in state.candidates)
     jobs = [config_for_resume(job_file(folder, index), given) for index in range(count)]
     # Without a folder of its own, a search that is known only by its MLflow id gets a new one.
@@ -196,7 +197,11 @@ def _resumed(config: Config, args: list[str]) -> Study:
 
 
 def _require_same_search(folder: RunFolder, config: Config) -> None:
-    before, after = flatten(load_saved_config(folder.config, needs=())), flatten(config)
+    # The file of a class may move.
+    before, after = (
+        {key: value.rpartition(":")[2] if is_code_key(key) else value for key, value in flatten(each).items()}
+        for each in (load_saved_config(folder.config, needs=()), config)
+    )
     for key in dict.fromkeys([*before, *after]):
         is_fixed = not key.startswith(_MAY_CHANGE) or (key, config.search.name) == ("search.trials", "pbt")
         if is_fixed and before.get(key) != after.get(key):

@@ -20,12 +20,14 @@ def suggestions(study: Study, seed: int) -> Iterator[dict[str, str]]:
     state, ranges = study.state, study.ranges
     distributions = {key: _distribution(each) for key, each in ranges.items()}
     at_random = min(max((study.config.search.trials or 0) // 3, _FEWEST_RANDOM), _MOST_RANDOM)
-    optuna.logging.set_verbosity(optuna.logging.WARNING)
     with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
         sampler = optuna.samplers.TPESampler(
             n_startup_trials=at_random, multivariate=True, constant_liar=True, seed=seed
         )
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
     history = optuna.create_study(sampler=sampler, direction="minimize")
+    optuna.logging.set_verbosity(verbosity)
     ranks = {candidate: rank for rank, candidate in enumerate(ranked(study.config, state))}
     for candidate, trials in state.by_candidate().items():
         settings, is_open = state.candidates[candidate].settings, any(trial.is_open for trial in trials)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 def what_ran(config: Config, plan: Plan) -> str:
     return (
-        f"algo={config.algo.name} on {env_name(config.env)}, with policy={config.policy.name}, "
+        f"algo={config.algo.name} on {env_name(config)}, with policy={config.policy.name}, "
         f"parallel={plan.strategy}, {plan.slots:,} slots, seed={config.seed} "
         f"and cluster={config.cluster.name}."
     )

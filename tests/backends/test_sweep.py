@@ -21,6 +21,7 @@ from tests.backends.tools import LAUNCH, Background
         ("cluster.pip=[a],[b] cluster=ray cluster.detach=true", "cannot be one job"),
         ("cluster.pip=[a],[b] cluster=ray cluster.job_name=one", "would name several jobs"),
         ("cluster.image=a,b cluster=kuberay", "Set tracking.uri"),
+        ("+env.kwargs.api_key=null,hunter2222 cluster=kuberay dry_run=true", "holds a secret"),
         ("seed=0,1 run.dir=envs", "is not empty"),
         ("seed=0,1 cluster.nodes=[{cpus:4}]", "cluster.nodes"),
         ("algo.minibatch_size=64,1e6", "With algo.minibatch_size=1e6: "),

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from dataclasses import asdict, replace
 from random import Random
 from statistics import fmean
@@ -9,6 +10,7 @@ from statistics import fmean
 import pytest
 from scipy import stats
 
+from rlops.cli.launch import config_for, main
 from rlops.config.composition import group_options
 from rlops.config.experiment_file import experiment_text
 from rlops.config.loading import load_config
@@ -19,6 +21,8 @@ from rlops.search.orders import Ending
 from rlops.search.ranking import judge
 from rlops.search.report import best_arguments, write_report
 from rlops.search.state import START, Candidate, SearchState
+from rlops.search.study import study_for
+from tests.commands import ROOT
 from tests.search.support import STEPS, play, queue_of, study_of
 
 LR = "algo.lr=1e-6 algo.lr=tag(log,interval(1e-6,1e-1))"
@@ -220,3 +224,12 @@ def test_an_experiment_file_asks_for_a_secret_again(tmp_path):
     assert "hunter22" not in text
     with pytest.raises(ConfigError, match=r"env\.kwargs\.api_key is \?\?\?"):
         load_config(best_arguments(tmp_path))
+
+
+def test_a_stored_search_goes_on(tmp_path, capsys):
+    shutil.copytree(ROOT / "tests/fixtures/search-format-1", tmp_path / "search")
+    assert main(["resume=search", "dry_run=true"]) == 0 and "of 2 configs" in capsys.readouterr().out
+    study = study_for(["resume=search", "search.trials=3"], config_for)
+    _, summary, _ = reported(study, lambda *_: 17)
+    assert [trial.launches for trial in study.state.trials] == [1, 1, 1]
+    assert [each["score"] for each in summary["trials"]] == [pytest.approx(16.9, abs=0.05)] * 2 + [17]

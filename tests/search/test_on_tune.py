@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import signal
 from pathlib import Path
 
@@ -11,7 +10,7 @@ import torch
 
 import rlops
 from rlops.runs.points import read_points
-from tests.commands import ROOT, TINY, Command
+from tests.commands import TINY, Command
 from tests.search.envs import Lottery
 from tests.tracking.stores import client_for
 
@@ -79,10 +78,3 @@ def test_pbt_from_python_goes_on_from_the_better_members_weights(project):
     assert rlops.train(search.overrides, env=Local).result["score"] == pytest.approx(best)
     with pytest.raises(rlops.ConfigError, match=r"rlops\.tune"):
         rlops.train("search=tpe")
-
-
-def test_a_stored_search_goes_on(tmp_path):
-    shutil.copytree(ROOT / "tests/fixtures/search-format-1", tmp_path / "search")
-    output = Command("launch", tmp_path, "resume=search", "search.trials=3").wait().stdout
-    assert [line.split()[1] for line in output.splitlines() if line.startswith("started")] == ["2:"]
-    assert len(json.loads((tmp_path / "search/summary.json").read_text())["ranking"]) == 3

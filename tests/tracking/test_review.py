@@ -95,6 +95,7 @@ def test_text_in_a_description_stays_text():
         ("env.id=Acrobot-v1 algo=dqn", "Acrobot-v1-dqn"),
         ("env.target=mpe2.simple_spread_v3:parallel_env", "simple_spread_v3-ppo"),
         ("env.target=vmas:make_env +env.kwargs.scenario=balance", "balance-ppo"),
+        ("env.target=vmas:make_env +env.kwargs.id=4711x secrets.mask=[env.kwargs.id]", "vmas-ppo"),
         ("env.target=maze/envs/env.py:makeEnv", "maze-ppo"),
         ("env.target=maze/envs/env.py:MazeEnv", "MazeEnv-ppo"),
     ],

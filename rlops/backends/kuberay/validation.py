@@ -7,7 +7,7 @@ from rlops.backends import bundle
 from rlops.backends.request import JobRequest
 from rlops.config.schema import KubeRayCluster
 from rlops.config.secrets import redact
-from rlops.config.tree import dotted, leaves, setting
+from rlops.config.tree import Tree, dotted, leaves, setting
 from rlops.errors import ConfigError
 
 _LABEL_NAME = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
@@ -40,7 +40,11 @@ def check(cluster: KubeRayCluster) -> None:
 
 
 def check_no_secrets(request: JobRequest) -> None:
-    data = {**(request.config or {}), **request.environment}
+    for config in (request.config or {}, *(request.search["jobs"] if request.search else ())):
+        _require_no_secret({**config, **request.environment})
+
+
+def _require_no_secret(data: Tree) -> None:
     masked = dict(leaves(redact(data)))
     if keys := [dotted(path) for path, value in leaves(data) if masked.get(path) != value]:
         raise ConfigError(
