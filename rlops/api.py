@@ -25,7 +25,7 @@ from rlops.evaluation import evaluate_run, export_run
 from rlops.evaluation.inputs import POLICY_SECTIONS, given, open_saved_run
 from rlops.runs.folder import RunFolder, read_result
 from rlops.runs.points import read_points
-from rlops.search.report import SUMMARY_FILE, best_arguments
+from rlops.search.reports.search import SUMMARY_FILE, best_arguments
 from rlops.search.study import start_arguments, study_for
 from rlops.tracking import fetch
 from rlops.training.callback import Callback

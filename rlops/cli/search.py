@@ -8,7 +8,7 @@ from rlops.cli.train import prepare_private_ray
 from rlops.config.schema import Config, SearchConfig
 from rlops.search.checks import check_study, needs_own_jobs, trial_plans
 from rlops.search.launching import capacity_for, run_study
-from rlops.search.report import describe_space
+from rlops.search.reports import describe_space
 from rlops.search.study import Study
 
 

@@ -21,7 +21,7 @@ from rlops.plan.model import Capacity, Plan
 from rlops.runs.folder import RunFolder
 from rlops.runtime.watchdog import Host, find_raylet, keeping_handler
 from rlops.search.orders import Surroundings
-from rlops.search.report import describe_space, write_report
+from rlops.search.reports import describe_space, write_report
 from rlops.search.state import Trial
 from rlops.search.study import Study, job_file
 from rlops.tracking.provenance import provenance_tags
@@ -109,6 +109,9 @@ class SearchDriver:
                 own_node = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == here)
             queue = TrialQueue(self._study, self._folder, capacity, parent, self._save, own_node)
             self._wait_for(partial(run_trials, queue, self._surroundings, self._stop))
+        if self._stop.is_set():
+            # With its next trial in the state, a search that was stopped between two does not pass for over.
+            queue.take()
         if queue.has_given_up:
             log.warning("the first trials all failed before they trained, so no more were started.")
 

@@ -23,7 +23,7 @@ from rlops.runs.folder import RunFolder
 from rlops.search.checks import needs_own_jobs, plan_of, trial_plans
 from rlops.search.driver import SearchDriver
 from rlops.search.orders import Surroundings
-from rlops.search.report import write_report
+from rlops.search.reports import write_report
 from rlops.search.state import SearchState
 from rlops.search.study import Study
 from rlops.tracking import fetch

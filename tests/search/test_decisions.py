@@ -19,7 +19,8 @@ from rlops.errors import ConfigError
 from rlops.plan.model import Capacity, Node
 from rlops.search.orders import Ending
 from rlops.search.ranking import judge
-from rlops.search.report import best_arguments, write_report
+from rlops.search.reports import write_report
+from rlops.search.reports.search import best_arguments
 from rlops.search.state import START, Candidate, SearchState
 from rlops.search.study import study_for
 from tests.commands import ROOT

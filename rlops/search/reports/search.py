@@ -1,8 +1,7 @@
-"""What came of a sweep or a search: its tables, its files, and the figures of its parent run."""
+"""A search's ranking, its verdict and its files."""
 
 import shlex
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,136 +9,29 @@ from typing import Any
 from rlops.config.experiment_file import experiment_text
 from rlops.runs.folder import RunFolder, write_json
 from rlops.search.pbt import schedule_of
-from rlops.search.ranking import Bounds, Rerun, Verdict, judge, ranked, sign_of
-from rlops.search.state import START, Trial
+from rlops.search.ranking import Verdict, judge, ranked
+from rlops.search.reports.common import (
+    FORMAT_VERSION,
+    Report,
+    estimate_cells,
+    short_number,
+    span_text,
+    trial_row,
+    with_best,
+)
+from rlops.search.state import START
 from rlops.search.study import Study
-from rlops.utils import format_number, format_table, write_atomically
+from rlops.utils import format_table, write_atomically
 
-FORMAT_VERSION = 1
 BEST_FILE, SUMMARY_FILE = "best.yaml", "summary.json"
-_FIGURES = ("score", "return_mean", "env_steps", "mlflow_run_id")
 _MOST_ROWS = 10
-
-
-@dataclass
-class Report:
-    """What to print, and what to send to MLflow."""
-
-    has_succeeded: bool
-    lines: list[str]
-    files: list[Path]
-    commands: list[str] = field(default_factory=list)
-    """They name files of the folder."""
-    metrics: dict[str, float] = field(default_factory=dict)
-    tags: dict[str, str] = field(default_factory=dict)
 
 
 def best_arguments(folder: Path) -> list[str]:
     return ["--config-dir", str(folder), "--config-name", "best"]
 
 
-def describe_space(study: Study, run: str) -> str:
-    """`run` is its folder, or its MLflow run."""
-    search, state = study.config.search, study.state
-    if study.is_sweep:
-        return f"Sweep of {len(state.trials)} jobs in {run}"
-    seeds = f" on {len(state.seeds)} seeds" if len(state.seeds) > 1 else ""
-    head = f"Search ({search.name}) of {search.trials or len(study.jobs)} configs{seeds} in {run}"
-    return "\n".join([head, *(f"  {key}={text}" for key, text in state.space.items())])
-
-
-def write_report(study: Study, folder: RunFolder, parent_run_id: str) -> Report:
-    about = {
-        "format_version": FORMAT_VERSION,
-        "mlflow_run_id": parent_run_id,
-        "score": asdict(study.config.score),
-    }
-    return (_sweep_report if study.is_sweep else _search_report)(study, folder, about)
-
-
-def _row(study: Study, trial: Trial, folder: RunFolder) -> dict[str, Any]:
-    status = trial.status if trial.launches else "not run"
-    return {
-        "settings": study.state.label(trial),
-        "status": "stopped" if status in ("waiting", "running") else status,
-        "run_dir": str(trial.path(folder)),
-    } | {key: getattr(trial, key) for key in _FIGURES}
-
-
-def _sweep_report(study: Study, folder: RunFolder, about: dict[str, Any]) -> Report:
-    """Only a finished job has a rank: another one's score is from part of a run."""
-    jobs: list[dict[str, Any]] = [{"rank": None} | _row(study, trial, folder) for trial in study.state.trials]
-    scored = [job for job in jobs if job["status"] == "finished" and job["score"] is not None]
-    scored.sort(key=lambda job: -sign_of(study.config) * job["score"])
-    jobs = [job | {"rank": rank} for rank, job in enumerate(scored, 1)] + [
-        job for job in jobs if job not in scored
-    ]
-    write_json(path := folder.path / "sweep.json", about | {"jobs": jobs})
-    lines = [*_sweep_table(jobs), *_seed_groups(study)]
-    if any(job["status"] == "finished" and not job["rank"] for job in jobs):
-        lines.append("A job that finished before it had a score has no rank. The end of its log says why.")
-    report = Report(all(job["status"] == "finished" for job in jobs), lines, [path])
-    return _with_best(report, jobs[0], jobs[0]["settings"]) if scored else report
-
-
-def _with_best(report: Report, row: dict[str, Any], settings: str) -> Report:
-    metrics = {f"best_{key}": row[key] for key in ("score", "return_mean") if row[key] is not None}
-    return replace(
-        report, metrics=metrics, tags={"best_settings": settings, "best_run_id": row["mlflow_run_id"] or ""}
-    )
-
-
-def _sweep_table(jobs: list[dict[str, Any]]) -> list[str]:
-    rows: list[Sequence[str]] = [("rank", "score", "return", "env steps", "status", "MLflow run", "settings")]
-    rows += [
-        (
-            str(job["rank"] or "-"),
-            "-" if job["score"] is None else f"{job['score']:.6g}",
-            "-" if job["return_mean"] is None else format_number(job["return_mean"]),
-            "-" if job["env_steps"] is None else f"{job['env_steps']:,}",
-            job["status"],
-            job["mlflow_run_id"] or "-",
-            job["settings"],
-        )
-        for job in jobs
-    ]
-    if all(job["score"] == job["return_mean"] for job in jobs):
-        rows = [(row[0], *row[2:]) for row in rows]
-    return format_table(rows)
-
-
-def _seed_groups(study: Study) -> list[str]:
-    """A sweep's scores by config, if it has several seeds of each."""
-    groups: dict[str, list[float]] = {}
-    for trial in study.state.trials:
-        settings = study.state.candidates[trial.candidate].settings
-        if "seed" in settings and trial.status == "finished" and trial.score is not None:
-            label = " ".join(f"{key}={value}" for key, value in settings.items() if key != "seed")
-            groups.setdefault(label or "all", []).append(trial.score)
-    labels = sorted(groups, key=lambda label: -sign_of(study.config) * fmean(groups[label]))
-    rows = [(*_estimate(Rerun(0, groups[label])), label) for label in labels]
-    return ["", *format_table([("mean score", "95% interval", "seeds", "settings"), *rows])] if rows else []
-
-
-def _estimate(rerun: Rerun) -> tuple[str, str, str]:
-    if not rerun.values:
-        return "-", "a run failed or had no score", "-"
-    return (
-        _number(rerun.mean),
-        _span(rerun.interval) if len(rerun.values) > 1 else "-",
-        str(len(rerun.values)),
-    )
-
-
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 1000 else format_number(value)
-
-
-def _span(bounds: Bounds) -> str:
-    return " to ".join(map(_number, bounds))
-
-
-def _search_report(study: Study, folder: RunFolder, about: dict[str, Any]) -> Report:
+def search_report(study: Study, folder: RunFolder, about: dict[str, Any]) -> Report:
     config, state = study.config, study.state
     order, verdict = ranked(config, state), judge(config, state)
     best = _best(study, order, verdict)
@@ -156,7 +48,7 @@ def _search_report(study: Study, folder: RunFolder, about: dict[str, Any]) -> Re
     ]
     rows = [
         {"index": trial.index, "candidate": trial.candidate, "seed": trial.seed, "is_rerun": trial.is_rerun}
-        | _row(study, trial, folder)
+        | trial_row(study, trial, folder)
         for trial in state.trials
     ]
     summary = about | {"space": state.space, "env_steps": steps, "ranking": order, "trials": rows}
@@ -168,7 +60,7 @@ def _search_report(study: Study, folder: RunFolder, about: dict[str, Any]) -> Re
         own = [trial for trial in state.trials if trial.candidate == best and trial.status == "finished"]
         trial = own[0] if candidate.schedule_of is None else state.trials[candidate.schedule_of]
         summary["best"] = {"candidate": best, "settings": candidate.settings, "trial": trial.index}
-        report = _with_best(report, rows[trial.index], candidate.label)
+        report = with_best(report, rows[trial.index], candidate.label)
         write_atomically(
             folder.path / BEST_FILE, experiment_text(study.config_of(candidate), "\n".join(conclusion))
         )
@@ -176,7 +68,7 @@ def _search_report(study: Study, folder: RunFolder, about: dict[str, Any]) -> Re
         report.commands.append(f"Train it: python -m rlops.launch {shlex.join(best_arguments(folder.path))}")
     write_json(folder.path / SUMMARY_FILE, summary)
     if order:
-        from rlops.search.plots import plot_settings
+        from rlops.search.reports.plots import plot_settings
 
         plot_settings(picture := folder.path / "settings.png", study, best)
         report.files += [picture, *_write_schedule(study, folder, order[0])]
@@ -213,7 +105,7 @@ def _conclusion(study: Study, best: int | None, verdict: Verdict | None) -> Iter
         yield "It cannot be compared with the start: a run on a fresh seed failed or had no score."
     else:
         unit = " env steps" if verdict.by_steps else ""
-        gain = f"{_number(verdict.gain)}{unit} (95% interval {_span(verdict.gain_interval)})"
+        gain = f"{short_number(verdict.gain)}{unit} (95% interval {span_text(verdict.gain_interval)})"
         if verdict.is_better:
             yield f"It is better than the start, by {gain}."
         else:
@@ -254,7 +146,7 @@ def _ranking_table(study: Study, order: list[int]) -> list[str]:
         rows.append(
             (
                 str(rank),
-                _number(fmean(each.score or 0 for each in trials)),
+                short_number(fmean(each.score or 0 for each in trials)),
                 f"{fmean(each.env_steps or 0 for each in trials):,.0f}",
                 ", ".join(statuses),
                 ",".join(str(each.index) for each in trials),
@@ -267,7 +159,7 @@ def _ranking_table(study: Study, order: list[int]) -> list[str]:
 
 def _rerun_table(study: Study, verdict: Verdict) -> list[str]:
     rows = [("env steps to the goal" if verdict.by_steps else "score", "95% interval", "seeds", "settings")]
-    rows += [(*_estimate(each), study.state.candidates[each.candidate].label) for each in verdict.reruns]
+    rows += [(*estimate_cells(each), study.state.candidates[each.candidate].label) for each in verdict.reruns]
     has_missed = verdict.by_steps and any(
         each.is_rerun and not each.reached_goal for each in study.state.trials
     )
