@@ -192,8 +192,8 @@ def shortening(line):
         return ["episodes=4"]
     if "rlops.launch" not in line:
         return []
-    # tests/search runs whole searches.
-    if " cluster=kuberay" in line or " search=" in line:
+    # tests/search and tests/backends run whole searches and sweeps.
+    if " cluster=kuberay" in line or line.count(" -m ") > 1:
         return ["dry_run=true"]
     if re.search(r" gpu(=(?!none|auto)|\.)", line):
         return ["dry_run=true", "cluster.nodes=[{cpus: 32, gpus: 4, count: 4}]"]

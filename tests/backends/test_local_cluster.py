@@ -200,17 +200,20 @@ def test_a_sweep_is_ranked_under_one_parent_despite_a_failure(cluster, tmp_path)
 
 
 def test_a_detached_sweep_of_actors_is_stopped_and_resumed_by_its_id(cluster, tmp_path):
-    actors = ("parallel=workers", "parallel.workers=1", "algo.num_learners=1")
+    actors = ("parallel=workers", "parallel.workers=1", "algo.num_learners=0,1")
     job = ("cluster=ray", "cluster.detach=true", "cluster.job_name=swept", "+tracking.tags.case=swept")
-    cluster.run(*LAUNCH, "-m", *job, *TINY, *actors, *until_opened(tmp_path / "gate"), "seed=0,1")
+    cluster.run(*LAUNCH, "-m", *job, *TINY, *actors, *until_opened(tmp_path / "gate"))
     with cluster.start(tmp_path / "log", *CLUSTER, "follow", "swept") as follower:
-        follower.wait_for_text("started   seed=0")
+        follower.wait_for_text("started   algo.num_learners=0")
         parent = re.search(r"Sweep of 2 jobs in (\w+)", follower.output())[1]
         first = follower.wait_until(lambda: find_run(cluster.uri, "rlops", {"mlflow.parentRunId": parent}))
         cluster.run(*CLUSTER, "stop", "swept")
         output = follower.finish(expect=143)
-    # Each takes both of the cluster's CPUs, so the second has been waiting for room.
-    assert "started   seed=1" not in output and f"Continue: python -m rlops.launch resume={parent}" in output
+    # The second takes both of the cluster's CPUs, so it has been waiting for room.
+    assert (
+        "started   algo.num_learners=1" not in output
+        and f"Continue: python -m rlops.launch resume={parent}" in output
+    )
     (tmp_path / "gate").touch()
     cluster.run(*LAUNCH, f"resume={parent}", f"run.dir={tmp_path}/sweep", MLFLOW_TRACKING_URI=cluster.uri)
     jobs = json.loads((tmp_path / "sweep/sweep.json").read_text())["jobs"]

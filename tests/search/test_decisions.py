@@ -74,6 +74,22 @@ def test_a_trial_is_pruned_unless_it_is_in_the_best_third_so_far():
     assert ends == [("finished", 1), ("pruned", 0.1), ("finished", 1), ("pruned", 0.3), ("finished", 1)]
 
 
+def test_a_sweep_ranks_by_the_score_and_groups_its_seeds():
+    study = study_of("+env.kwargs.toll=2,1 seed=0,1 score.metric=info/paid score.mode=min")
+    folder = play(queue_of(study), lambda config, _: 4 * config.env.kwargs["toll"] + config.seed).folder
+    lines = write_report(study, folder, "parent").lines
+    jobs = json.loads((folder.path / "sweep.json").read_text())["jobs"]
+    assert [(job["rank"], job["score"]) for job in jobs] == [(1, 4), (2, 5), (3, 8), (4, 9)]
+    assert list(jobs[0]) == [
+        *("rank", "settings", "status", "run_dir", "score", "return_mean", "env_steps", "mlflow_run_id")
+    ]
+    assert lines[0].startswith("rank  score  return")
+    assert [(line.split()[0], line.split()[-1]) for line in lines[-2:]] == [
+        ("4.5", "env.kwargs.toll=1"),
+        ("8.5", "env.kwargs.toll=2"),
+    ]
+
+
 def test_seeds_are_grouped():
     scores = {(1, 0): 9, (1, 1): 0, (2, 0): 6, (2, 1): 5}
     study = study_of("search=grid +env.kwargs.x=1,2 seed=0,1 search.prune_after=1 search.finalists=1")

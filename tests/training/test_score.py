@@ -11,7 +11,7 @@ import rlops
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
 from tests.algorithms.rigs import job_of
-from tests.commands import ROOT, TINY, Command, points_of, result_of, train
+from tests.commands import ROOT, TINY, points_of, result_of, train
 
 pytestmark = pytest.mark.usefixtures("project")
 FILE = Path(__file__).with_name("scored.py")
@@ -203,14 +203,6 @@ def test_a_stored_mean_of_version_2_is_kept_and_one_of_version_1_stops_nothing(t
             {"a": -4, "b": -8},
             "stop.score=6",
         )
-
-
-def test_a_sweep_ranks_by_the_score(tmp_path):
-    args = ("+env.kwargs.toll=2,1", "score.metric=info/paid", "score.mode=min", "run.dir=sweep")
-    command = Command("launch", tmp_path, "-m", *FIXED, *args).wait()
-    jobs = json.loads((tmp_path / "sweep/sweep.json").read_text())["jobs"]
-    assert [(job["rank"], job["score"], job["return_mean"]) for job in jobs] == [(1, 4, -4), (2, 8, -8)]
-    assert "rank  score  return" in command.stdout
 
 
 def test_a_tiny_return_is_not_rounded_away(tmp_path):
