@@ -62,6 +62,8 @@ def start_mlflow(host, stack):
     deployment = next(each for each in overlay("production") if each["kind"] == "Deployment")
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     settings = STORAGE | {each["name"]: each["value"] for each in container["env"]}
+    # It offers presigned URLs, which name the S3 store on its own loopback.
+    settings["MLFLOW_ENABLE_PROXY_MULTIPART_DOWNLOAD"] = "true"
     server = stack.enter_context(host.start("mlflow", *container["command"], **settings))
     server.wait_until(lambda: host.answers("http://mlflow:5000/health"))
     s3.wait_until(lambda: host.answers("http://127.0.0.1:8333/healthz"))
