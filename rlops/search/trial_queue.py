@@ -126,7 +126,8 @@ class TrialQueue:
             file.write(ending.output)
         for key in ("env_steps", "score", "return_mean"):
             setattr(trial, key, result.get(key, getattr(trial, key)))
-        trial.mlflow_run_id = result.get("mlflow_run_id") or run_id_of(RunFolder(trial.path(self.folder)))
+        run_id = result.get("mlflow_run_id") or run_id_of(RunFolder(trial.path(self.folder)))
+        trial.mlflow_run_id = run_id or trial.mlflow_run_id
         if ending.exit_code:
             trial.status = "stopped" if ending.exit_code in _STOPPED_CODES else "failed"
         elif result.get("reason") == CUT_SHORT:

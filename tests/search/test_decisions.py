@@ -178,7 +178,9 @@ def test_a_lost_trial_starts_again_and_a_stopped_one_waits_for_the_resume():
     first, second = queue.take(), queue.take()
     assert not queue.start(first).is_relaunch and not queue.start(second).is_relaunch
     queue.lose(first, "node died")
+    second.mlflow_run_id = "of an earlier launch"
     queue.end(second, Ending(143, None))
+    assert second.mlflow_run_id == "of an earlier launch"
     assert queue.take() is first and queue.start(first).is_relaunch and queue.take() is None
     assert [trial.launches for trial in play(queue_of(study), lambda *_: 1).state.trials] == [3, 2]
 
