@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rlops.backends.local import CallersRayBackend, LocalBackend
+from rlops.backends.local import backend_for_caller
 from rlops.cli.borrowed import borrowed_process
 from rlops.cli.host import BorrowedHost
 from rlops.cli.launch import config_for
@@ -153,10 +152,7 @@ def train(*overrides: Overrides, env: Any = None, callbacks: Sequence[Callback |
         _require_one_run(config, args, instances)
         if config.cluster.name != "local":
             return _train_on_cluster(config, for_run)
-        ray_is_running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-        job = Job(
-            config, CallersRayBackend() if ray_is_running else LocalBackend(config), BorrowedHost(), instances
-        )
+        job = Job(config, backend_for_caller(config), BorrowedHost(), instances)
         result = job.run()
     run = Run(job.folder, for_run)
     if isinstance(job.error, KeyboardInterrupt):

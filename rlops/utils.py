@@ -5,10 +5,15 @@ import gc
 import os
 import platform
 import select
+import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 # Options of glibc's mallopt.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -48,6 +53,20 @@ def temporary_environment(variables: Mapping[str, str], also_restore: Sequence[s
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+def in_thread(work: Callable[[], T]) -> Future[T]:
+    """In a daemon thread. An executor's would keep Python from exiting while `work` hangs."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def watch_parent(parent: int, every_s: float, inputs: Sequence[int] = ()) -> Iterator[list[int]]:

@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import site
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -103,6 +104,12 @@ class CallersRayBackend(ClusterBackend):
 
     def capacity(self) -> Capacity:
         return replace(super().capacity(), running_ray=True)
+
+
+def backend_for_caller(*configs: Config) -> LocalBackend | CallersRayBackend:
+    """The Ray that this process has started, if there is one."""
+    has_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return CallersRayBackend() if has_ray else LocalBackend(*configs)
 
 
 def _temporary_folder() -> tuple[Path, FileLock]:

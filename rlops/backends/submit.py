@@ -62,14 +62,18 @@ def require_empty_run_dir(config: Config) -> None:
         raise ConfigError(f"run.dir={folder} is not empty. Choose a new folder to bring the job's files to.")
 
 
+def report_lost_job(run_id: str, mlflow: str) -> None:
+    fetch.mark_killed(run_id, mlflow)
+    log.warning(f"the job ended without a result. Continue it with resume={run_id}.")
+
+
 def _collect(
     config: Config, code: int, outcome: JobOutcome | None, key: str, mlflow: str | None
 ) -> dict[str, Any] | None:
     if code and not outcome and mlflow:
         with suppress(ConfigError, Failure):
             if run_id := fetch.find_run(mlflow, config.tracking.experiment, {JOB_TAG: key}):
-                fetch.mark_killed(run_id, mlflow)
-                log.warning(f"the job ended without a result. Continue it with resume={run_id}.")
+                report_lost_job(run_id, mlflow)
     if not (outcome and (result := outcome.result)):
         return None
     if config.run.dir:

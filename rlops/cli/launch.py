@@ -16,7 +16,6 @@ from rlops.plan.describe import describe_plan
 from rlops.plan.model import described_capacity
 from rlops.plan.planner import make_plan
 from rlops.runs.output import SecretMasker, safe_output
-from rlops.search.study import start_arguments, study_for
 from rlops.utils import temporary_environment
 
 _HELP = """\
@@ -53,6 +52,8 @@ def main(args: list[str]) -> int:
         return 0
     show, args = split_show_options(args)
     if show:
+        from rlops.search.study import start_arguments
+
         start = start_arguments(args)
         jobs = [start] if start else expand_sweep(args) or [args]
         print("\n---\n".join(describe(show, job, config_for) for job in jobs))
@@ -61,6 +62,7 @@ def main(args: list[str]) -> int:
     if config and not config.search.is_on:
         return launch(config)
     from rlops.cli.search import launch_study
+    from rlops.search.study import study_for
 
     return launch_study(study_for(args, config_for, config), launch)
 

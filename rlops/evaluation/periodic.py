@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -41,6 +41,7 @@ from rlops.runtime.pool import (
 )
 from rlops.runtime.services import unplanned_env_device
 from rlops.runtime.watchdog import RestartBudget, Timeouts, stack_text
+from rlops.utils import in_thread
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,7 @@ class PeriodicEvaluator:
         self._budget = RestartBudget(config.watchdog, "Evaluation")
         self._pool = ProcessPool([self._job], can_fork())
         self._closed = threading.Event()
-        self._thread: threading.Thread | None = None
+        self._work: Future[Any] | None = None
         self._warned = False
 
     def open(self, shared_model: Model | None, worker_index: int, threads: int) -> Future[None]:
@@ -97,23 +98,14 @@ class PeriodicEvaluator:
     def close(self) -> None:
         """Ends an evaluation in progress. The env gets some seconds to close."""
         self._closed.set()
-        if self._thread:
-            self._thread.join(_CLOSE_S)
+        if self._work:
+            wait([self._work], _CLOSE_S)
         self._pool.terminate()
         self._pool.close(_CLOSE_S)
 
     def _in_thread(self, work: Callable[[], Any]) -> Future[Any]:
-        future: Future[Any] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-
-        self._thread = threading.Thread(target=run, daemon=True)
-        self._thread.start()
-        return future
+        self._work = in_thread(work)
+        return self._work
 
     def _open_first(self) -> None:
         try:

@@ -31,7 +31,7 @@ _MAIN_CURVES = {
     "return": ("return_mean", "evaluation/return_mean"),
     "episode length": ("episode_length_mean",),
     "return by policy or task": ("policy_return/*", "task_return/*"),
-    "value loss": ("learner/*value_loss", "learner/*q_loss", "learner/*critic_loss"),
+    "value loss": ("learner/*value_loss", "learner/*q_loss"),
     "entropy": ("learner/*entropy",),
     "env steps per second": ("env_steps_per_s",),
     "shares of the time": ("time/*",),

@@ -166,9 +166,7 @@ def _probes(study: Study) -> Iterator[list[Candidate]]:
         for value in (
             ends if isinstance(values, Choices) and len(ends) <= _MOST_PROBES else (ends[0], ends[-1])
         ):
-            draws = (
-                {name: each.at(random.random()) for name, each in study.ranges.items()} for _ in range(_DRAWS)
-            )
+            draws = (study.draw(random) for _ in range(_DRAWS))
             yield [Candidate(others | {key: value}) for others in itertools.chain([{}], draws)]
 
 

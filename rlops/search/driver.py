@@ -6,7 +6,7 @@ import shlex
 import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -27,7 +27,7 @@ from rlops.search.study import Study, job_file
 from rlops.tracking.provenance import provenance_tags
 from rlops.tracking.tracker import Tracker
 from rlops.training.job import Backend
-from rlops.utils import write_atomically
+from rlops.utils import in_thread, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -117,19 +117,12 @@ class SearchDriver:
 
     def _wait_for(self, work: Callable[[], None]) -> None:
         """`work` runs in a thread, where Tune cannot take the signals, and none interrupts it."""
-        done: Future[None] = Future()
-
-        def run() -> None:
-            try:
-                done.set_result(work())  # type: ignore[func-returns-value]
-            except BaseException as error:
-                done.set_exception(error)
 
         def join() -> None:
             while not wait([done], _POLL_S).done and not self._host.ray_is_lost():
                 continue
 
-        threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+        done = in_thread(partial(contextvars.copy_context().run, work))
         try:
             join()
         except KeyboardInterrupt:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from rlops.backends.bundle import SearchUpload
-from rlops.backends.local import CallersRayBackend, LocalBackend, local_capacity
+from rlops.backends.local import backend_for_caller, local_capacity
 from rlops.backends.ray_cluster import ClusterBackend
 from rlops.backends.request import JOB_TAG, JobOutcome
-from rlops.backends.submit import REMOTE_BACKENDS, submit
+from rlops.backends.submit import REMOTE_BACKENDS, report_lost_job, submit
 from rlops.config.schema import Config
 from rlops.config.stored import from_dict
 from rlops.errors import ConfigError, Failure
@@ -49,8 +49,7 @@ def run_study(study: Study, before_ray: Callable[[], None] = lambda: None) -> in
         return _submit(study, SearchUpload(study.state.to_dict(), study.jobs, capacity, plans))
     uri = _launchers_mlflow(config)
     check_destination(uri, config.tracking.experiment)
-    has_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    backend = CallersRayBackend() if has_ray else LocalBackend(config, *study.jobs)
+    backend = backend_for_caller(config, *study.jobs)
     # A search that is resumed from another working folder keeps its store.
     has_moved = config.cluster.name == "local" and uri != resolve_uri(config.tracking.uri)
     environment = dict(os.environ) | ({"MLFLOW_TRACKING_URI": uri} if has_moved else {})
@@ -118,8 +117,7 @@ def _collect(
         if not (parent := fetch.find_run(mlflow, study.config.tracking.experiment, {JOB_TAG: key})):
             return
         if code and not outcome:
-            fetch.mark_killed(parent, mlflow)
-            log.warning(f"the job ended without a result. Continue it with resume={parent}.")
+            report_lost_job(parent, mlflow)
         fetch.download_run(parent, mlflow, folder.path)
         study = _as_saved(study, folder)
         for trial in study.state.trials:

@@ -5,14 +5,13 @@ run's checkpoint, which on a cluster comes from MLflow.
 """
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 from random import Random
 
 from rlops.errors import ConfigError
 from rlops.search.ranking import sign_of
 from rlops.search.state import Candidate, SearchState, Trial
-from rlops.search.study import Study
+from rlops.search.study import Check, Study
 from rlops.utils import format_number
 
 log = logging.getLogger(__name__)
@@ -26,7 +25,7 @@ Schedule = list[tuple[int, dict[str, str]]]
 """The env step from which each of a run's settings held."""
 
 
-def next_generation(study: Study, check: Callable[[Candidate], object]) -> bool:
+def next_generation(study: Study, check: Check) -> bool:
     """Call it when no member is running. False if training is over."""
     search, state = study.config.search, study.state
     assert search.generations and search.trials
@@ -60,9 +59,7 @@ def next_generation(study: Study, check: Callable[[Candidate], object]) -> bool:
     return True
 
 
-def _explored(
-    study: Study, source: Candidate, random: Random, check: Callable[[Candidate], object]
-) -> Candidate:
+def _explored(study: Study, source: Candidate, random: Random, check: Check) -> Candidate:
     for _ in range(_DRAWS):
         settings = {
             key: each.at(random.random())
@@ -82,7 +79,7 @@ def schedule_of(state: SearchState, trial: Trial) -> Schedule:
     return [*earlier, (step, state.candidates[trial.candidate].settings)]
 
 
-def replaying_candidate(study: Study, trial: Trial, check: Callable[[Candidate], object]) -> int:
+def replaying_candidate(study: Study, trial: Trial, check: Check) -> int:
     """The candidate that repeats a trial's schedule. A key that takes no schedule has its last value."""
     state = study.state
     for index, candidate in enumerate(state.candidates):

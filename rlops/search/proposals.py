@@ -1,19 +1,16 @@
 """Which trials come next. It follows from the state alone, so a resumed search goes on as it would have."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from random import Random
 
 from rlops.errors import ConfigError
 from rlops.search import pbt
-from rlops.search.ranking import ranked
+from rlops.search.ranking import ranked_finishers
 from rlops.search.state import START, Candidate
-from rlops.search.study import Study
-
-Check = Callable[[Candidate], object]
-"""Raises a ConfigError for a candidate that cannot run."""
+from rlops.search.study import Check, Study
 
 _TPE_DRAWS, _RANDOM_DRAWS = 10, 200
 # TPE learns only from trials that have ended, so by default it leaves itself this many rounds.
@@ -46,9 +43,7 @@ def _new_candidate(study: Study, check: Check) -> Candidate | None:
     """One that can run and has not been tried. None if the ranges seem to hold no more."""
     state = study.state
     random = Random(f"{study.config.seed} {len(state.candidates)}")
-    draws = (
-        {key: each.at(random.random()) for key, each in study.ranges.items()} for _ in range(_RANDOM_DRAWS)
-    )
+    draws = (study.draw(random) for _ in range(_RANDOM_DRAWS))
     informed: Iterator[dict[str, str]] = iter(())
     if study.config.search.name == "tpe":
         from rlops.search.tpe import suggestions
@@ -66,12 +61,9 @@ def _new_candidate(study: Study, check: Check) -> Candidate | None:
 
 def _add_reruns(study: Study, check: Check) -> None:
     search, state = study.config.search, study.state
-    groups = state.by_candidate()
-    whole = [
-        each for each in ranked(study.config, state) if any(t.status == "finished" for t in groups[each])
-    ]
-    finalists = whole[: search.finalists or 0]
+    finalists = ranked_finishers(study.config, state)[: search.finalists or 0]
     if search.generations:
+        groups = state.by_candidate()
         finalists = [pbt.replaying_candidate(study, groups[each][0], check) for each in finalists]
     done = {(trial.candidate, trial.seed) for trial in state.trials if trial.is_rerun}
     first = max(state.seeds, default=0) + 1

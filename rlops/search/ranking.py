@@ -40,6 +40,14 @@ def ranked(config: Config, state: SearchState) -> list[int]:
     )
 
 
+def ranked_finishers(config: Config, state: SearchState) -> list[int]:
+    """As `ranked`, but only those with a trial that ran to its end."""
+    finishers = {
+        trial.candidate for trial in state.trials if trial.status == "finished" and not trial.is_rerun
+    }
+    return [index for index in ranked(config, state) if index in finishers]
+
+
 @dataclass(frozen=True)
 class Rerun:
     """One candidate's results on fresh seeds."""

@@ -83,6 +83,10 @@ class SearchState:
     """Under PBT: how many have begun."""
     launches: int = 0
 
+    @property
+    def has_trials_to_run(self) -> bool:
+        return any(trial.is_open or trial.status == "paused" for trial in self.trials)
+
     def add(self, candidate: Candidate, seeds: list[int] | None = None) -> list[Trial]:
         self.candidates.append(candidate)
         return [

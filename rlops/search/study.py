@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from rlops.config.composition import compose, split_choices
@@ -27,6 +28,8 @@ from rlops.search.state import Candidate, SearchState
 from rlops.tracking.fetch import open_run
 
 ConfigFor = Callable[[list[str]], Config]
+Check = Callable[[Candidate], object]
+"""Raises a ConfigError for a candidate that cannot run."""
 
 _GRID_KEYS = 2
 # Any other change would leave trials that cannot be compared with the earlier ones.
@@ -55,6 +58,9 @@ class Study:
     @cached_property
     def ranges(self) -> dict[str, Range]:
         return _ranges(self.config, self.state.space, parse_command_line([]))
+
+    def draw(self, random: Random) -> dict[str, str]:
+        return {key: each.at(random.random()) for key, each in self.ranges.items()}
 
     def config_of(self, candidate: Candidate) -> Config:
         if candidate.job is not None:

@@ -55,8 +55,8 @@ class TrialQueue:
         self._check = partial(plan_of, study, capacity=capacity)
         self._pruner = Pruner(study.config, self.state.trials)
         self._losses: Counter[int] = Counter()
-        self._endings: list[bool] = []
-        """For each trial that has ended in this launch, whether it failed before it had trained."""
+        self._untrained_failures = 0
+        """Of this launch."""
         self._has_own_names = study.is_sweep and len({job.run.name for job in study.jobs}) > 1
         self.most_at_once = study.config.cluster.max_jobs or (
             ON_DEMAND_TRIALS if capacity.elastic else MAX_JOBS
@@ -69,7 +69,7 @@ class TrialQueue:
     def has_given_up(self) -> bool:
         """The first trials have all failed before they trained, so the fault is not in their settings."""
         has_trained = any(trial.env_steps for trial in self.state.trials)
-        return not (self._study.is_sweep or has_trained) and sum(self._endings) >= _FAILURES_TO_GIVE_UP
+        return not (self._study.is_sweep or has_trained) and self._untrained_failures >= _FAILURES_TO_GIVE_UP
 
     def take(self) -> Trial | None:
         if len(self.taken) >= self.most_at_once or self.has_given_up:
@@ -140,22 +140,22 @@ class TrialQueue:
                 not trial.is_rerun and trial.score is not None and len(trial.rungs) < len(self._pruner.rungs)
             ):
                 self._pruner.report(trial, trial.score)
-        self._finish(trial, log_file.read_text(errors="replace").splitlines()[-_LINES_OF_A_FAILURE:])
+        self._finish(trial, log_file.read_text(errors="replace") if trial.status == "failed" else "")
 
     def lose(self, trial: Trial, error: str) -> None:
         """Its actor is gone, most often with its node. It goes on from its last checkpoint."""
         self._losses[trial.index] += 1
         if self._losses[trial.index] > _MOST_LOSSES:
             trial.status = "failed"
-            self._finish(trial, error.splitlines()[-_LINES_OF_A_FAILURE:])
+            self._finish(trial, error)
             return
         trial.status = "waiting"
         self.taken.discard(trial.index)
         log.info(f"lost      {self._name(trial)}  (it starts again from its last checkpoint)")
 
-    def _finish(self, trial: Trial, last_lines: list[str]) -> None:
+    def _finish(self, trial: Trial, failure: str) -> None:
         self.taken.discard(trial.index)
-        self._endings.append(trial.status == "failed" and not trial.env_steps)
+        self._untrained_failures += trial.status == "failed" and not trial.env_steps
         self._save(trial)
         if trial.status == "paused":
             return
@@ -164,7 +164,7 @@ class TrialQueue:
             f"  (score {format_number(trial.score or 0)} at {trial.env_steps:,} steps)" if has_figures else ""
         )
         log.info(f"{trial.status:<9} {self._name(trial)}{figures}")
-        for line in last_lines if trial.status == "failed" else ():
+        for line in failure.splitlines()[-_LINES_OF_A_FAILURE:]:
             log.info(f"          | {line}")
 
     def _waiting(self) -> list[Trial]:

@@ -9,7 +9,7 @@ from typing import Any
 from rlops.config.experiment_file import experiment_text
 from rlops.runs.folder import RunFolder, write_json
 from rlops.search.pbt import schedule_of
-from rlops.search.ranking import Verdict, judge, ranked
+from rlops.search.ranking import Verdict, judge, ranked, ranked_finishers
 from rlops.search.reports.common import (
     FORMAT_VERSION,
     Report,
@@ -34,7 +34,7 @@ def best_arguments(folder: Path) -> list[str]:
 def search_report(study: Study, folder: RunFolder, about: dict[str, Any]) -> Report:
     config, state = study.config, study.state
     order, verdict = ranked(config, state), judge(config, state)
-    best = _best(study, order, verdict)
+    best = _best(study, verdict)
     conclusion = list(_conclusion(study, best, verdict))
     steps = _steps_spent(study)
     spent = f"The trials took {steps['trials']:,} env steps"
@@ -75,25 +75,22 @@ def search_report(study: Study, folder: RunFolder, about: dict[str, Any]) -> Rep
     return report
 
 
-def _best(study: Study, order: list[int], verdict: Verdict | None) -> int | None:
+def _best(study: Study, verdict: Verdict | None) -> int | None:
     """None until the search is over."""
     state = study.state
-    groups = state.by_candidate()
-    if any(trial.is_open or trial.status == "paused" for trial in state.trials):
+    if state.has_trials_to_run:
         return None
     if study.config.search.fresh_seeds:
         return verdict.reruns[0].candidate if verdict and verdict.reruns[0].values else None
     replays = [index for index, each in enumerate(state.candidates) if each.schedule_of is not None]
-    whole = [index for index in order if any(trial.status == "finished" for trial in groups[index])]
-    return next(iter(replays + whole), None)
+    return next(iter(replays + ranked_finishers(study.config, state)), None)
 
 
 def _conclusion(study: Study, best: int | None, verdict: Verdict | None) -> Iterator[str]:
     if best is None:
-        is_open = any(trial.is_open or trial.status == "paused" for trial in study.state.trials)
         yield (
             "The search is not over."
-            if is_open
+            if study.state.has_trials_to_run
             else "No config ran to its end with a score, so none is the best."
         )
         return
