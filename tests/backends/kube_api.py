@@ -1,4 +1,4 @@
-"""A real kube-apiserver with KubeRay's types, on loopback. Tests play the operator and the kubelet."""
+"""A real kube-apiserver with KubeRay's types. In `running_api`, tests play the operator and the kubelet."""
 
 import json
 import os
@@ -14,6 +14,7 @@ import yaml
 from tests.backends.tools import REPO, Background, require, run, tool, wait_for
 from tests.tracking.server import free_port
 
+_SERVICE = "kubernetes.default"
 USERS = {
     "admin": 'admin,1,"system:masters"',
     "launcher": "system:serviceaccount:rlops:rlops-launcher,2",
@@ -24,19 +25,58 @@ USERS = {
 class KubeApi:
     """Its kubeconfig has one context for each of USERS. The launcher's is the current one."""
 
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, enter=()):
+        """`enter` goes before each command, to run it on a test host."""
+        self.folder, self._enter = folder, enter
         self.kubeconfig = folder / "kubeconfig"
+        self.key, self.certificate = folder / "key.pem", folder / "certificate.pem"
         self.pod_logs = {}
 
-    def kubectl(self, *arguments, feed=None, expect=0):
+    def command(self, *arguments):
         options = (f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder}/cache", "--context=admin")
+        return (*self._enter, tool("kubectl"), *options, "--namespace=rlops", *arguments)
+
+    def kubectl(self, *arguments, feed=None, expect=0):
         text = feed if isinstance(feed, str | None) else json.dumps(feed)
-        return run(tool("kubectl"), *options, "--namespace=rlops", *arguments, input=text, expect=expect)
+        return run(*self.command(*arguments), input=text, expect=expect)
 
     def answers(self, *arguments):
-        command = [tool("kubectl"), f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder}/cache"]
-        return not subprocess.run([*command, "--context=admin", *arguments], capture_output=True).returncode
+        return not subprocess.run(self.command(*arguments), capture_output=True).returncode
+
+    def serve(self, stack, address, options):
+        """Starts etcd and the server, which `stack` ends."""
+        types = os.environ.get("RLOPS_TEST_CRDS")
+        require(types, "RLOPS_TEST_CRDS, a folder with KubeRay's RayJob and RayCluster CRDs")
+        names = ("-subj", "/CN=test", "-addext", f"subjectAltName=IP:{address},IP:10.96.0.1,DNS:{_SERVICE}")
+        files = ("-keyout", self.key, "-out", self.certificate)
+        run(tool("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names, *files)
+        port = free_port()
+        store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+        etcd = {"listen-client-urls": store, "advertise-client-urls": store, "listen-peer-urls": peers}
+        server = options | {
+            "etcd-servers": store,
+            "bind-address": address,
+            "advertise-address": address,
+            "secure-port": port,
+            "tls-cert-file": self.certificate,
+            "tls-private-key-file": self.key,
+            "token-auth-file": _write_users(self, f"https://{address}:{port}"),
+            "authorization-mode": "RBAC",
+            "service-cluster-ip-range": "10.96.0.0/24",
+            "service-account-issuer": f"https://{address}",
+            "service-account-key-file": self.key,
+            "service-account-signing-key-file": self.key,
+        }
+        self.start(stack, "etcd", etcd | {"unsafe-no-fsync": "true"})
+        process = self.start(stack, "kube-apiserver", server)
+        process.wait_until(lambda: self.answers("get", "--raw=/readyz"))
+        self.kubectl("create", "-f", types)
+        process.wait_until(lambda: self.answers("get", "rayjobs,rayclusters"))
+
+    def start(self, stack, name, options, through=()):
+        command = (*self._enter, "env", f"--chdir={self.folder}", *through, tool(name))
+        flags = (f"--{flag}={value}" for flag, value in options.items())
+        return stack.enter_context(Background(self.folder / f"{name}.log", *command, *flags))
 
     def get(self, *what):
         text = self.kubectl("get", *what, "--ignore-not-found", "--output=json")
@@ -88,60 +128,19 @@ def overlay(name):
 
 @contextmanager
 def running_api(folder):
-    types = os.environ.get("RLOPS_TEST_CRDS")
-    require(types, "RLOPS_TEST_CRDS, a folder with KubeRay's RayJob and RayCluster CRDs")
     api = KubeApi(folder)
-    key, certificate = folder / "key.pem", folder / "certificate.pem"
-    names = ("-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1")
-    run(
-        tool("openssl"),
-        "req",
-        "-x509",
-        "-newkey",
-        "rsa:2048",
-        "-nodes",
-        *names,
-        "-keyout",
-        key,
-        "-out",
-        certificate,
-    )
-    port = free_port()
-    tokens = _write_users(api, port, certificate)
-    store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-    etcd = {"listen-client-urls": store, "advertise-client-urls": store, "listen-peer-urls": peers}
-    server = {
-        "etcd-servers": store,
-        "bind-address": "127.0.0.1",
-        "advertise-address": "127.0.0.1",
-        "endpoint-reconciler-type": "none",
-        "secure-port": port,
-        "tls-cert-file": certificate,
-        "tls-private-key-file": key,
-        "token-auth-file": tokens,
-        "authorization-mode": "RBAC",
-        "service-cluster-ip-range": "10.96.0.0/24",
-        "service-account-issuer": "https://127.0.0.1",
-        "service-account-key-file": key,
-        "service-account-signing-key-file": key,
-        "disable-admission-plugins": "ServiceAccount",
-    }
     with ExitStack() as stack:
-        for name, options in (("etcd", etcd | {"unsafe-no-fsync": "true"}), ("kube-apiserver", server)):
-            flags = (f"--{flag}={value}" for flag, value in options.items())
-            last = stack.enter_context(Background(folder / f"{name}.log", tool(name), *flags, cwd=folder))
-        last.wait_until(lambda: api.answers("get", "--raw=/readyz"))
-        api.kubectl("create", "-f", types)
-        last.wait_until(lambda: api.answers("get", "rayjobs,rayclusters"))
-        stack.enter_context(_log_server(api, key, certificate))
+        options = {"endpoint-reconciler-type": "none", "disable-admission-plugins": "ServiceAccount"}
+        api.serve(stack, "127.0.0.1", options)
+        stack.enter_context(_log_server(api))
         access = [each for each in overlay("dev") if each["kind"] in ("Namespace", "Role", "RoleBinding")]
         api.kubectl("apply", "-f-", feed=yaml.safe_dump_all(access))
         yield api
 
 
-def _write_users(api, port, certificate):
+def _write_users(api, server):
     tokens = {user: secrets.token_hex(16) for user in USERS}
-    cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(certificate)}
+    cluster = {"server": server, "certificate-authority": str(api.certificate)}
     config = {
         "apiVersion": "v1",
         "kind": "Config",
@@ -157,7 +156,7 @@ def _write_users(api, port, certificate):
 
 
 @contextmanager
-def _log_server(api, key, certificate):
+def _log_server(api):
     """The one thing asked of a kubelet: /containerLogs/NAMESPACE/POD/CONTAINER."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -172,7 +171,7 @@ def _log_server(api, key, certificate):
             pass
 
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    tls.load_cert_chain(certificate, key)
+    tls.load_cert_chain(api.certificate, api.key)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -7,9 +7,6 @@ from pathlib import Path
 
 from tests.backends.tools import Background, require, run, tool
 
-# A folder whose sitecustomize.py makes Ray find its own address by way of LAB_GATEWAY, and no public server.
-_SITE = os.environ.get("RLOPS_TEST_SITE")
-
 # Process 1 reaps orphans, and ends with its input, so also when pytest is killed.
 _INIT = (
     "import signal, sys; signal.signal(signal.SIGCHLD, signal.SIG_IGN); print(flush=True); sys.stdin.read()"
@@ -17,8 +14,10 @@ _INIT = (
 
 
 def own_address(gateway):
-    """The variables that put that folder to use on a test host."""
-    return {"PYTHONPATH": _SITE, "LAB_GATEWAY": gateway} if _SITE else {}
+    """The variables with which Ray finds its own address by way of `gateway`, and not of a public server."""
+    site = os.environ.get("RLOPS_TEST_SITE")
+    require(site, "RLOPS_TEST_SITE, a folder with the sitecustomize.py for test hosts")
+    return {"PYTHONPATH": site, "LAB_GATEWAY": gateway}
 
 
 class Host:

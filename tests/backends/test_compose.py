@@ -71,10 +71,14 @@ def test_the_image_is_not_root_and_is_set_to_call_nobody(host):
 
 def test_a_job_trains_on_the_stack_and_its_run_outlives_it(host, tmp_path):
     project = write_project(tmp_path / "project")
-    sandboxed = {"cgroup_parent": ".", "dns": [GATEWAY]}
-    if variables := own_address(GATEWAY):
-        site = shutil.copytree(variables["PYTHONPATH"], tmp_path / "site")
-        sandboxed |= {"volumes": [f"{site}:/site:ro"], "environment": variables | {"PYTHONPATH": "/site"}}
+    variables = own_address(GATEWAY)
+    site = shutil.copytree(variables["PYTHONPATH"], tmp_path / "site")
+    sandboxed = {
+        "cgroup_parent": ".",
+        "dns": [GATEWAY],
+        "volumes": [f"{site}:/site:ro"],
+        "environment": variables | {"PYTHONPATH": "/site"},
+    }
     # Not `internal`, which would publish no ports. The host itself has no way out.
     network = {"ipam": {"config": [{"subnet": "10.82.0.0/24", "gateway": GATEWAY}]}}
     override = {
