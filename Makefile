@@ -15,7 +15,7 @@ BASE_IMAGE ?=
 BUILD_OPTIONS ?=
 ENGINE ?= $(shell docker info >/dev/null 2>&1 && echo docker || command -v podman)
 
-.PHONY: install train test test-cluster test-gpu test-kind lint bench mlflow-ui image
+.PHONY: install train test test-cluster test-gpu test-kind test-pods lint bench mlflow-ui image
 .PHONY: cluster-up cluster-status cluster-down
 
 install: $(VENV)/.installed
@@ -57,6 +57,9 @@ test-gpu: install
 		echo "make test-gpu needs a CUDA GPU, and PyTorch finds none. See docs/parallelism.md." >&2; exit 2; }
 	$(WRAP) $(PY) -m pytest tests/gpu $(ARGS)
 
+test-pods: install
+	$(WRAP) $(PY) -m pytest tests/backends/kuberay/pods_check.py tests/backends/kuberay/operator_check.py $(ARGS)
+
 test-kind: install
 	$(PY) -m pytest tests/backends/kind_check.py $(ARGS)
 
@@ -85,7 +88,7 @@ cluster-up: install
 		$(call option,DASHBOARD_PORT,dashboard-port) $(call option,MLFLOW_PORT,mlflow-port) \
 		$(call option,CPUS,cpus) $(call option,WORKERS,workers) $(call option,IMAGE,image) \
 		$(call option,COMPOSE_OVERRIDE,compose-override) \
-		$(call option,CONTEXT,context) $(call option,OVERLAY,overlay)
+		$(call option,CONTEXT,context) $(call option,OVERLAY,overlay) $(call option,GPU_IMAGE,gpu-image)
 
 cluster-status cluster-down: install
 	@$(WRAP) $(PY) -m rlops.cluster $(@:cluster-%=%)

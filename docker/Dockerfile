@@ -39,6 +39,8 @@ RUN case "$ACCELERATOR" in \
 FROM dependencies AS wheel
 COPY pyproject.toml README.md /source/
 COPY conf /source/conf
+COPY docker /source/docker
+COPY k8s /source/k8s
 COPY rlops /source/rlops
 RUN pip wheel --quiet --no-deps --no-index --no-build-isolation --wheel-dir /wheel /source
 
@@ -58,6 +60,9 @@ ENV RAY_USAGE_STATS_ENABLED=0 \
     DO_NOT_TRACK=true \
     HOME=/home/rlops \
     PYTHONUNBUFFERED=1
+# GKE mounts the node's NVIDIA driver here, and sets no variable for it.
+ENV PATH=/opt/venv/bin:/usr/local/nvidia/bin:/usr/local/bin:/usr/bin:/bin:/usr/local/sbin:/usr/sbin:/sbin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 # A number, so that Kubernetes can tell that it is not root. It writes only to /tmp, /dev/shm,
 # /data and its home, so the root can be read-only.
 USER 1000:1000

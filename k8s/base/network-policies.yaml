@@ -23,7 +23,11 @@ spec:
     - from:
         - podSelector:
             matchLabels: {app.kubernetes.io/component: submitter}
-        # The operator reads a job's status from the dashboard.
+        # The operator reads a job's status from the dashboard. Its chart and its Kustomize base both give it
+        # this label, in whichever namespace it is.
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
         - namespaceSelector:
             matchLabels: {kubernetes.io/metadata.name: kuberay-system}
       ports:

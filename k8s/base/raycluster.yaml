@@ -22,6 +22,8 @@ spec:
         labels: {app.kubernetes.io/component: ray}
       spec:
         enableServiceLinks: false
+        # `ray start` reaps no orphans, and Ray takes an unreaped process for one that has yet to stop.
+        shareProcessNamespace: true
         securityContext: &pod-security
           runAsNonRoot: true
           runAsUser: 1000
@@ -34,6 +36,17 @@ spec:
             command: ["echo 'provider: {type: local}' >~/ray_bootstrap_config.yaml"]
             env: &env
               - {name: MLFLOW_TRACKING_URI, value: "http://mlflow:5000"}
+              - {name: RLOPS_NOTICE_FOLDER, value: /tmp}
+              # Ray would drain until it is killed, and the head then takes a minute to miss the node.
+              - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "1"}
+            # Tells the runs on this pod that it is going, and waits while they save.
+            lifecycle: &notice
+              preStop:
+                exec:
+                  command:
+                    - bash
+                    - -c
+                    - cd "$RLOPS_NOTICE_FOLDER" && flock rlops-notice.lock flock rlops-runs.lock sleep 3
             resources:
               requests: {cpu: "2", memory: 8Gi}
               limits: {cpu: "2", memory: 8Gi}
@@ -61,11 +74,13 @@ spec:
         spec:
           automountServiceAccountToken: false
           enableServiceLinks: false
+          shareProcessNamespace: true
           securityContext: *pod-security
           containers:
             - name: ray
               image: rlops:0.1.0
               env: *env
+              lifecycle: *notice
               resources:
                 requests: {cpu: "4", memory: 8Gi}
                 limits: {cpu: "4", memory: 8Gi}
@@ -82,6 +97,7 @@ spec:
         spec:
           automountServiceAccountToken: false
           enableServiceLinks: false
+          shareProcessNamespace: true
           securityContext: *pod-security
           tolerations:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
@@ -89,6 +105,7 @@ spec:
             - name: ray
               image: rlops:0.1.0-cuda
               env: *env
+              lifecycle: *notice
               resources:
                 requests: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}
                 limits: {cpu: "4", memory: 16Gi, nvidia.com/gpu: "1"}

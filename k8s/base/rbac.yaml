@@ -15,6 +15,9 @@ rules:
   - apiGroups: [ray.io]
     resources: [rayclusters]
     verbs: [get]
+  - apiGroups: [kueue.x-k8s.io]
+    resources: [workloads]  # why a job waits in its queue
+    verbs: [list]
   - apiGroups: [""]
     resources: [configmaps]  # a job's code
     verbs: [create]

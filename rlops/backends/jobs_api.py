@@ -4,6 +4,8 @@ Ray's own client has no timeouts, so a dropped connection hangs it, and it fixes
 """
 
 import hashlib
+import os
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
@@ -12,9 +14,11 @@ import requests
 from rlops.config.secrets import redact_text
 from rlops.errors import ConfigError, Failure
 
+ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 _CONNECT_S = 5
 _ANSWER_S = 30
 _UPLOAD_S = 300
+_KUBERNETES_TOKEN = "/var/run/secrets/ray.io/serviceaccount/token"
 
 
 class Unreachable(Failure):
@@ -23,6 +27,21 @@ class Unreachable(Failure):
 
 class NotFound(Failure):
     """A 404 from Ray or Kubernetes."""
+
+
+def users_token() -> str | None:
+    """From the places where Ray itself looks, with its precedence."""
+    if token := os.environ.get("RAY_AUTH_TOKEN", "").strip():
+        return token
+    named = os.environ.get("RAY_AUTH_TOKEN_PATH")
+    is_kubernetes = os.environ.get("RAY_ENABLE_K8S_TOKEN_AUTH") == "true"
+    usual = _KUBERNETES_TOKEN if is_kubernetes else Path.home() / ".ray/auth_token"
+    try:
+        return Path(named or usual).read_text().strip()
+    except OSError as error:
+        if named:
+            raise ConfigError(f"RAY_AUTH_TOKEN_PATH={named} cannot be read: {error.strerror}.") from None
+        return None
 
 
 class JobsApi:
@@ -37,10 +56,10 @@ class JobsApi:
         """`rayVersion` and `pythonVersion` of the head."""
         return self._call("GET", "v0/cluster_metadata").json()["data"]
 
-    def nodes(self) -> list[dict[str, Any]]:
-        """The live nodes, the head first."""
-        only_alive = {"filter_keys": "state", "filter_predicates": "=", "filter_values": "ALIVE"}
-        answer = self._call("GET", "v0/nodes", params={"limit": 10_000, "detail": 1, **only_alive})
+    def nodes(self, state: str = "ALIVE") -> list[dict[str, Any]]:
+        """The head comes first."""
+        only = {"filter_keys": "state", "filter_predicates": "=", "filter_values": state}
+        answer = self._call("GET", "v0/nodes", params={"limit": 10_000, "detail": 1, **only})
         return sorted(answer.json()["data"]["result"]["result"], key=lambda node: not node["is_head_node"])
 
     def upload(self, archive: bytes) -> str:
@@ -66,6 +85,10 @@ class JobsApi:
 
     def stop(self, name: str) -> None:
         self._call("POST", f"jobs/{quote(name, safe='')}/stop")
+
+    def delete(self, name: str) -> None:
+        """Forgets a job that has ended, which frees its name."""
+        self._call("DELETE", f"jobs/{quote(name, safe='')}")
 
     def check_access(self) -> None:
         """Refuse an address that is not a Ray dashboard, or a token that it does not take."""

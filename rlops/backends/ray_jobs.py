@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import shlex
-import uuid
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -12,20 +11,16 @@ from typing import Any
 
 from rlops.backends import bundle
 from rlops.backends.dev_cluster.state import DevCluster
-from rlops.backends.jobs_api import JobsApi, NotFound
+from rlops.backends.jobs_api import ENDED, JobsApi, NotFound, Unreachable, users_token
+from rlops.backends.log_relay import LogRelay
 from rlops.backends.ray_cluster import ON_DEMAND, driver_reservation, node_of, require_same_ray
 from rlops.backends.remote import (
-    EXIT_STOPPED,
-    JobFollower,
-    LogRelay,
     MlflowRoute,
     find_route,
-    reattach_commands,
 )
-from rlops.backends.request import ENTRYPOINT, JobRequest
+from rlops.backends.request import ENTRYPOINT, EXIT_STOPPED, JobRequest
 from rlops.config.schema import Config, RayCluster
 from rlops.config.secrets import redact_text
-from rlops.config.stored import to_dict
 from rlops.errors import EXIT_FAILED, ConfigError, Failure
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, described_capacity
@@ -44,7 +39,8 @@ class RayJobHandle:
 
     def __init__(self, api: JobsApi, name: str) -> None:
         self.name = name
-        address = [] if _dev_cluster_at(api.address) else [f"cluster.address={api.shown}"]
+        self._is_on_dev_cluster = bool(_dev_cluster_at(api.address))
+        address = [] if self._is_on_dev_cluster else [f"cluster.address={api.shown}"]
         self.arguments = shlex.join([name, *address])
         self._api = api
         self._pending_message = ""
@@ -54,10 +50,17 @@ class RayJobHandle:
             info = self._api.job(self.name)
         except NotFound:
             raise Failure(f"The Ray cluster at {self._api.shown} has no job {self.name}.") from None
+        except Unreachable:
+            if relay.outcome:
+                return relay.outcome.exit_code
+            if self._is_on_dev_cluster and not _dev_cluster_at(self._api.address):
+                log.warning(f"the cluster was taken down, and {self.name} with it.")
+                return EXIT_STOPPED
+            raise
         status, message = info["status"], info.get("message") or ""
-        ended = status in ("SUCCEEDED", "FAILED", "STOPPED")
+        ended = status in ENDED
         if status == "PENDING":
-            if message != self._pending_message:
+            if message != self._pending_message and message != "Job has not started yet.":
                 log.warning(message)
             self._pending_message = message
             return None
@@ -101,7 +104,7 @@ def start(
     request = JobRequest(
         key,
         config=bundle.portable_config(config, code, mlflow.launcher),
-        environment=mlflow.environment(credentials=True),
+        environment=mlflow.environment(credentials=True) | mlflow.shown(),
         elastic=live.elastic,
         search=search.portable(code, mlflow.launcher) if search else None,
     )
@@ -115,17 +118,11 @@ def start(
     ), mlflow.launcher
 
 
-def submit_command(
-    module: str, args: list[str], config: Config, targets: dict[str, str], demand: Demand
-) -> int:
-    """Run `module`'s `main` on one node, with the code of `targets` and of the env.
-
-    `targets` are added to `args` as key=target, with the paths that they have on the nodes.
-    """
+def start_command(
+    config: Config, key: str, command: list[str], code: bundle.CodeUpload, demand: Demand
+) -> RayJobHandle:
+    """Submit a module's `main` to one node."""
     cluster = _section(config)
-    code = bundle.CodeUpload(cluster.include, cluster.exclude)
-    moved = [f"{key}={code.add_target(target, key)}" for key, target in targets.items()]
-    bundle.add_targets({"env": to_dict(config)["env"]}, code)
     api = _connect_and_check_versions(cluster)
     live = _live_capacity(api, config)
     if not live.elastic and demand.gpus > live.gpus:
@@ -135,15 +132,13 @@ def submit_command(
             f"workers x threads comes to {demand.cpus} cores on one node, and the largest at {api.shown} has "
             f"{largest:g}. Lower workers or threads."
         )
-    environment = _route(api, config).environment(credentials=True)
-    request = JobRequest(uuid.uuid4().hex, command=[module, *args, *moved], environment=environment)
+    mlflow = _route(api, config)
+    request = JobRequest(
+        key, command=command, environment=mlflow.environment(credentials=True) | mlflow.shown()
+    )
     archive = bundle.pack(code, request, _LIMIT)
     log.info(bundle.describe_upload(code, archive))
-    job = _submit(api, config, archive, demand)
-    if cluster.detach:
-        log.info(reattach_commands(job))
-        return 0
-    return JobFollower(job, cluster.wait_s).wait_or_stop()
+    return _submit(api, config, archive, demand)
 
 
 def capacity(config: Config) -> Capacity:
@@ -174,8 +169,7 @@ def list_jobs(config: Config) -> list[tuple[str, str, datetime]]:
 
 
 def _section(config: Config) -> RayCluster:
-    if not isinstance(config.cluster, RayCluster):
-        raise ConfigError(f"cluster={config.cluster.name} cannot run this command. Use cluster=ray.")
+    assert isinstance(config.cluster, RayCluster)
     name = config.cluster.job_name
     if name is not None and not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
         raise ConfigError(f"cluster.job_name={name}: use up to 100 letters, digits, dots and dashes.")
@@ -191,7 +185,7 @@ def _connect(cluster: RayCluster) -> JobsApi:
     address = _find_address(cluster.address)
     # The dev cluster's token goes to no other cluster.
     dev = _dev_cluster_at(address)
-    api = JobsApi(address, dev.token if dev else _users_token())
+    api = JobsApi(address, dev.token if dev else users_token())
     api.check_access()
     return api
 
@@ -209,19 +203,6 @@ def _find_address(address: str | None) -> str:
             f"cluster.address={redact_text(address)}: give the dashboard, as in http://HOST:8265."
         )
     return dev.address if dev and address == f"http://localhost:{dev.dashboard_port}" else address
-
-
-def _users_token() -> str | None:
-    """From the places where Ray itself looks, with its precedence."""
-    if token := os.environ.get("RAY_AUTH_TOKEN", "").strip():
-        return token
-    named = os.environ.get("RAY_AUTH_TOKEN_PATH")
-    try:
-        return Path(named or Path.home() / ".ray/auth_token").read_text().strip()
-    except OSError as error:
-        if named:
-            raise ConfigError(f"RAY_AUTH_TOKEN_PATH={named} cannot be read: {error.strerror}.") from None
-        return None
 
 
 def _connect_and_check_versions(cluster: RayCluster) -> JobsApi:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import signal
 import time
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,14 +9,20 @@ from urllib.parse import urlsplit
 
 from rlops.backends.dev_cluster.state import DevCluster
 from rlops.backends.jobs_api import Unreachable
-from rlops.backends.request import OUTCOME_PREFIX, JobOutcome
+from rlops.backends.log_relay import LogRelay
+from rlops.backends.request import JobOutcome
 from rlops.config.schema import Config, RemoteCluster
 from rlops.errors import ConfigError, Failure
-from rlops.tracking.destination import is_local, is_server, resolve_uri, without_credentials
+from rlops.tracking.destination import (
+    is_local,
+    is_server,
+    launchers_variables,
+    resolve_uri,
+    without_credentials,
+)
 
 log = logging.getLogger(__name__)
 
-EXIT_STOPPED = 128 + signal.SIGTERM
 POLL_S = 1.0
 # Each poll fetches the whole log, so a long log is polled less often.
 _LOG_CHARACTERS_PER_S = 200_000
@@ -39,6 +44,10 @@ class MlflowRoute:
             return {}
         given = {name: os.environ[name] for name in _CREDENTIALS if credentials and name in os.environ}
         return {"MLFLOW_TRACKING_URI": self.job, **given}
+
+    def shown(self) -> dict[str, str]:
+        """The variables with which the job prints links and commands that work on this machine."""
+        return launchers_variables(self.launcher, self.launcher == resolve_uri(None)) if self.launcher else {}
 
 
 def find_route(config: Config, cluster: RemoteCluster, dev: DevCluster | None) -> MlflowRoute:
@@ -70,30 +79,8 @@ class Interrupted(KeyboardInterrupt):
         """A training job's result.json."""
 
 
-class LogRelay:
-    """A reader of a job's growing log, which logs each line once and picks out the job's outcome."""
-
-    def __init__(self) -> None:
-        self.outcome: JobOutcome | None = None
-        self.shown = 0
-        """How many characters have been passed on."""
-        self._source = ""
-
-    def update(self, whole: str, source: str = "", final: bool = False) -> None:
-        """`whole` is the text so far. Another `source` is a retry, with a log of its own."""
-        if source != self._source:
-            self._source, self.shown, self.outcome = source, 0, None
-        if 0 < len(whole) < self.shown:  # The log was rotated.
-            self.shown = 0
-        end = len(whole) if final else whole.rfind("\n") + 1
-        for line in whole[self.shown : end].splitlines(keepends=True):
-            text, found, outcome = line.splitlines()[0].partition(OUTCOME_PREFIX)
-            if found:
-                self.outcome = JobOutcome.parse(outcome) or self.outcome
-            if text or not found:
-                log.info(text)
-            # Line by line, so that nothing is repeated after a KeyboardInterrupt.
-            self.shown += len(line)
+class RejectedJob(ConfigError):
+    """A job that can never start, and has been removed."""
 
 
 class JobHandle(Protocol):
@@ -146,6 +133,8 @@ class JobFollower:
                     stop_first = False
                     log.warning(f"stopping {self._job.name}. Press Ctrl-C again not to wait for it.")
                 code = self._job.poll(self._relay)
+            except RejectedJob:
+                raise
             except ConfigError as error:  # Such as a login that has expired.
                 raise self._lost(error) from None
             except Unreachable as error:
@@ -159,8 +148,9 @@ class JobFollower:
                     log.warning("connected again.")
                 lost_at = None
                 if code is not None:
+                    self._relay.flush()
                     return code
-            time.sleep(POLL_S + self._relay.shown / _LOG_CHARACTERS_PER_S)
+            time.sleep(POLL_S + self._relay.size / _LOG_CHARACTERS_PER_S)
 
     def _lost(self, error: Exception) -> Failure:
         return Failure(f"{error} The job may still be running.\n{reattach_commands(self._job)}")

@@ -1,10 +1,12 @@
 """What a launcher and its job tell each other. It needs only the standard library.
 
-The request travels as a file among the job's code. The outcome comes back as one line of the job's log.
+The request travels as a file among the job's code. The outcome and the markers come back as lines of its log.
 """
 
 import json
+import signal
 from dataclasses import asdict, dataclass, field
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,31 @@ ENTRYPOINT = "python -m rlops.cli.job"
 OUTCOME_PREFIX = "rlops-outcome: "
 # The MLflow tag that holds the request's key, by which a retry finds its run.
 JOB_TAG = "rlops.job"
+EXIT_STOPPED = 128 + signal.SIGTERM
+
+
+class Marker(StrEnum):
+    """The start of a line that is for the submitter or the launcher, and is not shown."""
+
+    ATTEMPT = "rlops-attempt: "
+    """Its name."""
+    PROGRESS = "rlops-progress: "
+    """A number that is higher in an attempt that begins from a later checkpoint."""
+    NOTICE = "rlops-notice: "
+    """The pod that is going."""
+    END = "rlops-end: "
+    """The exit code of a job that gets no further attempt."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    """What a RayJob's submitter needs beside the code."""
+
+    runtime_env: dict[str, Any]
+    cpus: float
+    gpus: float
+    retries: int
+    owns_cluster: bool
 
 
 @dataclass(frozen=True)
@@ -36,6 +63,12 @@ class JobRequest:
     """The cluster was sized for the plan, so the job plans as the launcher did."""
     search: dict[str, Any] | None = None
     """Set if `config` is that of a sweep or a search, from `SearchUpload.portable`."""
+    submission: dict[str, Any] | None = None
+    """The fields of a `Submission`, in a RayJob."""
+    deadline_s: int | None = None
+    """From the start of the first attempt."""
+    wait_s: float = 0
+    """How long an attempt waits for an MLflow server that is down."""
 
     def encode(self) -> bytes:
         return json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}, indent=2).encode()
@@ -54,6 +87,9 @@ class JobOutcome:
     exit_code: int
     result: dict[str, Any] | None = None
     """The run's result.json."""
+    is_saved: bool = False
+    """MLflow has a checkpoint of the result's last step."""
+    missed_deadline: bool = False
 
     def line(self) -> str:
         return OUTCOME_PREFIX + json.dumps({"format_version": FORMAT_VERSION, **asdict(self)})
@@ -63,6 +99,7 @@ class JobOutcome:
         """`text` is what follows the prefix."""
         try:
             data, _ = json.JSONDecoder().raw_decode(text)
-            return cls(int(data["exit_code"]), data["result"])
+            flags = (bool(data.get(name)) for name in ("is_saved", "missed_deadline"))
+            return cls(int(data["exit_code"]), data["result"], *flags)
         except (ValueError, KeyError, TypeError):
             return None

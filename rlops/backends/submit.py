@@ -11,18 +11,20 @@ from types import ModuleType
 from typing import Any
 
 from rlops.backends import kuberay, ray_jobs
-from rlops.backends.bundle import SearchUpload
+from rlops.backends.bundle import CodeUpload, SearchUpload, add_targets
 from rlops.backends.remote import Interrupted, JobFollower, reattach_commands
-from rlops.backends.request import JOB_TAG, JobOutcome
-from rlops.config.schema import Config
+from rlops.backends.request import EXIT_STOPPED, JOB_TAG, JobOutcome
+from rlops.config.schema import Config, RemoteCluster
+from rlops.config.stored import to_dict
 from rlops.errors import ConfigError, Failure
+from rlops.plan.processes import Demand
 from rlops.runs.folder import RunFolder, write_json
 from rlops.tracking import fetch
 from rlops.tracking.destination import resolve_uri, without_credentials
 
 log = logging.getLogger(__name__)
 
-# Each has `start`, `capacity`, `route`, `attach` and `list_jobs`. The key is `cluster.name`.
+# Each has `start`, `start_command`, `capacity`, `route`, `attach` and `list_jobs`. The key is `cluster.name`.
 REMOTE_BACKENDS: dict[str, ModuleType] = {"ray": ray_jobs, "kuberay": kuberay}
 
 Collect = Callable[[int, JobOutcome | None, str, str | None], dict[str, Any] | None]
@@ -55,6 +57,26 @@ def submit(
     return code, collect(code, follower.outcome, key, mlflow)
 
 
+def submit_command(
+    module: str, args: list[str], config: Config, targets: dict[str, str], demand: Demand
+) -> int:
+    """Run `module`'s `main` on one node, with the code of `targets` and of the env.
+
+    `targets` are added to `args` as key=target, with the paths that they have on the nodes.
+    """
+    cluster = config.cluster
+    assert isinstance(cluster, RemoteCluster)
+    code = CodeUpload(cluster.include, cluster.exclude)
+    moved = [f"{key}={code.add_target(target, key)}" for key, target in targets.items()]
+    add_targets({"env": to_dict(config)["env"]}, code)
+    backend = REMOTE_BACKENDS[config.cluster.name]
+    job = backend.start_command(config, uuid.uuid4().hex, [module, *args, *moved], code, demand)
+    if cluster.detach:
+        log.info(reattach_commands(job))
+        return 0
+    return JobFollower(job, cluster.wait_s).wait_or_stop()
+
+
 def require_empty_run_dir(config: Config) -> None:
     """Checked before the job is sent, because its files are brought here only after it ends."""
     folder = Path(config.run.dir) if config.run.dir else None
@@ -64,13 +86,17 @@ def require_empty_run_dir(config: Config) -> None:
 
 def report_lost_job(run_id: str, mlflow: str) -> None:
     fetch.mark_killed(run_id, mlflow)
-    log.warning(f"the job ended without a result. Continue it with resume={run_id}.")
+    setting = [] if mlflow == resolve_uri(None) else [f"tracking.uri={without_credentials(mlflow)}"]
+    command = shlex.join(["python", "-m", "rlops.launch", f"resume={run_id}", *setting])
+    log.warning(
+        f"the job has ended, and its run is in MLflow. Continue from its newest checkpoint: {command}"
+    )
 
 
 def _collect(
     config: Config, code: int, outcome: JobOutcome | None, key: str, mlflow: str | None
 ) -> dict[str, Any] | None:
-    if code and not outcome and mlflow:
+    if code and not (outcome and (outcome.result or code != EXIT_STOPPED)) and mlflow:
         with suppress(ConfigError, Failure):
             if run_id := fetch.find_run(mlflow, config.tracking.experiment, {JOB_TAG: key}):
                 report_lost_job(run_id, mlflow)
@@ -78,9 +104,6 @@ def _collect(
         return None
     if config.run.dir:
         result = _download(result, mlflow, RunFolder(Path(config.run.dir)))
-    if result.get("mlflow_run_id") and mlflow and resolve_uri(None) != mlflow:
-        setting = shlex.quote(f"tracking.uri={without_credentials(mlflow)}")
-        log.info(f"On this machine, add {setting} to those commands.")
     return result
 
 

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from rlops.backends import dev_cluster
 from rlops.backends.dev_cluster.state import UpOptions
 from rlops.backends.dev_cluster.targets import TARGETS
-from rlops.backends.remote import EXIT_STOPPED, Interrupted, JobFollower
+from rlops.backends.remote import Interrupted, JobFollower
+from rlops.backends.request import EXIT_STOPPED
 from rlops.backends.submit import REMOTE_BACKENDS, submit
 from rlops.config.loading import load_config
 from rlops.config.schema import Config
@@ -104,7 +105,8 @@ def _parser() -> argparse.ArgumentParser:
     up.add_argument("--workers", type=_between(0, 256), help="compose: worker containers; default: 1")
     up.add_argument("--compose-override", help="compose: one more compose file")
     up.add_argument("--image", help="compose, kind, kuberay: the image to run")
-    up.add_argument("--context", help="kuberay: the kubeconfig context")
+    up.add_argument("--gpu-image", help="kuberay: the image of GPU workers; default: --image with -cuda")
+    up.add_argument("--context", help="kuberay: the kubeconfig context, if it has several")
     up.add_argument("--overlay", help="kuberay: dev (default), gpu, production or a folder")
     commands.add_parser("status", help="say whether that cluster answers (make cluster-status)")
     commands.add_parser("down", help="stop what up started, and keep the runs (make cluster-down)")

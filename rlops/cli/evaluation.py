@@ -39,7 +39,8 @@ Score a saved policy: python -m rlops.evaluate run=RUN [KEY=VALUE ...]
   out=DIR                 by default a new folder in runs/evaluations
 
 The env is the run's own unless you change it, as in env=single env.id=CartPole-v1. It also takes
-env.*, tasks.pool.*, policy.target, tracking.*, run.name, and cluster=ray. See docs/evaluation.md.
+env.*, tasks.pool.*, policy.target, tracking.*, run.name, and cluster=ray or kuberay. See
+docs/evaluation.md.
 """
 _COMPARE_HELP = """\
 Score several runs on the same episodes: python -m rlops.compare runs=[RUN,RUN] [KEY=VALUE ...]
@@ -114,7 +115,7 @@ def _prepare_process(threads: int) -> None:
 
 
 def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> int:
-    from rlops.backends import ray_jobs
+    from rlops.backends.submit import REMOTE_BACKENDS, submit_command
     from rlops.cli.cluster import run_until_signal
     from rlops.plan.processes import Demand
     from rlops.tracking.fetch import open_run, run_id_of
@@ -122,7 +123,8 @@ def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> 
     if options.out:
         raise ConfigError(f"out={options.out}: a cluster leaves its results in MLflow. Leave it out.")
     here = [str(each) for each in parse_command_line(overrides).overrides if _is_for_launcher(each.key)]
-    uri = ray_jobs.route(load_config(here)).launcher
+    launch = load_config(here)
+    uri = REMOTE_BACKENDS[launch.cluster.name].route(launch).launcher
 
     def in_mlflow(key: str, run: str) -> tuple[RunFolder, str]:
         folder = open_run(run, uri, checkpoints=False)
@@ -159,7 +161,7 @@ def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> 
     ]
     demand = Demand(options.workers * options.threads, int(options.device == "cuda"))
     sent[:0] = (f"{key}={value}" for key, value in runs.items())
-    return run_until_signal(lambda: ray_jobs.submit_command("rlops.evaluate", sent, config, targets, demand))
+    return run_until_signal(lambda: submit_command("rlops.evaluate", sent, config, targets, demand))
 
 
 def _is_for_launcher(key: str) -> bool:

@@ -18,9 +18,28 @@ from rlops.cli.supervisor import RESCUE_SIGNAL, Supervisor, gil_hang
 from rlops.runtime.watchdog import Due, Host, keeping_handler, stack_text
 
 _GRACE_S = 120
+# Of the 30 s that a pod has, the rest is for the save and its upload.
+_NOTICE_S = 10
 # A process manager may signal both the process and its group.
 _ECHO_S = 1
 _RAY_LOGGERS = ("ray", "ray.rllib", "ray.tune", "ray.train")
+
+
+@contextmanager
+def rays_log_in(logs: Path) -> Iterator[None]:
+    """Sends what Ray logs to a file in `logs`, and drops its warnings."""
+    import ray  # noqa: F401  (It sets its handlers on import.)
+
+    handler = logging.FileHandler(logs / "ray.log", encoding="utf-8", delay=True)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    with ExitStack() as undo:
+        undo.callback(handler.close)
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=r"ray\.")
+        for logger in map(logging.getLogger, _RAY_LOGGERS):
+            undo.callback(vars(logger).update, handlers=logger.handlers, propagate=logger.propagate)
+            logger.handlers, logger.propagate = [handler], False
+        yield
 
 
 class BorrowedHost(Host):
@@ -54,8 +73,6 @@ class BorrowedHost(Host):
 
         from rlops.envs.seeding import preserve_random_state
 
-        handler = logging.FileHandler(logs / "ray.log", encoding="utf-8", delay=True)
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
         with ExitStack() as undo:
             # RLlib's learner seeds the global generators, and makes torch deterministic.
             undo.enter_context(preserve_random_state())
@@ -65,12 +82,7 @@ class BorrowedHost(Host):
             undo.callback(setattr, *fills, getattr(*fills))
             for flag in ("deterministic", "benchmark"):
                 undo.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
-            undo.callback(handler.close)
-            undo.enter_context(warnings.catch_warnings())
-            warnings.filterwarnings("ignore", module=r"ray\.")
-            for logger in map(logging.getLogger, _RAY_LOGGERS):
-                undo.callback(vars(logger).update, handlers=logger.handlers, propagate=logger.propagate)
-                logger.handlers, logger.propagate = [handler], False
+            undo.enter_context(rays_log_in(logs))
             yield
 
 
@@ -85,10 +97,14 @@ class CommandHost(BorrowedHost):
         self._supervisor = supervisor
         self._asked_at = self._heartbeat_s = 0.0
         self._give_up: Callable[[str], None] = self._exit_now
+        self._is_late: Callable[[], bool] = lambda: False
 
-    def listen(self, give_up: Callable[[str], None]) -> None:
-        """`give_up` records the job's end and exits. It is called from another thread, with the reason."""
-        self._give_up = give_up
+    def listen(self, give_up: Callable[[str], None], is_late: Callable[[], bool]) -> None:
+        """`give_up` records the job's end and exits. It is called from another thread, with the reason.
+
+        That happens early if `is_late()` says that the job has not begun to save, and cannot wait.
+        """
+        self._give_up, self._is_late = give_up, is_late
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._on_signal)
         # A closed terminal stops the job too, unless nohup has said otherwise.
@@ -145,11 +161,15 @@ class CommandHost(BorrowedHost):
         if self.exit_code is None:
             self.exit_code, self.stop_requested, self._asked_at = 128 + number, True, time.monotonic()
             self._give_up_after(_GRACE_S, f"The job did not stop within {_GRACE_S} seconds of the signal.")
+            late = f"The job did not stop within {_NOTICE_S} seconds, so it is saved as it is."
+            self._give_up_after(_NOTICE_S, late, self._is_late)
         elif number == signal.SIGINT and time.monotonic() - self._asked_at > _ECHO_S:
             self._exit_now("Ended at once.")
 
-    def _give_up_after(self, seconds: float, reason: str) -> threading.Timer:
-        timer = threading.Timer(seconds, self._give_up, [reason])
+    def _give_up_after(
+        self, seconds: float, reason: str, only_if: Callable[[], bool] = lambda: True
+    ) -> threading.Timer:
+        timer = threading.Timer(seconds, lambda: self._give_up(reason) if only_if() else None)
         timer.daemon = True
         timer.start()
         return timer

@@ -2,73 +2,128 @@
 
 import os
 import shutil
+import signal
 import socket
 import sys
 import tempfile
+import threading
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rlops.backends.request import JOB_TAG, REQUEST_FILE, JobOutcome, JobRequest
+from rlops.backends.notice import watch_for_notice
+from rlops.backends.request import EXIT_STOPPED, REQUEST_FILE, JobOutcome, JobRequest, Marker
 from rlops.cli.process import run_command
-from rlops.errors import EXIT_FAILED, ConfigError
+from rlops.errors import EXIT_FAILED, ConfigError, Failure
 from rlops.runs.folder import RunFolder, read_result
+from rlops.tracking.destination import LAUNCHERS_URI, launchers_variables
+from rlops.training.callback import Callback
 
 if TYPE_CHECKING:
-    from rlops.config.schema import Config
+    from rlops.training.trainer import Trainer
 
 
-def run(request: JobRequest, folder: RunFolder) -> int:
-    os.environ.update(request.environment)
-    if not os.environ.get("MLFLOW_TRACKING_URI"):
-        raise ConfigError(
-            "The cluster's nodes have no MLFLOW_TRACKING_URI, so the job's results would have nowhere to go. "
-            "Set tracking.uri to an MLflow server that the nodes can reach."
-        )
-    # rlops itself was uploaded, so this is where a node that lacks its dependencies shows.
-    try:
-        module = import_module(request.command[0] if request.command else "rlops.cli.train")
-        from rlops.backends.ray_cluster import ClusterBackend
-    except ModuleNotFoundError as error:
-        raise ConfigError(
-            f"The cluster's nodes have no module {error.name}. Use the image from `make image`, "
-            "or install rlops's dependencies there or with cluster.pip."
-        ) from None
-    if request.command:
-        return module.main(request.command[1:])
-    if request.search:
+class _ProgressMarker(Callback):
+    """Tells the submitter that this attempt trains, and from where."""
+
+    _has_told = False
+
+    def on_iteration(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
+        if not self._has_told:
+            self._has_told = True
+            _write_line(f"{Marker.PROGRESS}{trainer.env_steps}")
+
+
+class JobEntrypoint:
+    """One attempt at a request, which a notice or its deadline stops as SIGTERM does."""
+
+    def __init__(self, request: JobRequest, folder: RunFolder) -> None:
+        self._request, self._folder = request, folder
+        self._missed_deadline = False
+        self._outcome: JobOutcome | None = None
+
+    def run(self) -> int:
+        request = self._request
+        os.environ.update(request.environment, RAY_COLOR_PREFIX="0")
+        if not (uri := os.environ.get("MLFLOW_TRACKING_URI")):
+            raise ConfigError(
+                "The cluster's nodes have no MLFLOW_TRACKING_URI, so the job's results would have nowhere "
+                "to go. Set tracking.uri to an MLflow server that the nodes can reach."
+            )
+        if LAUNCHERS_URI not in os.environ:
+            os.environ.update(launchers_variables(uri, is_default=False))
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(EXIT_STOPPED))
+        watch_for_notice(self._on_notice)
+        # rlops itself was uploaded, so this is where a node that lacks its dependencies shows.
+        try:
+            module = import_module(request.command[0] if request.command else "rlops.cli.train")
+            from rlops.backends.continuation import await_mlflow, config_of_attempt
+            from rlops.backends.ray_cluster import ClusterBackend
+        except ModuleNotFoundError as error:
+            raise ConfigError(
+                f"The cluster's nodes have no module {error.name}. Use the image from `make image`, "
+                "or install rlops's dependencies there or with cluster.pip."
+            ) from None
+        await_mlflow(uri, request.wait_s)
+        if request.command:
+            self._set_deadline(0, None)
+            return module.main(request.command[1:])
+        config, elapsed_s = config_of_attempt(request, self._folder)
+        self._set_deadline(elapsed_s, config.resume)
+        if not request.search:
+            backend = ClusterBackend(request.elastic, request.sized_for_plan)
+            return module.run_job(config, backend, [_ProgressMarker()], before_exit=self.report)
         from rlops.cli.cluster import run_until_signal
+        from rlops.cli.host import rays_log_in
+        from rlops.runs.output import SecretMasker, safe_output
         from rlops.search.launching import run_as_job
 
-        return run_until_signal(
-            partial(run_as_job, _config(request, folder), request.search, request.environment)
-        )
-    return module.run_job(_config(request, folder), ClusterBackend(request.elastic, request.sized_for_plan))
+        def mark(env_steps: int) -> None:
+            _write_line(f"{Marker.PROGRESS}{env_steps + 1}")
+
+        with safe_output(SecretMasker(config)), rays_log_in(self._folder.logs):
+            return run_until_signal(partial(run_as_job, config, request.search, request.environment, mark))
+
+    def report(self, code: int) -> int:
+        """Prints the outcome, once. Returns the job's exit code."""
+        if not self._outcome:
+            self._outcome = conclude(code, self._folder)
+            if self._missed_deadline and code:
+                self._outcome = replace(self._outcome, exit_code=EXIT_FAILED, missed_deadline=True)
+            _write_line(self._outcome.line())
+        return self._outcome.exit_code
+
+    def _set_deadline(self, elapsed_s: float, run: str | None) -> None:
+        if (deadline_s := self._request.deadline_s) is None:
+            return
+        if elapsed_s >= deadline_s:
+            self._missed_deadline = True
+            raise Failure(
+                f"cluster.deadline_s={deadline_s} passed between two attempts. Continue it with resume={run}."
+            )
+
+        def on_deadline() -> None:
+            self._missed_deadline = True
+            _write_line(f"rlops: cluster.deadline_s={deadline_s} has passed, so the job stops.")
+            os.kill(os.getpid(), signal.SIGTERM)
+
+        timer = threading.Timer(deadline_s - elapsed_s, on_deadline)
+        timer.daemon = True
+        timer.start()
+
+    def _on_notice(self) -> None:
+        # KubeRay sets this variable.
+        is_head = os.environ.get("RAY_NODE_TYPE_NAME") == "headgroup"
+        _write_line(Marker.NOTICE + ("head" if is_head else "the driver's pod"))
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
-def _config(request: JobRequest, folder: RunFolder) -> "Config":
-    from rlops.config.stored import from_dict
-    from rlops.config.targets import RUN_ID
-    from rlops.tracking.fetch import find_run, mark_killed
-    from rlops.tracking.lasting import require_lasting_artifacts
-
-    assert request.config is not None
-    config = from_dict(request.config)
-    resume = config.resume
-    if earlier := find_run(None, config.tracking.experiment, {JOB_TAG: request.key}):
-        print(f"An earlier attempt began the MLflow run {earlier}. Continuing it.")
-        mark_killed(earlier, None)
-        resume = earlier
-    run_id = resume if resume and RUN_ID.fullmatch(resume) else None
-    require_lasting_artifacts(config.tracking.experiment, run_id)
-    return replace(
-        config,
-        resume=resume,
-        run=replace(config.run, dir=str(folder.path)),
-        tracking=replace(config.tracking, tags={**config.tracking.tags, JOB_TAG: request.key}),
-    )
+def _write_line(line: str) -> None:
+    """In one write, so that no worker's output lands in the middle of it."""
+    sys.stdout.write(line + "\n")
+    sys.stdout.flush()
 
 
 def _is_delivered(folder: RunFolder) -> bool:
@@ -84,7 +139,9 @@ def conclude(code: int, folder: RunFolder) -> JobOutcome:
     result = read_result(folder) if folder.result.is_file() else None
     if _is_delivered(folder):
         shutil.rmtree(folder.path.parent, ignore_errors=True)
-    elif result and result["status"] == "finished":
+        is_saved = bool(result and str(result["checkpoint"]).endswith(f"-{result['env_steps']:012d}"))
+        return JobOutcome(code, result, is_saved)
+    if result and result["status"] == "finished":
         reason = (
             f"The job reached {result['reason']}, but MLflow has not got all of it. The run is in "
             f"{folder.path} on {socket.gethostname()}, for as long as that node lasts."
@@ -99,19 +156,17 @@ def scratch_folder() -> RunFolder:
 
 
 def main() -> None:
-    request = JobRequest.read(Path(REQUEST_FILE))
-    folder = scratch_folder()
+    entrypoint = JobEntrypoint(JobRequest.read(Path(REQUEST_FILE)), scratch_folder())
     code = EXIT_FAILED
     try:
-        run_command(lambda _: run(request, folder))
+        run_command(lambda _: entrypoint.run())
     except SystemExit as ending:
         code = ending.code if isinstance(ending.code, int) else EXIT_FAILED
     finally:
-        outcome = conclude(code, folder)
-        # One write, so that no worker's output lands in the middle of it.
-        sys.stdout.write(outcome.line() + "\n")
-        sys.stdout.flush()
-    sys.exit(outcome.exit_code)
+        # A stop and a notice often come together, and the second must not cut the outcome off.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        code = entrypoint.report(code)
+    sys.exit(code)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from rlops.backends.local import QUIET_RAY, LocalBackend
@@ -39,8 +39,16 @@ def prepare_private_ray() -> None:
     os.environ.setdefault("RAY_gcs_rpc_server_reconnect_timeout_s", "900")
 
 
-def run_job(config: Config, backend: Backend | None, callbacks: Sequence[Callback] = ()) -> int:
-    """On this machine without a backend. Returns the exit code, or raises a Failure or a ConfigError."""
+def run_job(
+    config: Config,
+    backend: Backend | None,
+    callbacks: Sequence[Callback] = (),
+    before_exit: Callable[[int], int] = lambda code: code,
+) -> int:
+    """On this machine without a backend. Returns the exit code, or raises a Failure or a ConfigError.
+
+    If the process has to end without returning, `before_exit` gets its exit code and may change it.
+    """
 
     def give_up(reason: str) -> None:
         log.warning(reason)
@@ -49,6 +57,8 @@ def run_job(config: Config, backend: Backend | None, callbacks: Sequence[Callbac
             result = job.abandon(reason)
             code = _exit_code(result, host)
             _print_summary(job, result)
+        with suppress(Exception):
+            code = before_exit(code)
         os._exit(code)
 
     with supervised() as supervisor, safe_output(SecretMasker(config)):
@@ -59,7 +69,7 @@ def run_job(config: Config, backend: Backend | None, callbacks: Sequence[Callbac
             host,
             [ProgressBar(), *callbacks],
         )
-        host.listen(give_up)
+        host.listen(give_up, lambda: config.cluster.name != "local" and not job.is_ending)
         result = job.run()
         _print_summary(job, result)
     _bound_exit(_exit_code(result, host))

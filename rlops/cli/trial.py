@@ -11,7 +11,9 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from rlops.backends.notice import EXIT_EVICTED, watch_for_notice
 from rlops.backends.ray_cluster import TrialBackend
+from rlops.backends.request import EXIT_STOPPED
 from rlops.cli.cluster import run_remote
 from rlops.cli.job import conclude, scratch_folder
 from rlops.cli.process import exit_code_of
@@ -55,11 +57,21 @@ def main(pickled: bytes, placement_group: Any, connection: Connection) -> None:
     link = _SearchLink(connection)
     callbacks = [RungReporting(order, link.ask)]
 
+    evicted = threading.Event()
+
+    def on_notice() -> None:
+        evicted.set()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    def exit_code(code: int) -> int:
+        return EXIT_EVICTED if code and evicted.is_set() else code
+
     def run() -> int:
         if placement_group:
-            return run_job(
-                prepare_run(order, folder), TrialBackend(order.capacity, placement_group), callbacks
-            )
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(exit_code(EXIT_STOPPED)))
+            watch_for_notice(on_notice)
+            backend = TrialBackend(order.capacity, placement_group)
+            return run_job(prepare_run(order, folder), backend, callbacks, before_exit=exit_code)
         if order.config.cluster.name != "local":
             return run_remote(order.config)
         return run_local(prepare_run(order, folder), callbacks)
@@ -67,7 +79,7 @@ def main(pickled: bytes, placement_group: Any, connection: Connection) -> None:
     code, result = exit_code_of(run), None
     if placement_group:
         outcome = conclude(code, folder)
-        code, result = outcome.exit_code, outcome.result
+        code, result = exit_code(outcome.exit_code), outcome.result
     elif folder.result.is_file():
         result = read_result(folder)
     link.send("result", result)

@@ -113,6 +113,17 @@ class Toleration:
 
 
 @section
+class Volume:
+    """Something that the job's Ray pods mount at `path`. It has one of the three sources."""
+
+    path: str
+    claim: str | None = None
+    config_map: str | None = None
+    secret_name: str | None = None
+    read_only: bool = False
+
+
+@section
 class KubeRayCluster(RemoteCluster):
     """`cluster=kuberay`: a RayJob on Kubernetes."""
 
@@ -134,6 +145,12 @@ class KubeRayCluster(RemoteCluster):
     deadline_s: Count | None = None
     retries: Whole = 0
     keep_s: Whole | None = 60
+    grace_s: Count = 30
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    priority_class: str | None = None
+    volumes: list[Volume] = field(default_factory=list)
+    pod_patch: dict[str, Any] = field(default_factory=dict)
 
 
 ClusterConfig = Annotated[LocalCluster | RayCluster | KubeRayCluster, Field(discriminator="name")]

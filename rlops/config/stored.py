@@ -36,8 +36,8 @@ from rlops.utils import write_atomically
 
 log = logging.getLogger(__name__)
 
-# Versions 2 to 4 only add keys. Their defaults in the schema are what the version before did.
-FORMAT_VERSION = 4
+# Versions 2 to 5 only add keys. Their defaults in the schema are what the version before did.
+FORMAT_VERSION = 5
 # What it takes to build a run's env and policies again.
 ACTING_SECTIONS = ("env", "tasks", "policy", "policies")
 UNSET_SECRET = f"{MASK} (its environment variable is not set)"

@@ -16,6 +16,8 @@ from rlops.config.tree import leaves
 _SHORTEST_SECRET = 6
 # This thread prints a page for each dead worker, whatever `ray.init` is told.
 _RAY_NOTICES = "ray_listen_error_messages"
+# This one passes on what workers print, and what Ray's own processes do.
+_RAY_OUTPUT, _RAYS_OWN = "ray_print_logs", ("(raylet", "(autoscaler", "(pid=gcs_server")
 _STREAMS = ("stdout", "stderr")
 
 
@@ -45,17 +47,26 @@ class _GuardedStream:
     def __init__(self, stream: TextIO, masker: SecretMasker) -> None:
         self._stream = stream
         self._masker = masker
+        self._is_in_rays_line = False
 
     def write(self, text: str) -> int:
         shown = self._masker.mask_known(text)
-        # Standard error is left alone, since Ray's logger writes there until it is given a file.
-        if self is sys.stdout and threading.current_thread().name == _RAY_NOTICES:
+        if self._is_from_ray(text):
             if shown.strip():
                 logging.getLogger("ray").error(shown.rstrip())
         else:
             with suppress(OSError):
                 self._stream.write(shown)
         return len(text)
+
+    def _is_from_ray(self, text: str) -> bool:
+        thread = threading.current_thread().name
+        if thread == _RAY_OUTPUT:
+            # `print` writes a line's end by itself.
+            self._is_in_rays_line = text.startswith(_RAYS_OWN) or (self._is_in_rays_line and text == "\n")
+            return self._is_in_rays_line
+        # Standard error is left alone, since Ray's logger writes there until it is given a file.
+        return thread == _RAY_NOTICES and self is sys.stdout
 
     def flush(self) -> None:
         with suppress(OSError):

@@ -1,5 +1,7 @@
 """Sampling workers in Ray actors, and their replacement when one dies or hangs."""
 
+import logging
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ from rlops.errors import ConfigError, Failure
 from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
 from rlops.runs.output import SecretMasker, guard_output
+from rlops.runtime.reservation import node_wait_s
 from rlops.runtime.services import Services
 from rlops.runtime.watchdog import Host, RestartBudget
 from rlops.runtime.worker import (
@@ -27,7 +30,10 @@ from rlops.runtime.worker import (
 from rlops.runtime.worker_group import WorkerGroup
 from rlops.sampling.columns import Arrays
 
+log = logging.getLogger(__name__)
+
 POLL_S = 0.2
+_NODE_LOST = "its node is gone."
 _CLOSE_S = 2
 # Ray sends an argument of up to 100 KB with the call itself.
 _INLINE_BYTES = 80_000
@@ -261,7 +267,13 @@ class RemoteWorkers(WorkerGroup):
         ray.kill(worker.actor)
         self._unassigned += sum(worker.jobs.values())
         worker.jobs, worker.ping, worker.status = {}, None, (-1, "")
-        worker.budget.spend(fault)
+        # That is no fault of the env's, however often it happens.
+        if fault.endswith(_NODE_LOST):
+            log.warning(
+                f"worker {worker.index + 1} lost its node; any others take its steps until it is back."
+            )
+        else:
+            worker.budget.spend(fault)
         worker.replacements += 1
         self.restarts += 1
         self._spawn(worker)
@@ -278,7 +290,7 @@ class RemoteWorkers(WorkerGroup):
 
     def _await_replacement(self, since: float) -> None:
         ray.wait([worker.starting for worker in self._workers if worker.starting], timeout=POLL_S)
-        if time.monotonic() - since > self._config.cluster.wait_s:
+        if time.monotonic() - since > node_wait_s(self._config, has_begun=True):
             raise Failure(
                 "All workers are lost, and no new one started within "
                 f"cluster.wait_s={self._config.cluster.wait_s:g}. Make room for them, then resume the run."
@@ -307,5 +319,10 @@ def result_of(call: Any) -> Any:
             raise error.cause from None
         raise Failure(f"A worker raised:\n{error}") from None
     except RayError as error:
-        reason = "ran out of memory" if "memory" in type(error).__name__.lower() else "died"
-        raise _WorkerDied(f"its process {reason}.") from None
+        if "memory" in type(error).__name__.lower():
+            raise _WorkerDied("its process ran out of memory. Give it more, or use fewer slots.") from None
+        # Ray has no field for a node that went without being drained.
+        is_gone = getattr(error, "preempted", False) or re.search(
+            "node (has died|was terminated)", str(error)
+        )
+        raise _WorkerDied(_NODE_LOST if is_gone else "its process died.") from None

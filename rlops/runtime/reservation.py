@@ -1,6 +1,7 @@
 """Reserves all of a plan's actors at once, so that a job never holds half of what it needs."""
 
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from ray.exceptions import GetTimeoutError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from rlops.config.schema import Config, KubeRayCluster
 from rlops.errors import ConfigError
 from rlops.plan.model import Bundle, Plan, Role
 
@@ -24,6 +26,13 @@ _QUIET_S = 3
 _NOTICE_EVERY_S = 30
 
 _given_group: ContextVar[Any] = ContextVar("given_group", default=None)
+
+
+def node_wait_s(config: Config, has_begun: bool) -> float:
+    """How long a job waits for nodes. Only a RayJob that may never fit an existing cluster gives up."""
+    cluster = config.cluster
+    is_sure = isinstance(cluster, KubeRayCluster) and (has_begun or not cluster.ray_cluster)
+    return math.inf if is_sure else cluster.wait_s
 
 
 def wait_for(calls: Any, heartbeat: Callable[[], None] = lambda: None) -> Any:
@@ -95,7 +104,8 @@ def _wait_until_placed(group: Any, shortfall: str, wait_s: float, heartbeat: Cal
         heartbeat()
         waited = time.monotonic() - started
         if min(waited, wait_s) > next_notice:
-            log.info(f"Waiting up to {wait_s:g} s for {shortfall}.")
+            limit = "" if math.isinf(wait_s) else f" up to {wait_s:g} s"
+            log.info(f"Waiting{limit} for {shortfall}.")
             next_notice += _NOTICE_EVERY_S
         if waited > max(wait_s, _QUIET_S):
             raise ConfigError(

@@ -15,7 +15,7 @@ from rlops.plan.traits import has_model, shares_model
 from rlops.runtime.model_server import SharedModel, open_shared_model
 from rlops.runtime.pool import can_fork
 from rlops.runtime.remote_envs import RemoteEnv
-from rlops.runtime.reservation import Reservation, reserve, reserve_driver_gpus
+from rlops.runtime.reservation import Reservation, node_wait_s, reserve, reserve_driver_gpus
 from rlops.runtime.subprocess_env import SubprocessEnv
 
 
@@ -47,7 +47,8 @@ def open_services(config: Config, plan: Plan, heartbeat: Callable[[], None]) -> 
         # On a cluster, the job's entrypoint holds the driver's GPU fraction.
         if plan.driver_gpus and config.cluster.name == "local":
             stack.enter_context(reserve_driver_gpus(plan.driver_gpus))
-        reservation = stack.enter_context(reserve(plan, config.cluster.wait_s, heartbeat))
+        wait_s = node_wait_s(config, has_begun=config.resume is not None)
+        reservation = stack.enter_context(reserve(plan, wait_s, heartbeat))
         model = None
         if shares_model(config):
             model = stack.enter_context(

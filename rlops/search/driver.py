@@ -2,7 +2,6 @@
 
 import contextvars
 import logging
-import shlex
 import signal
 import threading
 from collections.abc import Callable
@@ -12,18 +11,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from rlops.backends.remote import EXIT_STOPPED, Interrupted
+from rlops.backends.remote import Interrupted
+from rlops.backends.request import EXIT_STOPPED
 from rlops.config.naming import env_name
 from rlops.config.stored import flatten, save_config
 from rlops.errors import EXIT_FAILED, Failure
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, Plan
 from rlops.runs.folder import RunFolder
+from rlops.runs.output import SecretMasker
 from rlops.runtime.watchdog import Host, find_raylet, keeping_handler
 from rlops.search.orders import Surroundings
 from rlops.search.reports import describe_space, write_report
 from rlops.search.state import Trial
 from rlops.search.study import Study, job_file
+from rlops.tracking.destination import run_arguments
 from rlops.tracking.provenance import provenance_tags
 from rlops.tracking.tracker import Tracker
 from rlops.training.job import Backend
@@ -54,7 +56,7 @@ class SearchDriver:
             run = parent if self._surroundings.is_on_cluster else str(self._folder.path)
             log.info(describe_space(self._study, run))
             self._run_trials(backend, capacity, plan, parent)
-            if self._report(parent, f"python -m rlops.launch {shlex.quote(f'resume={run}')}"):
+            if self._report(parent, f"python -m rlops.launch {run_arguments('resume', run)}"):
                 status = "finished"
                 return 0
             if self._stop.is_set():
@@ -64,6 +66,8 @@ class SearchDriver:
             status = "stopped"
             raise
         finally:
+            if self._surroundings.is_on_cluster:
+                self._tracker.upload_logs(SecretMasker(self._study.config, *self._study.jobs))
             # A node's disk may be gone as soon as the job is.
             self._tracker.close(status, self._study.config.cluster.wait_s * self._surroundings.is_on_cluster)
 

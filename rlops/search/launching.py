@@ -61,16 +61,18 @@ def run_study(study: Study, before_ray: Callable[[], None] = lambda: None) -> in
         )
 
 
-def run_as_job(config: Config, upload: dict[str, Any], environment: dict[str, str]) -> int:
-    """On a cluster's node. `upload` is from `SearchUpload.portable`."""
+def run_as_job(
+    config: Config, upload: dict[str, Any], environment: dict[str, str], on_start: Callable[[int], None]
+) -> int:
+    """On a cluster's node. `upload` is from `SearchUpload.portable`. `on_start` gets the steps so far."""
     nodes = tuple(Node(**node) for node in upload["capacity"]["nodes"])
     capacity = Capacity(**upload["capacity"] | {"nodes": nodes})
     study = Study(config, SearchState.from_dict(upload["state"]), [from_dict(job) for job in upload["jobs"]])
     plan = plan_of(study, study.state.candidates[0], capacity)
     with claim_folder(config) as folder:
-        driver = SearchDriver(
-            _as_saved(study, folder), folder, Surroundings(environment), uri_for(folder, None)
-        )
+        study = _as_saved(study, folder)
+        on_start(sum(trial.env_steps or 0 for trial in study.state.trials))
+        driver = SearchDriver(study, folder, Surroundings(environment), uri_for(folder, None))
         return driver.run(ClusterBackend(capacity.elastic, sized_for_plan=True), capacity, plan)
 
 

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from rlops.backends.notice import EXIT_EVICTED
 from rlops.backends.ray_cluster import ON_DEMAND_TRIALS, driver_reservation, trial_reservation
-from rlops.backends.remote import EXIT_STOPPED
-from rlops.backends.request import JOB_TAG
+from rlops.backends.request import EXIT_STOPPED, JOB_TAG
 from rlops.config.schema import MAX_JOBS, Config
 from rlops.plan.model import Bundle, Capacity, Plan
 from rlops.plan.processes import Demand
@@ -128,6 +128,9 @@ class TrialQueue:
             setattr(trial, key, result.get(key, getattr(trial, key)))
         run_id = result.get("mlflow_run_id") or run_id_of(RunFolder(trial.path(self.folder)))
         trial.mlflow_run_id = run_id or trial.mlflow_run_id
+        if ending.exit_code == EXIT_EVICTED:
+            self._requeue(trial, "evicted", "it has saved, and goes on elsewhere")
+            return
         if ending.exit_code:
             trial.status = "stopped" if ending.exit_code in _STOPPED_CODES else "failed"
         elif result.get("reason") == CUT_SHORT:
@@ -149,9 +152,12 @@ class TrialQueue:
             trial.status = "failed"
             self._finish(trial, error)
             return
+        self._requeue(trial, "lost", "it starts again from its last checkpoint")
+
+    def _requeue(self, trial: Trial, event: str, outlook: str) -> None:
         trial.status = "waiting"
         self.taken.discard(trial.index)
-        log.info(f"lost      {self._name(trial)}  (it starts again from its last checkpoint)")
+        log.info(f"{event:<9} {self._name(trial)}  ({outlook})")
 
     def _finish(self, trial: Trial, failure: str) -> None:
         self.taken.discard(trial.index)

@@ -13,7 +13,7 @@ from rlops.config.schema import Config
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
 from rlops.search.orders import CUT_SHORT, END_HERE, TRIAL_TAG, Order
-from rlops.tracking.fetch import download_run, find_run, mark_killed
+from rlops.tracking.fetch import LONGEST_SAVE_S, await_sole_use, download_run, find_run
 from rlops.training.callback import Callback
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def prepare_run(order: Order, folder: RunFolder) -> Config:
         and not folder.spool.exists()
         and (earlier := find_run(tracking.uri, tracking.experiment, key))
     ):
-        mark_killed(earlier, tracking.uri)
+        await_sole_use(earlier, tracking.uri, LONGEST_SAVE_S)
         download_run(earlier, tracking.uri, folder.path)
     if order.copy_of and not any(folder.checkpoints.glob("step-*")):
         _copy_checkpoint(*order.copy_of, tracking.uri, folder)

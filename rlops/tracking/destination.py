@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import sqlite3
 import threading
 from collections.abc import Callable
@@ -34,6 +35,8 @@ _CLIENT_DEFAULTS = {
     "MLFLOW_ENABLE_PROXY_MULTIPART_DOWNLOAD": "false",
     "MLFLOW_ENABLE_PROXY_MULTIPART_UPLOAD": "false",
 }
+# Set in a job on a cluster: the store as its launcher reaches it, and what commands there need to find it.
+LAUNCHERS_URI, LAUNCHERS_SETTING = "RLOPS_LAUNCHERS_MLFLOW", "RLOPS_LAUNCHERS_SETTING"
 _SQLITE = "sqlite:///"
 _DATABASES = ("postgresql", "mysql", "mssql")
 _REMEDY = "Give a server (http://HOST:5000) or a database (sqlite:///PATH/mlflow.db)."
@@ -43,6 +46,16 @@ def mlflow_environment() -> dict[str, str]:
     """The variables that a process needs before it imports MLflow."""
     unset = {name: value for name, value in _CLIENT_DEFAULTS.items() if name not in os.environ}
     return unset | QUIET_ENVIRONMENT
+
+
+def launchers_variables(uri: str, is_default: bool) -> dict[str, str]:
+    shown = without_credentials(uri)
+    return {LAUNCHERS_URI: shown, LAUNCHERS_SETTING: "" if is_default else f"tracking.uri={shown}"}
+
+
+def run_arguments(key: str, run: str) -> str:
+    """How a printed command names a run, so that it works where the user sits."""
+    return shlex.join(filter(None, [f"{key}={run}", os.environ.get(LAUNCHERS_SETTING)]))
 
 
 def resolve_uri(uri: str | None) -> str:
@@ -137,6 +150,17 @@ def check_destination(uri: str, experiment: str | None = None) -> None:
         raise ConfigError(f"tracking.experiment={experiment[:40]}: give a name of 1 to 500 characters.")
     if problem := _problem(uri, experiment):
         raise ConfigError(f"tracking.uri={without_credentials(uri)}: {scrub(problem, uri)}")
+
+
+def is_down(uri: str) -> bool:
+    """Whether `uri` is a server that does not answer, as while it restarts."""
+    import requests
+
+    try:
+        return is_server(uri) and requests.get(f"{uri}/health", timeout=CHECK_TIMEOUT_S).status_code >= 502
+    except requests.RequestException as error:
+        is_silent = isinstance(error, requests.ConnectionError | requests.Timeout)
+        return is_silent and not isinstance(error, requests.exceptions.SSLError)
 
 
 def _problem(uri: str, experiment: str | None) -> str | None:

@@ -4,6 +4,7 @@ MLflow is imported only when a store has to be asked.
 """
 
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,15 +18,22 @@ from rlops.runs.folder import RunFolder, cache_folder
 from rlops.tracking.destination import (
     check_destination,
     is_missing,
+    is_server,
     resolve_uri,
     scrub,
     with_known_credentials,
     without_credentials,
 )
-from rlops.tracking.spool import FOLDER_TAG, SESSION_TAG, JobProcess, Spool, clean_pairs
+from rlops.tracking.spool import FOLDER_TAG, HOST_TAG, SESSION_TAG, JobProcess, Spool, clean_pairs
 
 if TYPE_CHECKING:
     from rlops.tracking.client import MlflowStore, Run
+
+# For an earlier launch that has had its notice, and is still saving.
+LONGEST_SAVE_S = 900
+# A live run's sender logs system metrics every 10 s, though not while it uploads.
+_SILENCE_S = 45
+_POLL_S = 1
 
 
 def open_run(run: str, uri: str | None, checkpoints: bool = True) -> RunFolder:
@@ -86,6 +94,45 @@ def find_run(uri: str | None, experiment: str, tags: Mapping[str, str]) -> str |
         experiment_id = store.experiment_id(experiment)
         runs = store.search([experiment_id], clean_pairs(tags)) if experiment_id else []
         return next((run.info.run_id for run in runs), None)
+
+
+def tags_of(run_id: str, uri: str | None) -> dict[str, str]:
+    with _store_with(run_id, uri) as (_, record):
+        return record.data.tags
+
+
+def await_sole_use(run_id: str, uri: str | None, wait_s: float = 0) -> None:
+    """Returns once no other process writes the run. Refuses if one shows life after `wait_s`."""
+    with _store_with(run_id, uri) as (store, _):
+        from rlops.tracking.delivery import set_status
+
+        began, last_ms, silent_since = time.monotonic(), None, 0.0
+        while (run := store.client.get_run(run_id)).info.status == "RUNNING":
+            newest_ms = max([run.info.start_time, *(each.timestamp for each in run.data.to_proto().metrics)])
+            if last_ms is not None and newest_ms != last_ms and time.monotonic() - began >= wait_s:
+                raise ConfigError(
+                    f"The run {run_id} is still running, on {run.data.tags.get(HOST_TAG)}. Stop it first."
+                )
+            if newest_ms != last_ms:
+                # The writer's clock may be ahead of this one.
+                last_ms, silent_since = newest_ms, min(time.time(), newest_ms / 1000)
+            if time.time() - silent_since > _SILENCE_S:
+                set_status(store, run_id, "killed")
+                return
+            time.sleep(_POLL_S)
+
+
+def require_no_other_writer(folder: RunFolder, uri: str | None) -> None:
+    """For a folder that was downloaded from a server, while its run may have gone on."""
+    run, own = Spool(folder).run(), uri_of(folder)
+    if run.get("session") != "" or not (own and is_server(own)):
+        return
+    address = resolve_uri(uri or with_known_credentials(own))
+    try:
+        tags_of(run["run_id"], address)
+    except (ConfigError, Failure):  # The folder may be going to another store.
+        return
+    await_sole_use(run["run_id"], address)
 
 
 def mark_killed(run_id: str, uri: str | None) -> None:

@@ -36,6 +36,8 @@ SEND_EVERY_S = 3.0
 RETRY_AT_MOST_EVERY_S = 10.0
 FIRST_SAMPLE_S = 2.0
 SAMPLE_EVERY_S = 10.0
+# After a pause this long, as on a frozen node, another process may have taken the run over.
+RECHECK_AFTER_S = 30.0
 LAST_TRIES = 3
 ORPHAN_GRACE_S = 10.0
 RECOVERY_WAIT_S = 4.0
@@ -146,6 +148,7 @@ class Sender:
         self._delivery: Delivery | None = None
         self._looked_for_killed = False
         self._failures = 0
+        self._attempted_at = time.time()
 
     def run(self) -> bool:
         while not self._job.over.is_set():
@@ -180,6 +183,9 @@ class Sender:
             continue
 
     def _attempt(self, end: str | None) -> bool:
+        if time.time() - self._attempted_at > RECHECK_AFTER_S:
+            self._delivery = None
+        self._attempted_at = time.time()
         try:
             self._deliver(end)
         except _STORE_ERRORS as error:

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -19,6 +19,7 @@ import psutil
 from rlops.config.schema import TrackingConfig
 from rlops.runs.folder import RunFolder
 from rlops.tracking.destination import (
+    LAUNCHERS_URI,
     is_database,
     is_missing,
     is_server,
@@ -133,6 +134,13 @@ class Tracker:
         """Mirror a file or folder of the run folder, as it is when the sender gets to it."""
         self._append("upload", path=self._relative(path))
 
+    def upload_logs(self, mask: Callable[[str], str]) -> None:
+        """For a folder that goes with its node. Ray's lines may quote a secret."""
+        for path in self._folder.logs.glob("*.log"):
+            with suppress(OSError):
+                path.write_text(mask(path.read_text(errors="replace")))
+                self.log_artifact(path)
+
     def remove_artifact(self, path: Path) -> None:
         self._append("remove", path=self._relative(path))
 
@@ -179,7 +187,7 @@ class Tracker:
 
     def where(self, tab: str = "") -> str:
         """The address of the run's page, or the command that serves it."""
-        run, uri = self._spool.run(), without_credentials(self.uri)
+        run, uri = self._spool.run(), os.environ.get(LAUNCHERS_URI) or without_credentials(self.uri)
         page = runs_page(run["experiment_id"], run["run_id"], tab) if run else ""
         if is_server(uri):
             return uri + page

@@ -100,6 +100,11 @@ class Job:
                 self._report(result)
         return result
 
+    @property
+    def is_ending(self) -> bool:
+        """Its own thread has left the training loop."""
+        return bool(self.result or (self.trainer and self.trainer.is_ending))
+
     def abandon(self, reason: str) -> Result:
         """Records the run's end from another thread, when its own cannot be got back."""
         with self._abandoning:
@@ -248,8 +253,9 @@ class Job:
         for path in (self.folder.metrics, self.folder.result):
             self.tracker.log_artifact(path)
         # A node's disk may be gone as soon as the job is.
-        retry_s = 0 if self.config.cluster.name == "local" else self.config.cluster.wait_s
-        self.tracker.close(result.status, retry_s)
+        if is_remote := self.config.cluster.name != "local":
+            self.tracker.upload_logs(self._masker)
+        self.tracker.close(result.status, self.config.cluster.wait_s * is_remote)
 
     def _write(self, result: Result) -> None:
         try:

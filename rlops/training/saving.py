@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 STATE_FORMAT_VERSION = 1
 _STATE_FILE = "callbacks.pkl"
-_LEARNER_WAIT_S = 20
+_LEARNER_WAIT_S, _HURRIED_WAIT_S = 20, 5
 
 
 class CallbackStates:
@@ -116,7 +116,7 @@ def _write_sound_state(trainer: Trainer, folder: Path) -> bool:
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
         thread = threading.Thread(target=write, args=(Path(scratch),), daemon=True)
         thread.start()
-        thread.join(_LEARNER_WAIT_S)
+        thread.join(_HURRIED_WAIT_S if trainer.must_hurry else _LEARNER_WAIT_S)
         if not is_sound.is_set():
             return False
         for path in list(Path(scratch).iterdir()):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -11,6 +10,7 @@ from rlops.config.schema import Config
 from rlops.plan.model import Plan
 from rlops.runs.folder import Result, RunFolder
 from rlops.runtime.advice import against_vector, bottleneck
+from rlops.tracking.destination import run_arguments
 from rlops.utils import format_number
 
 if TYPE_CHECKING:
@@ -56,7 +56,7 @@ def next_commands(config: Config, folder: RunFolder, result: Result) -> Iterator
         return
     further = f" stop.env_steps={2 * result.env_steps} stop.return_mean=null stop.minutes=null"
     further += "" if config.stop.score is None else " stop.score=null"
-    resume = shlex.quote(f"resume={run}") + (further if result.status == "finished" else "")
+    resume = run_arguments("resume", run) + (further if result.status == "finished" else "")
     against = " opponent=random" if config.self_play.is_on else ""
-    yield f"Evaluate: python -m rlops.evaluate {shlex.quote(f'run={run}')}{against}"
+    yield f"Evaluate: python -m rlops.evaluate {run_arguments('run', run)}{against}"
     yield f"Continue: python -m rlops.launch {resume}"

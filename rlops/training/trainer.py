@@ -81,6 +81,7 @@ class Trainer:
         self.games = Games()
         """Those that self-play finished in this iteration."""
         self.diagnoses: list[str] = []
+        self.is_ending = False
         self._modules_are_shared = False
         (self._start_stock if config.sampler == "rllib" else self._start_array)(cleanup)
         self.progress = Progress(config, self.policies)
@@ -105,9 +106,11 @@ class Trainer:
                 self._record(samples, metrics, time.perf_counter() - sampled_at)
                 self.emit("on_iteration", self.metrics)
         except BaseException as error:
+            self.is_ending = True
             self._emit_to_all("on_error", error)
             self._emit_to_all("on_end")
             raise
+        self.is_ending = True
         if errors := self._emit_to_all("on_end", report=False):
             raise errors[0]
         return self.stop_reason
@@ -124,6 +127,11 @@ class Trainer:
     @property
     def dir(self) -> Path:
         return self.folder.path
+
+    @property
+    def must_hurry(self) -> bool:
+        """It was told to stop on a cluster, where its node may have only seconds left."""
+        return self.host.stop_requested and self.config.cluster.name != "local"
 
     @property
     def modules(self) -> dict[str, Any]:
@@ -218,6 +226,8 @@ class Trainer:
         cleanup.callback(self._watch.close)
 
     def _heartbeat(self) -> int:
+        if self.must_hurry:
+            return 0
         # The envs have a watchdog of their own. Compiling is no hang, but a stop does not wait for it.
         is_compiling = self._learner and self._learner.is_compiling and not self.host.stop_requested
         if self._is_calling_envs or is_compiling:

@@ -15,7 +15,7 @@ from rlops.config.naming import run_name
 from rlops.config.schema import Config
 from rlops.errors import ConfigError
 from rlops.runs.folder import RUNS_ROOT, RunFolder
-from rlops.tracking.fetch import download_run, local_folder_of
+from rlops.tracking.fetch import await_sole_use, download_run, local_folder_of, require_no_other_writer
 
 
 @contextmanager
@@ -39,6 +39,8 @@ def claim_folder(config: Config) -> Iterator[RunFolder]:
             f"run.dir={folder.path} cannot be written: {error.strerror}. Choose another."
         ) from None
     try:
+        if source:
+            require_no_other_writer(RunFolder(source), config.tracking.uri)
         if not (source and source.resolve() == folder.path.resolve()):
             _fill(folder, config, source)
         folder.logs.mkdir(exist_ok=True)
@@ -92,6 +94,7 @@ def _fill(folder: RunFolder, config: Config, source: Path | None) -> None:
         except OSError as error:
             raise ConfigError(f"resume={config.resume} cannot be copied to {folder.path}: {error}") from None
     elif config.resume:
+        await_sole_use(config.resume, config.tracking.uri)
         download_run(config.resume, config.tracking.uri, folder.path)
 
 

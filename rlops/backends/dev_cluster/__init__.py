@@ -17,7 +17,10 @@ from rlops.errors import ConfigError, Failure
 
 log = logging.getLogger(__name__)
 
-_CHECKPOINT_S = 60
+# Ray kills a stopped job after 120 s.
+_CHECKPOINT_S = 130
+# For a launcher that follows a job to read its end.
+_FOLLOWERS_S = 3
 
 
 def up(options: UpOptions) -> None:
@@ -55,10 +58,15 @@ def down() -> None:
         if not (cluster := DevCluster.load()):
             log.info("No cluster is up.")
             return
+        target = TARGETS[cluster.target](cluster)
+        try:
+            target.stop_rayjobs()
+        except Failure as error:
+            log.warning(f"not every RayJob was seen to stop. {error}")
         # The jobs of a RayCluster that was there before `up` are not ours to stop.
         if not cluster.context or cluster.owns_kind_cluster or "RayCluster/rlops" in cluster.created:
             _stop_jobs(cluster)
-        runs = TARGETS[cluster.target](cluster).stop()
+        runs = target.stop()
         cluster.forget()
     log.info(f"The {cluster.target} cluster is down. Its runs are kept in {runs}.")
 
@@ -96,12 +104,15 @@ def _stop_jobs(cluster: DevCluster) -> None:
         return [job["submission_id"] for job in api.jobs() if job["status"] in ("PENDING", "RUNNING")]
 
     with suppress(Failure, ConfigError, ValueError):
-        for name in unfinished():
+        for name in (stopped := unfinished()):
             log.info(f"Stopping the job {name}.")
             api.stop(name)
         deadline = time.monotonic() + _CHECKPOINT_S
         while unfinished() and time.monotonic() < deadline:
             time.sleep(0.5)
+        if late := unfinished():
+            log.warning(f"{', '.join(late)} did not stop within {_CHECKPOINT_S} s, and may not have saved.")
+        time.sleep(_FOLLOWERS_S * bool(stopped))
 
 
 @contextmanager

@@ -15,6 +15,7 @@ import requests
 
 from rlops.backends.dev_cluster.state import DevCluster, state_folder
 from rlops.backends.jobs_api import JobsApi
+from rlops.config.yaml_files import CONF_DIR
 from rlops.errors import ConfigError, Failure
 
 log = logging.getLogger(__name__)
@@ -23,12 +24,9 @@ _MARKER = "RLOPS_CLUSTER"
 _GRACE_S = 15
 
 
-def checkout() -> Path:
-    """The clone of rlops that this runs from."""
-    root = Path(__file__).resolve().parents[3]
-    if not (root / "docker").is_dir():
-        raise ConfigError("This target needs rlops's docker/ and k8s/ folders: run it from a clone of rlops.")
-    return root
+def shipped(name: str) -> Path:
+    """The folder k8s or docker, which lies beside conf in a clone and in a wheel."""
+    return CONF_DIR.with_name(name)
 
 
 def require_tools(target: str, *tools: str) -> None:
@@ -59,20 +57,31 @@ def output(*command: str, feed: str | None = None) -> str:
 
 
 def ensure_image(engine: str, image: str) -> None:
-    if not succeeds(engine, "image", "inspect", image):
-        log.info(f"Building {image}, which takes a few minutes.")
-        run("make", "-C", str(checkout()), "image", f"ENGINE={engine}", f"IMAGE={image}")
+    if succeeds(engine, "image", "inspect", image):
+        return
+    if not (makefile := shipped("Makefile")).is_file():
+        raise ConfigError(
+            f"IMAGE={image}: {engine} has no such image. Pull it, or run `make image` in a clone of rlops."
+        )
+    log.info(f"Building {image}, which takes a few minutes.")
+    run("make", "-C", str(makefile.parent), "image", f"ENGINE={engine}", f"IMAGE={image}")
 
 
-def require_free_ports(cluster: DevCluster) -> None:
+def require_free_ports(cluster: DevCluster, wait_s: float = 0) -> None:
+    """`wait_s` is for a process that was just ended, whose ports can outlive it for a moment."""
+    deadline = time.monotonic() + wait_s
     for name, port in {"DASHBOARD_PORT": cluster.dashboard_port, "MLFLOW_PORT": cluster.mlflow_port}.items():
-        try:
-            socket.create_server(("127.0.0.1", port)).close()
-        except OSError as error:
-            raise ConfigError(
-                f"Port {port} is taken ({os.strerror(error.errno or 0)}). "
-                f"Stop what uses it, or choose another: make cluster-up {name}={port + 1}"
-            ) from None
+        while True:
+            try:
+                socket.create_server(("127.0.0.1", port)).close()
+                break
+            except OSError as error:
+                if time.monotonic() >= deadline:
+                    raise ConfigError(
+                        f"Port {port} is taken ({os.strerror(error.errno or 0)}). "
+                        f"Stop what uses it, or choose another: make cluster-up {name}={port + 1}"
+                    ) from None
+            time.sleep(0.1)
 
 
 def free_port() -> int:

@@ -16,6 +16,7 @@ _READ_BY = {
     "context": ("kuberay",),
     "overlay": ("kuberay",),
     "image": ("compose", "kind", "kuberay"),
+    "gpu_image": ("kuberay",),
     "workers": ("compose",),
     "compose_override": ("compose",),
     "cpus": ("local", "compose"),
@@ -36,6 +37,7 @@ class UpOptions:
     workers: int | None = None
     compose_override: str | None = None
     cpus: int | None = None
+    gpu_image: str | None = None
 
     def given_for(self, target: str) -> dict[str, Any]:
         """The target-specific options that were given. Refuses one that `target` would ignore."""

@@ -9,11 +9,14 @@ import sys
 import tempfile
 from abc import ABC, abstractmethod
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from rlops.backends.dev_cluster import host
 from rlops.backends.dev_cluster.state import DevCluster, UpOptions, state_folder
+from rlops.backends.kuberay.manifests import ENDED_STAGES, OTHER_MLFLOW_LABEL
+from rlops.backends.kuberay.pods import JOB_LABEL
 from rlops.backends.local import private_ray_environment
 from rlops.config.schema import CUDA_SUFFIX, DEFAULT_IMAGE
 from rlops.errors import ConfigError, Failure
@@ -30,6 +33,9 @@ _INSTALL_OPERATOR = (
     *("--repo=https://ray-project.github.io/kuberay-helm", "--namespace=kuberay-system"),
     *("--create-namespace", "--wait"),
 )
+_RELEASE_S = 10
+# Beyond a pod's own grace period.
+_DELETION_S = 30
 # `down` leaves these kinds of object, because they hold the runs.
 _KEPT = ("Namespace", "PersistentVolume", "PersistentVolumeClaim")
 
@@ -48,6 +54,9 @@ class DevTarget(ABC):
     def stop(self) -> str:
         """Returns where the runs are kept."""
 
+    def stop_rayjobs(self) -> None:  # noqa: B027
+        """Ends those that `stop` would cut off, and waits while they save."""
+
 
 class LocalTarget(DevTarget):
     """A Ray head and an MLflow server as plain processes, on loopback."""
@@ -58,7 +67,7 @@ class LocalTarget(DevTarget):
             log.info("It is up already.")
             return
         runs = Path(self.stop())
-        host.require_free_ports(cluster)
+        host.require_free_ports(cluster, _RELEASE_S * again)
         # Not under the state folder: the paths of Ray's sockets have to be short.
         cluster.scratch = tempfile.mkdtemp(prefix="rlops-", dir="/tmp")
         cluster.save()
@@ -131,7 +140,7 @@ class ComposeTarget(DevTarget):
 
     def start(self, options: UpOptions, again: bool) -> None:
         cluster = self.cluster
-        files = [host.checkout() / "docker/compose.yaml"]
+        files = [host.shipped("docker") / "compose.yaml"]
         if options.compose_override:
             files.append(Path(options.compose_override).expanduser())
             if not files[-1].is_file():
@@ -173,17 +182,15 @@ class KubeRayTarget(DevTarget):
 
     def start(self, options: UpOptions, again: bool) -> None:
         host.require_tools("kuberay", "kubectl")
-        if not (context := options.context):
-            raise ConfigError("TARGET=kuberay needs CONTEXT=NAME, one of `kubectl config get-contexts`.")
-        self.cluster.context = context
-        manifests = _render(options.overlay or "dev", options.image)
+        self.cluster.context = context = options.context or self.cluster.context or _only_context()
+        manifests = _render(options.overlay or "dev", options.image, options.gpu_image)
         try:
             kinds = self._kubectl("api-resources", "--api-group=ray.io", "--output=name")
         except Failure as error:
             raise ConfigError(f"CONTEXT={context} does not answer. {error}") from None
         if "rayclusters.ray.io" not in kinds:
             raise ConfigError(f"CONTEXT={context} has no KubeRay. Install it: {' '.join(_INSTALL_OPERATOR)}")
-        self._deploy(manifests, options.wait_s)
+        self._deploy(manifests, options.wait_s, again)
 
     def stop(self) -> str:
         host.end_processes(self.cluster)
@@ -191,10 +198,29 @@ class KubeRayTarget(DevTarget):
             self._kubectl("delete", "--ignore-not-found", *self.cluster.created)
         return f"MLflow's storage in the namespace {_NAME}"
 
-    def _deploy(self, manifests: str, wait_s: float) -> None:
+    def stop_rayjobs(self) -> None:
+        listing = json.loads(self._kubectl("get", "rayjobs", f"--selector={JOB_LABEL}", "--output=json"))
+        if not (jobs := list(filter(self._would_be_cut_off, listing["items"]))):
+            return
+        names = [job["metadata"]["name"] for job in jobs]
+        log.info(f"Stopping the RayJobs {', '.join(names)}.")
+        self._kubectl("delete", "--ignore-not-found", "rayjobs", *names)
+        specs = [job["spec"]["submitterPodTemplate"]["spec"] for job in jobs]
+        wait_s = max(spec.get("terminationGracePeriodSeconds", 0) for spec in specs) + _DELETION_S
+        pods = f"--selector={JOB_LABEL} in ({','.join(names)})"
+        self._kubectl("wait", "pods", pods, "--for=delete", f"--timeout={wait_s}s")
+
+    def _would_be_cut_off(self, job: dict[str, Any]) -> bool:
+        if job.get("status", {}).get("jobDeploymentStatus") in ENDED_STAGES:
+            return False
+        needs = {f"RayCluster/{name}" for name in job["spec"].get("clusterSelector", {}).values()}
+        needs |= set() if OTHER_MLFLOW_LABEL in job["metadata"]["labels"] else {"Deployment/mlflow"}
+        return self.cluster.owns_kind_cluster or not needs.isdisjoint(self.cluster.created)
+
+    def _deploy(self, manifests: str, wait_s: float, again: bool) -> None:
         cluster = self.cluster
-        host.end_processes(cluster)
-        host.require_free_ports(cluster)
+        if not again:
+            host.require_free_ports(cluster)
         cluster.created = sorted(self._new_objects(manifests).union(cluster.created))
         cluster.save()
         log.info(self._kubectl("apply", "--validate=strict", "-f-", feed=manifests).rstrip())
@@ -208,6 +234,10 @@ class KubeRayTarget(DevTarget):
         token = self._kubectl("get", "secret/rlops", "--output=jsonpath={.data.auth_token}")
         cluster.token = base64.b64decode(token).decode()
         cluster.save()
+        if again and host.healthy(cluster):
+            return
+        host.end_processes(cluster)
+        host.require_free_ports(cluster, _RELEASE_S)
         ports = {"rlops-head-svc": f"{cluster.dashboard_port}:8265", "mlflow": f"{cluster.mlflow_port}:5000"}
         processes = {
             service: host.spawn(cluster, service, self._command("port-forward", f"service/{service}", pair))
@@ -232,18 +262,41 @@ class KubeRayTarget(DevTarget):
         return host.output(*self._command(*arguments), feed=feed)
 
 
-def _render(overlay: str, image: str | None) -> str:
+def _only_context() -> str:
+    """With several, the current one may be a cluster that the user did not mean."""
+    contexts = host.output("kubectl", "config", "get-contexts", "--output=name").split()
+    if len(contexts) != 1:
+        raise ConfigError("TARGET=kuberay needs CONTEXT=NAME, one of `kubectl config get-contexts`.")
+    return contexts[0]
+
+
+def _render(overlay: str, image: str | None, gpu_image: str | None) -> str:
     """The manifests of one of k8s/overlays, or of the user's own overlay folder, as JSON lines."""
-    overlays = host.checkout() / "k8s/overlays"
+    overlays = host.shipped("k8s") / "overlays"
     folder = overlays / overlay if (overlays / overlay).is_dir() else Path(overlay).expanduser()
     if not folder.is_dir():
         known = ", ".join(sorted(each.name for each in overlays.iterdir()))
         raise ConfigError(f"OVERLAY={overlay}: choose from {known}, or name a Kustomize folder.")
     text = "\n".join(map(json.dumps, yaml.safe_load_all(host.output("kubectl", "kustomize", str(folder)))))
-    if image:
-        for suffix in ("", CUDA_SUFFIX):
-            text = text.replace(json.dumps(DEFAULT_IMAGE + suffix), json.dumps(image + suffix))
+    if image and "@" in image and not gpu_image:
+        if _has_gpu_workers(text):
+            raise ConfigError(f"IMAGE={image} has a digest, so name the image of GPU workers with GPU_IMAGE.")
+        gpu_image = image
+    image = image or DEFAULT_IMAGE
+    images = {DEFAULT_IMAGE + CUDA_SUFFIX: gpu_image or image + CUDA_SUFFIX, DEFAULT_IMAGE: image}
+    for default, chosen in images.items():
+        text = text.replace(json.dumps(default), json.dumps(chosen))
     return text
+
+
+def _has_gpu_workers(manifests: str) -> bool:
+    clusters = [
+        each["spec"] for each in map(json.loads, manifests.splitlines()) if each["kind"] == "RayCluster"
+    ]
+    groups = [group for spec in clusters for group in spec.get("workerGroupSpecs", [])]
+    return any(
+        group.get("maxReplicas") and DEFAULT_IMAGE + CUDA_SUFFIX in json.dumps(group) for group in groups
+    )
 
 
 class KindTarget(KubeRayTarget):
@@ -264,7 +317,7 @@ class KindTarget(KubeRayTarget):
             self._create()
         host.run("kind", "load", "docker-image", image, f"--name={_NAME}")
         host.run(*_INSTALL_OPERATOR, f"--kube-context={self.cluster.context}")
-        self._deploy(_render("kind", options.image), options.wait_s)
+        self._deploy(_render("kind", options.image, None), options.wait_s, again)
 
     def stop(self) -> str:
         if not self.cluster.owns_kind_cluster:

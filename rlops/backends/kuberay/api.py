@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from rlops.backends.jobs_api import NotFound, Unreachable
-from rlops.backends.kuberay.manifests import Manifest
+from rlops.backends.kuberay.pods import Manifest
 from rlops.errors import ConfigError, Failure
 
 _TIMEOUT_S = (5, 30)
+_KUEUE = "kueue.x-k8s.io"
 _RAY = ("ray.io", "v1")
 
 
@@ -70,6 +71,14 @@ class KubernetesApi:
 
     def pods(self, label: str, value: str) -> list[Manifest]:
         return self._items(self._core.list_namespaced_pod, self.namespace, label_selector=f"{label}={value}")
+
+    def workloads(self, job: Manifest) -> list[Manifest]:
+        """Kueue's records of the job."""
+        find, own = self._custom.list_namespaced_custom_object, f"{_KUEUE}/job-uid={job['metadata']['uid']}"
+        for version in ("v1beta2", "v1beta1"):
+            with suppress(NotFound):
+                return self._items(find, _KUEUE, version, self.namespace, "workloads", label_selector=own)
+        return []
 
     def warnings(self) -> list[Manifest]:
         return self._items(self._core.list_namespaced_event, self.namespace, field_selector="type=Warning")

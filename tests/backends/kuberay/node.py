@@ -175,15 +175,19 @@ def _oom_score():
 
 
 def _fixtures(folder):
-    """A volume for MLflow's claim, and a policy that shrinks pods' requests so that two cores hold them."""
-    (folder / "volume").mkdir()
+    """Two volumes, and a policy that shrinks pods' requests so that two cores hold them."""
     anywhere = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
-    volume = {
-        "capacity": {"storage": "50Gi"},
-        "accessModes": ["ReadWriteOnce"],
-        "local": {"path": str(folder / "volume")},
-        "nodeAffinity": {"required": {"nodeSelectorTerms": [anywhere]}},
-    }
+
+    def volume(claim):
+        (folder / claim).mkdir()
+        return {
+            "capacity": {"storage": "50Gi"},
+            "accessModes": ["ReadWriteOnce"],
+            "claimRef": {"namespace": "rlops", "name": claim},
+            "local": {"path": str(folder / claim)},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [anywhere]}},
+        }
+
     fields = ", ".join(map(_SMALL.format, ("containers", "initContainers")))
     mutation = {"expression": f"Object{{spec: Object.spec{{{fields}}}}}"}
     new_pods = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}
@@ -194,10 +198,10 @@ def _fixtures(folder):
     }
     admission = "admissionregistration.k8s.io/v1beta1"
     return [
-        {"apiVersion": version, "kind": kind, "metadata": {"name": "test"}, "spec": spec}
-        for version, kind, spec in (
-            ("v1", "PersistentVolume", volume),
-            (admission, "MutatingAdmissionPolicy", policy),
-            (admission, "MutatingAdmissionPolicyBinding", {"policyName": "test"}),
+        {"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}
+        for version, kind, name, spec in (
+            *(("v1", "PersistentVolume", claim, volume(claim)) for claim in ("mlflow", "shared")),
+            (admission, "MutatingAdmissionPolicy", "small", policy),
+            (admission, "MutatingAdmissionPolicyBinding", "small", {"policyName": "small"}),
         )
     ]

@@ -27,7 +27,9 @@ ROLES = {"delete the head's pod": "ray.io/node-type=head", "delete the submitter
 
 def outline(statuses):
     """Each stage with its reason and the failures so far, and Ray's last word."""
-    stages = [(each.get("jobDeploymentStatus"), each.get("reason"), each.get("failed", 0)) for each in statuses]
+    stages = [
+        (each.get("jobDeploymentStatus"), each.get("reason"), each.get("failed", 0)) for each in statuses
+    ]
     return [stage for stage, _ in groupby(stages)], statuses[-1].get("jobStatus")
 
 
@@ -45,7 +47,9 @@ class Replay:
         (created, *lines), node = RECORDINGS[self.name], self.node
         self.kubectl("create", "namespace", self.name)
         self.kubectl("label", "node/node", f"{self.name}=yes")
-        changes = node.command("get", f"--raw=/apis/ray.io/v1/namespaces/{self.name}/rayjobs?watch=true")
+        changes = node.command(
+            "get", f"--raw=/apis/ray.io/v1/namespaces/{self.name}/rayjobs?watch=true&resourceVersion=0"
+        )
         with Background(node.folder / f"{self.name}.jsonl", *changes) as self.watch:
             try:
                 self.create(**{key: value for key, value in created.items() if key not in ("s", "did")})
@@ -73,7 +77,9 @@ class Replay:
         cluster = {"rayVersion": "2.61.0", "authOptions": {"mode": "token"}, "headGroupSpec": head}
         if standing:
             self.apply("RayCluster", "standing", cluster)
-            self.kubectl("wait", "raycluster/standing", "--for=jsonpath={.status.state}=ready", "--timeout=5m")
+            self.kubectl(
+                "wait", "raycluster/standing", "--for=jsonpath={.status.state}=ready", "--timeout=5m"
+            )
             spec["clusterSelector"] = {"ray.io/cluster": "standing"}
         else:
             spec |= {"rayClusterSpec": cluster, "shutdownAfterJobFinishes": True}
@@ -101,14 +107,22 @@ class Replay:
             self.kubectl("delete", "rayjob/job")
         else:
             suspend = {"set suspend to True": True, "set suspend to False": False}[action]
-            self.kubectl("patch", "rayjob/job", "--type=merge", "-p", json.dumps({"spec": {"suspend": suspend}}))
+            self.kubectl(
+                "patch", "rayjob/job", "--type=merge", "-p", json.dumps({"spec": {"suspend": suspend}})
+            )
 
     def is_running(self, status):
         has_submitter = status.get("jobStatus") == "RUNNING" and self.node.pods("job-name=job", self.name)
         return has_submitter and "RUNNING" in self.ray_job("status")
 
     def ray_job(self, verb):
-        ask = ("ray", "job", verb, "--address=http://127.0.0.1:8265", self.statuses()[-1].get("jobId", "none"))
+        ask = (
+            "ray",
+            "job",
+            verb,
+            "--address=http://127.0.0.1:8265",
+            self.statuses()[-1].get("jobId", "none"),
+        )
         return "".join(
             subprocess.run(
                 self.node.command(f"--namespace={self.name}", "exec", head, "--", *ask),
@@ -132,7 +146,10 @@ class Replay:
 def replays(request, tmp_path_factory):
     """They mostly wait, so three run at a time."""
     chosen = [each.callspec.params["name"] for each in request.session.items if each.module is request.module]
-    with running_node(tmp_path_factory.mktemp("node"), silent_head_s=150) as node, ThreadPoolExecutor(3) as pool:
+    with (
+        running_node(tmp_path_factory.mktemp("node"), silent_head_s=150) as node,
+        ThreadPoolExecutor(3) as pool,
+    ):
         yield {name: pool.submit(Replay(node, name).play) for name in chosen}
 
 

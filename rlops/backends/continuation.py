@@ -1,0 +1,49 @@
+"""How an attempt on a cluster's node takes up what the one before it left in MLflow."""
+
+import logging
+import time
+from dataclasses import replace
+
+from rlops.backends.request import JOB_TAG, JobRequest
+from rlops.config.schema import Config
+from rlops.config.stored import from_dict
+from rlops.config.targets import RUN_ID
+from rlops.runs.folder import RunFolder
+from rlops.tracking import fetch
+from rlops.tracking.destination import is_down, without_credentials
+from rlops.tracking.lasting import require_lasting_artifacts
+
+log = logging.getLogger(__name__)
+
+# The MLflow tag with the Unix time of a job's first attempt, from which its deadline counts.
+_STARTED_TAG = "rlops.job_started"
+_POLL_S = 2
+
+
+def await_mlflow(uri: str, wait_s: float) -> None:
+    """Its pod may have been lost with the job's. If it stays away, the first use of it says so."""
+    deadline = time.monotonic() + wait_s
+    if wait_s and is_down(uri):
+        shown = without_credentials(uri)
+        log.warning(f"MLflow does not answer at {shown}. Trying again for {wait_s:g} s (cluster.wait_s).")
+        while time.monotonic() < deadline and is_down(uri):
+            time.sleep(_POLL_S)
+
+
+def config_of_attempt(request: JobRequest, folder: RunFolder) -> tuple[Config, float]:
+    """The config to run in `folder`, and the seconds since the job's first attempt began."""
+    assert request.config is not None
+    config = from_dict(request.config)
+    resume, started = config.resume, time.time()
+    if earlier := fetch.find_run(None, config.tracking.experiment, {JOB_TAG: request.key}):
+        fetch.await_sole_use(earlier, None, fetch.LONGEST_SAVE_S)
+        resume, started = earlier, float(fetch.tags_of(earlier, None).get(_STARTED_TAG, started))
+    run_id = resume if resume and RUN_ID.fullmatch(resume) else None
+    require_lasting_artifacts(config.tracking.experiment, run_id)
+    tags = {JOB_TAG: request.key} | ({_STARTED_TAG: f"{started:.0f}"} if request.deadline_s else {})
+    return replace(
+        config,
+        resume=resume,
+        run=replace(config.run, dir=str(folder.path)),
+        tracking=replace(config.tracking, tags=config.tracking.tags | tags),
+    ), time.time() - started

@@ -1,0 +1,205 @@
+"""The command of a RayJob's submitter pod: it submits each attempt, prints its log, and decides what follows.
+
+The operator retries a RayJob whose submitter fails or whose job has FAILED, whatever the cause. So this
+exits with 1 to get a new cluster, and leaves a job that no retry would cure as STOPPED.
+"""
+
+import json
+import os
+import secrets
+import signal
+import sys
+import time
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from rlops.backends.jobs_api import ENDED, JobsApi, NotFound, Unreachable, users_token
+from rlops.backends.request import (
+    ENTRYPOINT,
+    EXIT_STOPPED,
+    OUTCOME_PREFIX,
+    REQUEST_FILE,
+    JobOutcome,
+    Marker,
+    Submission,
+)
+from rlops.backends.retries import Attempt, RetryPolicy, Verdict
+from rlops.errors import EXIT_FAILED, ConfigError, Failure
+
+T = TypeVar("T")
+
+_POLL_S = 0.5
+_LOG_CHARACTERS_PER_S = 1_000_000
+# Well within the 300 s after which the operator fails a job with a silent head for good.
+_SILENT_HEAD_S = 120
+# The pod's log goes with the pod, and the launcher has yet to read its end.
+_LINGER_S = 3
+# Ray appends this, and pages of detail, to the log of a job whose node or supervisor has died.
+_RAYS_OBITUARY = "Job supervisor actor died"
+_LAST_WORDS = Path("/dev/termination-log")
+
+
+class _Leaving(Exception):
+    """This pod has no more to do, and the job is not over."""
+
+
+class Submitter:
+    """One submitter pod's dealings with the head."""
+
+    def __init__(self, address: str, job_id: str, archive: Path) -> None:
+        self.is_terminating = False
+        self._id, self._archive = job_id, archive
+        with zipfile.ZipFile(archive) as files:
+            self._submission = Submission(**json.loads(files.read(REQUEST_FILE))["submission"])
+        self._service = address if "://" in address else f"http://{address}"
+        self._api = JobsApi(self._service, users_token())
+        self._attempt = Attempt()
+
+    def run(self) -> Verdict:
+        policy = RetryPolicy(self._submission)
+        with suppress(NotFound):  # An earlier pod has submitted it.
+            self._ask(partial(self._api.job, self._id))
+            self._follow()
+        while True:
+            if self._attempt.status != "PENDING":
+                verdict = policy.judge(self._attempt)
+                if self.is_terminating and self._attempt.status != "SUCCEEDED":
+                    raise _Leaving
+                if verdict.message:
+                    print(f"rlops: {verdict.message}")
+                if verdict.action == "new cluster":
+                    raise _Leaving
+                if verdict.action == "end":
+                    return verdict
+            if self.is_terminating:
+                raise _Leaving
+            self._attempt = Attempt()
+            self._ask(self._submit_attempt)
+            self._follow()
+
+    def prevent_retry(self) -> None:
+        """Ray cannot stop a job that has ended, so one that only waits takes its id, and is stopped."""
+        if not self._submission.owns_cluster or self._attempt.status in ("SUCCEEDED", "STOPPED"):
+            return
+        self._ask(lambda: self._submit({"entrypoint": "sleep infinity"}))
+        while (status := self._ask(lambda: self._api.job(self._id))["status"]) not in ENDED:
+            if status == "RUNNING":
+                self._ask(lambda: self._api.stop(self._id))
+            time.sleep(_POLL_S)
+
+    def _submit_attempt(self) -> None:
+        submission = self._submission
+        self._submit(
+            {
+                # Ray appends to the log of an earlier job of this id. This tells the two apart.
+                "entrypoint": f"RLOPS_ATTEMPT={secrets.token_hex(4)} {ENTRYPOINT}",
+                "entrypoint_num_cpus": submission.cpus,
+                "entrypoint_num_gpus": submission.gpus,
+                "runtime_env": submission.runtime_env
+                | {"working_dir": self._api.upload(self._archive.read_bytes())},
+            }
+        )
+
+    def _submit(self, job: dict[str, Any]) -> None:
+        with suppress(NotFound):
+            # A submission may have arrived, and its answer have been lost.
+            if self._api.job(self._id)["status"] not in ENDED:
+                return
+            self._api.delete(self._id)
+        self._api.submit(job | {"submission_id": self._id})
+
+    def _follow(self) -> None:
+        attempt, printed, is_stopping = self._attempt, None, False
+        while attempt.status not in (*ENDED, "LOST"):
+            try:
+                info = self._ask(lambda: self._api.job(self._id))
+            except NotFound:
+                attempt.status = "LOST"
+                return
+            if printed is None:
+                print(Marker.ATTEMPT + info["entrypoint"].removesuffix(ENTRYPOINT).strip())
+                printed = 0
+            # The loss of this pod ends the job's own cluster, and a stop now lets it relay the save.
+            if self.is_terminating and self._submission.owns_cluster and not is_stopping:
+                print(f"{Marker.NOTICE}submitter")
+                is_stopping = True
+                with suppress(Failure):
+                    self._api.stop(self._id)
+            printed = self._print_log(info, printed)
+            attempt.status, attempt.message = info["status"], info.get("message") or ""
+            is_urgent = attempt.had_notice or self.is_terminating
+            time.sleep(_POLL_S + (0 if is_urgent else printed / _LOG_CHARACTERS_PER_S))
+        if attempt.status == "FAILED":
+            attempt.was_killed = info.get("driver_exit_code") in (-signal.SIGKILL, 128 + signal.SIGKILL)
+            attempt.lost_a_node = info.get("error_type") == "JOB_SUPERVISOR_ACTOR_START_TIMEOUT" or any(
+                node["end_time_ms"] > info["start_time"]
+                for node in self._ask(partial(self._api.nodes, "DEAD"))
+            )
+
+    def _print_log(self, info: dict[str, Any], printed: int) -> int:
+        """Returns how much of the attempt's log has been printed."""
+        try:
+            whole = "" if info["status"] == "PENDING" else self._api.log(self._id)
+        except Failure:  # The log lives on the driver's node, which may be gone.
+            return printed
+        text = whole.partition(f"{info['entrypoint']}\n")[2].partition(_RAYS_OBITUARY)[0]
+        end = len(text) if info["status"] in ENDED else text.rfind("\n") + 1
+        for line in text[printed:end].splitlines():
+            print(line)
+            self._attempt.had_notice |= Marker.NOTICE in line
+            if (progress := line.partition(Marker.PROGRESS)[2]).isdigit():
+                self._attempt.progress = int(progress)
+            self._attempt.outcome = (
+                JobOutcome.parse(line.partition(OUTCOME_PREFIX)[2]) or self._attempt.outcome
+            )
+        return max(printed, end)
+
+    def _ask(self, call: Callable[[], T]) -> T:
+        """Waits for a silent head, unless a new cluster is the quicker way on."""
+        since = time.monotonic()
+        while True:
+            try:
+                self._use_heads_address()
+                return call()
+            except Unreachable:
+                self._api.address = self._service
+            is_hopeless = self._attempt.had_notice or time.monotonic() - since > _SILENT_HEAD_S
+            if self.is_terminating or (self._submission.owns_cluster and is_hopeless):
+                raise _Leaving
+            time.sleep(2 * _POLL_S)
+
+    def _use_heads_address(self) -> None:
+        """A deleted cluster's Service goes at once, while its head is still saving."""
+        if self._api.address == self._service:
+            for head in self._api.nodes()[:1]:
+                host = f"[{head['node_ip']}]" if ":" in head["node_ip"] else head["node_ip"]
+                self._api.address = f"http://{host}:{self._service.rpartition(':')[2]}"
+
+
+def main(archive: Path) -> int:
+    submitter = Submitter(os.environ["RAY_DASHBOARD_ADDRESS"], os.environ["RAY_JOB_SUBMISSION_ID"], archive)
+    signal.signal(signal.SIGTERM, lambda *_: setattr(submitter, "is_terminating", True))
+    try:
+        try:
+            exit_code = submitter.run().exit_code
+        except (ConfigError, Failure) as error:
+            print(f"rlops: {error}")
+            exit_code = EXIT_FAILED
+        with suppress(ConfigError, Failure):
+            submitter.prevent_retry()
+    except _Leaving:
+        time.sleep(_LINGER_S)
+        return EXIT_FAILED
+    print(f"{Marker.END}{exit_code}")
+    if exit_code not in (0, EXIT_STOPPED):
+        with suppress(OSError):
+            _LAST_WORDS.write_text(f"{Marker.END}{exit_code}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))
