@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks.adapters import adapters
 from benchmarks.costs import costs
+from benchmarks.evictions import evictions
 from benchmarks.fastest import ablation, data_parallel, fastest
 from benchmarks.games import balance, boards, critic, cycles, pool
 from benchmarks.gpu import gpu
@@ -38,6 +39,7 @@ SUITES = {
         *SPEED,
         *GAMES,
         evaluation,
+        evictions,
         outage,
         sender,
         adapters,

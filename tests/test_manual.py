@@ -40,6 +40,7 @@ RUN_ELSEWHERE = {
         "tests/backends/test_compose.py",
         "def test_the_image_is_not_root_and_is_set_to_call_nobody(",
     ),
+    r"make test-pods": ("tests/backends/kuberay/pods_check.py", "def test_down_lets_every_job_save"),
     r"make test-kind": ("tests/backends/kind_check.py", "def test_a_job_trains_on("),
 }
 # These download gigabytes or need an idle machine, so make only expands them.

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +55,10 @@ def test_it_launches_from_another_folder(tmp_path, repository, source):
     assert run(sys.executable, "-c", "import rlops; print(rlops.__file__)", **options).startswith(str(site))
     launch = (sys.executable, "-m", "rlops.launch", "env=batched")
     assert "2 workers" in run(*launch, "parallel=workers", "parallel.workers=2", "dry_run=true", **options)
+    shipped = "from rlops.backends.dev_cluster.host import shipped; print(shipped('k8s'), shipped('docker'))"
+    k8s, docker = map(Path, run(sys.executable, "-c", shipped, **options).split())
+    assert k8s.is_relative_to(site) and (k8s / "base/raycluster.yaml").is_file()
+    assert (docker / "compose.yaml").is_file()
     if source == "wheel":
         run(*launch, *TINY, "run.dir=run", f"tracking.uri={fresh_store(tmp_path)}", **options)
         assert json.loads((tmp_path / "run" / "result.json").read_text())["status"] == "finished"

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import shlex
+import time
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 # Ray's own cap on a request.
 _LIMIT = bundle.UploadLimit(100 * bundle.MIB, "put data where the nodes can fetch it")
+_USUAL_START_S = 20
 _OLDEST_PYTHON = (3, 11)
 
 
@@ -43,7 +45,7 @@ class RayJobHandle:
         address = [] if self._is_on_dev_cluster else [f"cluster.address={api.shown}"]
         self.arguments = shlex.join([name, *address])
         self._api = api
-        self._pending_message = ""
+        self._pending_message, self._since = "", time.monotonic()
 
     def poll(self, relay: LogRelay) -> int | None:
         try:
@@ -60,9 +62,9 @@ class RayJobHandle:
         status, message = info["status"], info.get("message") or ""
         ended = status in ENDED
         if status == "PENDING":
-            if message != self._pending_message and message != "Job has not started yet.":
+            if message != self._pending_message and time.monotonic() - self._since > _USUAL_START_S:
                 log.warning(message)
-            self._pending_message = message
+                self._pending_message = message
             return None
         try:
             relay.update(self._api.log(self.name), final=ended)

@@ -26,8 +26,8 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Verdict:
-    """The next step, and what to tell the user."""
+class NextStep:
+    """What the submitter does after an attempt, and what it tells the user."""
 
     action: Literal["end", "resubmit", "new cluster"]
     message: str = ""
@@ -41,29 +41,29 @@ class RetryPolicy:
         self._submission = submission
         self._progress = self._idle_losses = self._failures = 0
 
-    def judge(self, attempt: Attempt) -> Verdict:
+    def judge(self, attempt: Attempt) -> NextStep:
         has_advanced = attempt.progress > self._progress
         self._progress = max(self._progress, attempt.progress)
         if attempt.status in ("SUCCEEDED", "STOPPED"):
-            return Verdict("end", exit_code=0 if attempt.status == "SUCCEEDED" else EXIT_STOPPED)
+            return NextStep("end", exit_code=0 if attempt.status == "SUCCEEDED" else EXIT_STOPPED)
         if attempt.outcome and attempt.outcome.missed_deadline:
-            return Verdict("end", exit_code=attempt.outcome.exit_code)
+            return NextStep("end", exit_code=attempt.outcome.exit_code)
         if attempt.had_notice:
             # On a new cluster, the operator waits for nodes without limit.
-            return Verdict("new cluster" if self._submission.owns_cluster else "resubmit")
+            return NextStep("new cluster" if self._submission.owns_cluster else "resubmit")
         if attempt.status == "LOST" or attempt.lost_a_node:
             return self._after_loss(attempt, has_advanced)
         return self._after_failure(attempt, has_advanced)
 
-    def _after_loss(self, attempt: Attempt, has_advanced: bool) -> Verdict:
+    def _after_loss(self, attempt: Attempt, has_advanced: bool) -> NextStep:
         what = "the head was lost without notice" if attempt.status == "LOST" else "the job lost a node"
         self._idle_losses = 0 if has_advanced else self._idle_losses + 1
         if self._idle_losses < MOST_LOSSES_WITHOUT_PROGRESS:
-            return Verdict("resubmit", f"{what}; going on from the newest checkpoint in MLflow.")
+            return NextStep("resubmit", f"{what}; going on from the newest checkpoint in MLflow.")
         advice = f"Pods die like that when memory runs out. {MEMORY_ADVICE} Or lower checkpoint.every_s."
-        return Verdict("end", f"{what}, {self._idle_losses} times with no progress. {advice}", EXIT_FAILED)
+        return NextStep("end", f"{what}, {self._idle_losses} times with no progress. {advice}", EXIT_FAILED)
 
-    def _after_failure(self, attempt: Attempt, has_advanced: bool) -> Verdict:
+    def _after_failure(self, attempt: Attempt, has_advanced: bool) -> NextStep:
         # A job with an outcome has said what went wrong.
         said = [] if attempt.outcome else [_cause(attempt)]
         retries = self._submission.retries
@@ -72,10 +72,10 @@ class RetryPolicy:
             again = (
                 f"trying again from the newest checkpoint ({self._failures} of cluster.retries={retries})."
             )
-            return Verdict("resubmit", " ".join([*said, again.capitalize() if said else again]))
+            return NextStep("resubmit", " ".join([*said, again.capitalize() if said else again]))
         if self._failures < retries:
             said.append(f"{'It' if said else 'it'} made no progress, so a retry would end in the same way.")
-        return Verdict("end", " ".join(said), (attempt.outcome and attempt.outcome.exit_code) or EXIT_FAILED)
+        return NextStep("end", " ".join(said), (attempt.outcome and attempt.outcome.exit_code) or EXIT_FAILED)
 
 
 def _cause(attempt: Attempt) -> str:

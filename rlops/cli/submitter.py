@@ -27,7 +27,7 @@ from rlops.backends.request import (
     Marker,
     Submission,
 )
-from rlops.backends.retries import Attempt, RetryPolicy, Verdict
+from rlops.backends.retries import Attempt, NextStep, RetryPolicy
 from rlops.errors import EXIT_FAILED, ConfigError, Failure
 
 T = TypeVar("T")
@@ -38,9 +38,13 @@ _LOG_CHARACTERS_PER_S = 1_000_000
 _SILENT_HEAD_S = 120
 # The pod's log goes with the pod, and the launcher has yet to read its end.
 _LINGER_S = 3
+# Ray goes on watching an ended job's supervisor for a few seconds, and would fail the next job of that id.
+_ID_REUSE_S = 4
+_STOP_TRIES = 3
 # Ray appends this, and pages of detail, to the log of a job whose node or supervisor has died.
-_RAYS_OBITUARY = "Job supervisor actor died"
-_LAST_WORDS = Path("/dev/termination-log")
+_SUPERVISOR_DIED = "Job supervisor actor died"
+_UNPLACED = ("JOB_SUPERVISOR_ACTOR_START_TIMEOUT", "JOB_SUPERVISOR_ACTOR_DIED")
+_TERMINATION_LOG = Path("/dev/termination-log")
 
 
 class _Leaving(Exception):
@@ -58,8 +62,9 @@ class Submitter:
         self._service = address if "://" in address else f"http://{address}"
         self._api = JobsApi(self._service, users_token())
         self._attempt = Attempt()
+        self._driver_node: str | None = None
 
-    def run(self) -> Verdict:
+    def run(self) -> NextStep:
         policy = RetryPolicy(self._submission)
         with suppress(NotFound):  # An earlier pod has submitted it.
             self._ask(partial(self._api.job, self._id))
@@ -75,6 +80,8 @@ class Submitter:
                     raise _Leaving
                 if verdict.action == "end":
                     return verdict
+            if self._attempt.had_notice:
+                self._await_departure()
             if self.is_terminating:
                 raise _Leaving
             self._attempt = Attempt()
@@ -83,13 +90,24 @@ class Submitter:
 
     def prevent_retry(self) -> None:
         """Ray cannot stop a job that has ended, so one that only waits takes its id, and is stopped."""
-        if not self._submission.owns_cluster or self._attempt.status in ("SUCCEEDED", "STOPPED"):
-            return
-        self._ask(lambda: self._submit({"entrypoint": "sleep infinity"}))
-        while (status := self._ask(lambda: self._api.job(self._id))["status"]) not in ENDED:
-            if status == "RUNNING":
-                self._ask(lambda: self._api.stop(self._id))
-            time.sleep(_POLL_S)
+        status = self._attempt.status
+        for _ in range(_STOP_TRIES if self._submission.owns_cluster else 0):
+            if status in ("SUCCEEDED", "STOPPED"):
+                return
+            self._ask(lambda: self._submit({"entrypoint": "sleep infinity"}))
+            while (status := self._ask(lambda: self._api.job(self._id))["status"]) not in ENDED:
+                if status == "RUNNING":
+                    self._ask(lambda: self._api.stop(self._id))
+                time.sleep(_POLL_S)
+
+    def _await_departure(self) -> None:
+        """A pod that has had its notice would take the next attempt with it."""
+        deadline = time.monotonic() + _SILENT_HEAD_S
+        with suppress(Failure):
+            while time.monotonic() < deadline and self._driver_node in (
+                e["node_id"] for e in self._api.nodes()
+            ):
+                time.sleep(_POLL_S)
 
     def _submit_attempt(self) -> None:
         submission = self._submission
@@ -109,6 +127,7 @@ class Submitter:
             # A submission may have arrived, and its answer have been lost.
             if self._api.job(self._id)["status"] not in ENDED:
                 return
+            time.sleep(_ID_REUSE_S)
             self._api.delete(self._id)
         self._api.submit(job | {"submission_id": self._id})
 
@@ -129,13 +148,16 @@ class Submitter:
                 is_stopping = True
                 with suppress(Failure):
                     self._api.stop(self._id)
+            self._driver_node = info.get("driver_node_id")
             printed = self._print_log(info, printed)
             attempt.status, attempt.message = info["status"], info.get("message") or ""
             is_urgent = attempt.had_notice or self.is_terminating
             time.sleep(_POLL_S + (0 if is_urgent else printed / _LOG_CHARACTERS_PER_S))
         if attempt.status == "FAILED":
             attempt.was_killed = info.get("driver_exit_code") in (-signal.SIGKILL, 128 + signal.SIGKILL)
-            attempt.lost_a_node = info.get("error_type") == "JOB_SUPERVISOR_ACTOR_START_TIMEOUT" or any(
+            # Ray gives up on a job that has waited 15 minutes for a node.
+            never_placed = not self._driver_node and info.get("error_type") in _UNPLACED
+            attempt.lost_a_node = never_placed or any(
                 node["end_time_ms"] > info["start_time"]
                 for node in self._ask(partial(self._api.nodes, "DEAD"))
             )
@@ -146,7 +168,7 @@ class Submitter:
             whole = "" if info["status"] == "PENDING" else self._api.log(self._id)
         except Failure:  # The log lives on the driver's node, which may be gone.
             return printed
-        text = whole.partition(f"{info['entrypoint']}\n")[2].partition(_RAYS_OBITUARY)[0]
+        text = whole.partition(f"{info['entrypoint']}\n")[2].partition(_SUPERVISOR_DIED)[0]
         end = len(text) if info["status"] in ENDED else text.rfind("\n") + 1
         for line in text[printed:end].splitlines():
             print(line)
@@ -197,7 +219,7 @@ def main(archive: Path) -> int:
     print(f"{Marker.END}{exit_code}")
     if exit_code not in (0, EXIT_STOPPED):
         with suppress(OSError):
-            _LAST_WORDS.write_text(f"{Marker.END}{exit_code}")
+            _TERMINATION_LOG.write_text(f"{Marker.END}{exit_code}")
     return 0
 
 

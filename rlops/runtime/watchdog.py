@@ -138,6 +138,8 @@ class RestartBudget:
         self._times: deque[float] = deque()
         self._raising_since: float | None = None
         self._last = ""
+        self._unsaid: list[str] | None = []
+        """Until an env has worked once, its errors wait here. If it never does, the failure says it once."""
 
     def spend(self, fault: str, raised: bool = False) -> None:
         now = time.monotonic()
@@ -157,10 +159,21 @@ class RestartBudget:
         # The same traceback need not be read twice.
         is_repeat, self._last = len(lines) > 1 and fault == self._last, fault
         detail = f"{lines[0]} {lines[-1].strip()}" if is_repeat else fault
-        log.warning(f"{self._worker} is restarting ({len(self._times)} of {self._limit}): {detail}")
+        message = f"{self._worker} is restarting ({len(self._times)} of {self._limit}): {detail}"
+        if raised and self._unsaid is not None and (is_repeat or not self._unsaid):
+            self._unsaid.append(message)
+        else:
+            self._say_unsaid()
+            log.warning(message)
 
     def recovered(self) -> None:
         self._raising_since = None
+        self._say_unsaid()
+
+    def _say_unsaid(self) -> None:
+        for message in self._unsaid or ():
+            log.warning(message)
+        self._unsaid = None
 
 
 class HangWatch:

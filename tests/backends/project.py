@@ -48,6 +48,13 @@ TINY = (
     *("parallel.envs_per_worker=2", "algo.train_batch_size=256", "algo.minibatch_size=128"),
     *("algo.num_epochs=1", "stop.env_steps=1024"),
 )
+PLATFORM = (
+    *("+cluster.labels={kueue.x-k8s.io/priority-class: low}", "+cluster.annotations.owner=a b"),
+    *("cluster.priority_class=batch", "cluster.grace_s=120"),
+    "cluster.volumes=[{path: /data, claim: maps, read_only: true}, {path: /keys, secret_name: licence-file}]",
+    "+cluster.pod_patch.spec.securityContext={runAsUser: 2000, fsGroup: null}",
+    "+cluster.pod_patch.spec.containers=[{name: ray, env: [{name: MUJOCO_GL, value: egl}]}]",
+)
 
 
 def until_opened(gate):

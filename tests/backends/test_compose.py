@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from rlops.backends.notice import FOLDER_VARIABLE, PRE_STOP
 from rlops.config.schema import DEFAULT_IMAGE
 from tests.backends.container_store import store_environment
 from tests.backends.project import TINY, Mlflow, read_result, write_project
@@ -67,6 +68,7 @@ def test_the_image_is_not_root_and_is_set_to_call_nobody(host):
         "MLFLOW_DISABLE_TELEMETRY=true",
     }
     assert quiet <= set(settings["Env"])
+    assert "LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib" in settings["Env"]
 
 
 def test_a_job_trains_on_the_stack_and_its_run_outlives_it(host, tmp_path):
@@ -97,6 +99,10 @@ def test_a_job_trains_on_the_stack_and_its_run_outlives_it(host, tmp_path):
             assert "TARGET=compose" in greeting and "nodes: 2" in greeting
             assert "provider" in host.run(
                 "podman", "exec", "rlops-head-1", "cat", "ray_bootstrap_config.yaml"
+            )
+            # The image has what a pod's hook needs.
+            host.run(
+                "podman", "exec", f"--env={FOLDER_VARIABLE}=/tmp", "rlops-head-1", "bash", "-c", PRE_STOP
             )
             host.run(*LAUNCH, "cluster=ray", *TINY, f"run.dir={tmp_path}/run", cwd=project)
             result = read_result(tmp_path / "run")

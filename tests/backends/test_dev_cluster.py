@@ -1,11 +1,13 @@
 import os
 import re
 import socket
+import threading
 from importlib import metadata
 
 import pytest
 import yaml
 
+from rlops.backends.dev_cluster.host import require_free_ports
 from rlops.backends.dev_cluster.state import DevCluster
 from rlops.backends.dev_cluster.targets import LocalTarget
 from rlops.cli.cluster import main
@@ -52,6 +54,16 @@ def test_a_taken_port_is_refused_by_make(user):
         )
     assert f"Port {port} is taken" in output and f"MLFLOW_PORT={port + 1}" in output
     assert DevCluster.load() is None
+
+
+def test_a_port_that_is_being_released_is_waited_for():
+    taken = socket.create_server(("127.0.0.1", 0))
+    cluster = DevCluster("kuberay", "marker", "token", taken.getsockname()[1], free_port())
+    with pytest.raises(ConfigError, match="is taken"):
+        require_free_ports(cluster)
+    threading.Timer(0.3, taken.close).start()
+    require_free_ports(cluster, wait_s=60)
+    assert taken.fileno() == -1
 
 
 @pytest.mark.parametrize(("existing", "deleted"), [("other", True), ("rlops", False)])

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import select
-import signal
 import socket
 import socketserver
 import stat
@@ -16,9 +15,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlops.backends.jobs_api import JobsApi
 from rlops.tracking.fetch import find_run
-from tests.backends.kuberay.stand_in import start_submitter
 from tests.backends.project import ODD_TEXT, TINY, Mlflow, read_result, until_opened, write_project
 from tests.backends.tools import CLUSTER, LAUNCH, Background, make, run, user_environment
 from tests.tracking.server import free_port, is_listening
@@ -219,49 +216,6 @@ def test_a_detached_sweep_of_actors_is_stopped_and_resumed_by_its_id(cluster, tm
     jobs = json.loads((tmp_path / "sweep/sweep.json").read_text())["jobs"]
     assert [job["status"] for job in jobs] == ["finished"] * 2
     assert read_result(tmp_path / "sweep/0")["mlflow_run_id"] == first
-
-
-def test_a_rayjobs_entrypoint_trains_and_its_retry_continues_the_same_run(cluster, kube, tmp_path):
-    settings = (*TINY, *until_opened(tmp_path / "gate"), "checkpoint.every_s=1", f"run.dir={tmp_path}/run")
-    launch = (*LAUNCH, "cluster=kuberay", "cluster.job_name=real", "+tracking.tags.case=retry", *settings)
-    in_pod = cluster.environment | {"RAY_AUTH_TOKEN": cluster.token, "PYTHONUNBUFFERED": "1"}
-    ray = JobsApi(cluster.address, cluster.token)
-    with cluster.start(
-        tmp_path / "log", *launch, KUBECONFIG=str(kube.kubeconfig), MLFLOW_TRACKING_URI=cluster.uri
-    ) as launcher:
-        launcher.wait_for_text("Created the RayJob")
-        job, parts = kube.wait_for_job("real")
-
-        def attempt(name):
-            submitter = start_submitter(job, parts, name, cluster.address, tmp_path / name, in_pod)
-            kube.add_pod(name, job["spec"]["submitterPodTemplate"], submitter.output, phase="Running")
-            kube.set_status("rayjob", "real", jobDeploymentStatus="Running", jobStatus="RUNNING")
-            return submitter
-
-        with attempt("real-1") as submitter:
-            launcher.wait_for_text("stepping on")
-            run_id = submitter.wait_until(lambda: find_run(cluster.uri, "rlops", {"case": "retry"}))
-            # The older of two is whole.
-            submitter.wait_until(lambda: len(cluster.mlflow.checkpoints(run_id)) > 1)
-            for process in cluster.processes():
-                with suppress(psutil.Error):
-                    if process.cmdline()[1:] == ["-m", "rlops.cli.job"]:
-                        for each in [*process.children(recursive=True), process]:
-                            each.send_signal(signal.SIGKILL)
-            submitter.finish()
-        kube.set_status(
-            "rayjob", "real", jobDeploymentStatus="Retrying", jobStatus=ray.job("real-1")["status"]
-        )
-        (tmp_path / "gate").touch()
-        with attempt("real-2") as submitter:
-            submitter.finish()
-        kube.set_status(
-            "rayjob", "real", jobDeploymentStatus="Complete", jobStatus=ray.job("real-2")["status"]
-        )
-        output = launcher.finish()
-    assert read_result(tmp_path / "run")["mlflow_run_id"] == run_id
-    assert re.search(r"Resuming at step [1-9]", output)
-    cluster.mlflow.check_finished(run_id)
 
 
 def test_down_leaves_no_process_and_keeps_the_runs(cluster):

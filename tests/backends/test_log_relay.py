@@ -1,11 +1,12 @@
 import io
 from contextlib import redirect_stdout
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.backends.remote import LogRelay
-from rlops.backends.request import JobOutcome
+from rlops.backends.log_relay import LogRelay
+from rlops.backends.request import JobOutcome, Marker
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
@@ -30,3 +31,37 @@ def test_a_retry_starts_a_new_log_and_forgets_the_outcome(capsys):
     )
     assert [line[:8] for line in capsys.readouterr().out.splitlines()] == ["first", "a second"]
     assert relay.outcome is None
+
+
+def evicted(attempt, is_saved=True):
+    outcome = JobOutcome(143, {"env_steps": 2048}, is_saved).line()
+    return f"{Marker.ATTEMPT}{attempt}\nsteps 1\n{Marker.NOTICE}head\nrlops: careful\nStopped\n{outcome}\n"
+
+
+def test_a_new_submitter_repeats_nothing_and_rays_header_is_left_out(capsys):
+    relay, start = LogRelay(), f"{Marker.ATTEMPT}a\none\n"
+    header = "2026-01-01 00:00:00,000\tINFO job_manager.py:588 -- Runtime env is setting up.\n"
+    relay.update(f"{header}Running entrypoint for job x: python\n{start}two\n", "pod-1")
+    relay.update(start, "pod-2")
+    relay.update(f"{start}two\nopen line{Marker.PROGRESS}256\nthree\n", "pod-2")
+    assert capsys.readouterr().out == "one\ntwo\nopen line\nthree\n"
+
+
+@pytest.mark.parametrize(
+    ("is_saved", "event"),
+    [(True, " at step 2,048; saved"), (False, "; it goes on from what MLflow has")],
+)
+def test_an_eviction_is_one_line_and_says_saved_only_if_it_was(capsys, is_saved, event):
+    LogRelay().update(f"{evicted('a', is_saved)}{Marker.ATTEMPT}b\nsteps 2\n")
+    assert capsys.readouterr() == (
+        "steps 1\nrlops: careful\nsteps 2\n",
+        f"rlops: head evicted{event}; starting again.\n",
+    )
+
+
+def test_the_last_attempts_summary_is_shown(capsys):
+    relay = LogRelay()
+    relay.update(evicted("a"))
+    assert "Stopped" not in capsys.readouterr().out
+    relay.flush()
+    assert capsys.readouterr() == ("rlops: careful\nStopped\n", "")

@@ -61,6 +61,10 @@ def start_mlflow(host, stack):
     s3 = stack.enter_context(host.start("s3", *weed, *sizes, **STORAGE))
     deployment = next(each for each in overlay("production") if each["kind"] == "Deployment")
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    # Both replicas start together, on an empty database.
+    (schema,) = deployment["spec"]["template"]["spec"]["initContainers"]
+    for replica in [host.start(f"schema-{each}", *schema["command"], **STORAGE) for each in range(2)]:
+        replica.finish()
     settings = STORAGE | {each["name"]: each["value"] for each in container["env"]}
     # It offers presigned URLs, which name the S3 store on its own loopback.
     settings["MLFLOW_ENABLE_PROXY_MULTIPART_DOWNLOAD"] = "true"

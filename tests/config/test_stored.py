@@ -3,11 +3,13 @@ import shlex
 from dataclasses import replace
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlops.config.resume import config_for_resume
 from rlops.config.stored import flatten, from_dict, load_saved_config, save_config, to_dict
+from tests.commands import ROOT
 from tests.config.support import load, refusal
 
 OWN_ENV = "env.target=pkg.envs:Maze +env.kwargs.size=8 env.model.target=pkg.envs:net env.normalize_obs=true"
@@ -44,10 +46,22 @@ def test_any_kwargs_survive_both_formats(tmp_path_factory, value):
 
 
 def test_a_newer_format_is_refused(saved):
-    assert "Upgrade rlops" in refusal(from_dict, to_dict(load()) | {"format_version": 5})
+    assert "Upgrade rlops" in refusal(from_dict, to_dict(load()) | {"format_version": 6})
     path = saved("")
-    path.write_text(path.read_text().replace("format_version: 4", "format_version: 5"))
+    path.write_text(path.read_text().replace("format_version: 5", "format_version: 6"))
     assert "Upgrade rlops" in refusal(load_saved_config, path)
+
+
+def test_a_kuberay_runs_config_opens_in_each_version(tmp_path):
+    path = ROOT / "tests/fixtures/kuberay-config-format-5.yaml"
+    cluster = load_saved_config(path).cluster
+    assert (cluster.grace_s, cluster.volumes[1].secret_name) == (120, "licence-file")
+    assert cluster.pod_patch["spec"]["securityContext"] == {"runAsUser": 2000, "fsGroup": None}
+    older = yaml.safe_load(path.read_text()) | {"format_version": 4}
+    for key in ("grace_s", "labels", "annotations", "priority_class", "volumes", "pod_patch"):
+        del older["cluster"][key]
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(older))
+    assert load_saved_config(tmp_path / "config.yaml").cluster == load("cluster=kuberay").cluster
 
 
 def test_flatten():

@@ -10,6 +10,7 @@ from statistics import fmean
 import pytest
 from scipy import stats
 
+from rlops.backends.notice import EXIT_EVICTED
 from rlops.cli.launch import config_for, main
 from rlops.config.composition import group_options
 from rlops.config.experiment_file import experiment_text
@@ -183,6 +184,15 @@ def test_a_lost_trial_starts_again_and_a_stopped_one_waits_for_the_resume():
     assert second.mlflow_run_id == "of an earlier launch"
     assert queue.take() is first and queue.start(first).is_relaunch and queue.take() is None
     assert [trial.launches for trial in play(queue_of(study), lambda *_: 1).state.trials] == [3, 2]
+
+
+def test_an_evicted_trial_goes_on_however_often_that_happens():
+    queue = queue_of(study_of("seed=0,1"))
+    first = queue.take()
+    for _ in range(10):
+        queue.start(first)
+        queue.end(first, Ending(EXIT_EVICTED, {"env_steps": 512}))
+        assert queue.take() is first and first.env_steps == 512
 
 
 @pytest.mark.parametrize(

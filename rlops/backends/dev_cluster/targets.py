@@ -15,9 +15,8 @@ import yaml
 
 from rlops.backends.dev_cluster import host
 from rlops.backends.dev_cluster.state import DevCluster, UpOptions, state_folder
-from rlops.backends.kuberay.manifests import ENDED_STAGES, OTHER_MLFLOW_LABEL
-from rlops.backends.kuberay.pods import JOB_LABEL
 from rlops.backends.local import private_ray_environment
+from rlops.backends.rayjob_names import ENDED_STAGES, JOB_LABEL, OTHER_MLFLOW_LABEL
 from rlops.config.schema import CUDA_SUFFIX, DEFAULT_IMAGE
 from rlops.errors import ConfigError, Failure
 from rlops.tracking.destination import QUIET_ENVIRONMENT, sqlite_uri
@@ -199,8 +198,9 @@ class KubeRayTarget(DevTarget):
         return f"MLflow's storage in the namespace {_NAME}"
 
     def stop_rayjobs(self) -> None:
-        listing = json.loads(self._kubectl("get", "rayjobs", f"--selector={JOB_LABEL}", "--output=json"))
-        if not (jobs := list(filter(self._would_be_cut_off, listing["items"]))):
+        if not (
+            jobs := list(filter(self._would_be_cut_off, self._get("rayjobs", f"--selector={JOB_LABEL}")))
+        ):
             return
         names = [job["metadata"]["name"] for job in jobs]
         log.info(f"Stopping the RayJobs {', '.join(names)}.")
@@ -247,13 +247,16 @@ class KubeRayTarget(DevTarget):
 
     def _new_objects(self, manifests: str) -> set[str]:
         """Those that `manifests` would create and `down` has to delete, as kind/name."""
-        listing = self._kubectl("get", "-f-", "--ignore-not-found", "-ojson", feed=manifests)
-        found = json.loads(listing) if listing.strip() else {"items": []}
-        present = {(each["kind"], each["metadata"]["name"]) for each in found.get("items", [found])}
+        present = {(each["kind"], each["metadata"]["name"]) for each in self._get("-f-", feed=manifests)}
         wanted = {
             (each["kind"], each["metadata"]["name"]) for each in map(json.loads, manifests.splitlines())
         }
         return {f"{kind}/{name}" for kind, name in wanted - present if kind not in _KEPT}
+
+    def _get(self, *what: str, feed: str | None = None) -> list[dict[str, Any]]:
+        listing = self._kubectl("get", *what, "--ignore-not-found", "-ojson", feed=feed)
+        found = json.loads(listing) if listing.strip() else {"items": []}
+        return found.get("items", [found])
 
     def _command(self, *arguments: str) -> tuple[str, ...]:
         return ("kubectl", f"--context={self.cluster.context}", f"--namespace={_NAME}", *arguments)

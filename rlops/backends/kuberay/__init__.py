@@ -10,11 +10,12 @@ from rlops.backends.dev_cluster.state import DevCluster
 from rlops.backends.jobs_api import NotFound, Unreachable
 from rlops.backends.kuberay import manifests, validation
 from rlops.backends.kuberay.api import KubernetesApi
-from rlops.backends.kuberay.pods import COMPONENT_LABEL, JOB_LABEL, Manifest
+from rlops.backends.kuberay.pods import Manifest
 from rlops.backends.kuberay.problems import gave_up
 from rlops.backends.kuberay.sizing import Workload
 from rlops.backends.kuberay.status import KubeRayJobHandle
 from rlops.backends.ray_cluster import ON_DEMAND, driver_reservation, require_same_ray
+from rlops.backends.rayjob_names import COMPONENT_LABEL, JOB_LABEL
 from rlops.backends.remote import MlflowRoute, find_route
 from rlops.backends.request import JobRequest, Submission
 from rlops.config.schema import Config, KubeRayCluster

@@ -9,15 +9,12 @@ from importlib import metadata
 import yaml
 
 from rlops.backends.kuberay import pods
-from rlops.backends.kuberay.pods import JOB_LABEL, Manifest, without_empty
+from rlops.backends.kuberay.pods import Manifest, without_empty
 from rlops.backends.kuberay.sizing import Workload, size_cluster
+from rlops.backends.rayjob_names import JOB_LABEL, OTHER_MLFLOW_LABEL, QUEUE_LABEL
 from rlops.backends.request import ENTRYPOINT
 from rlops.config.schema import KubeRayCluster
 
-QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
-# On a job that does not log to the namespace's MLflow, and so can outlive it.
-OTHER_MLFLOW_LABEL = "rlops/other-mlflow"
-ENDED_STAGES = ("Complete", "Failed", "ValidationFailed")
 MOST_SECONDS = 2**31 - 1
 
 # The operator cannot tell a lost pod from a fault, so the submitter sets the limits.

@@ -6,14 +6,12 @@ from typing import Any
 
 from rlops.backends import notice
 from rlops.backends.kuberay.sizing import PodSize
+from rlops.backends.rayjob_names import COMPONENT_LABEL, JOB_LABEL
 from rlops.config.schema import CUDA_SUFFIX, KubeRayCluster, Volume
 from rlops.errors import ConfigError
 
 Manifest = dict[str, Any]
 
-JOB_LABEL = "rlops/job"
-# The network policies in k8s/base select pods by this label.
-COMPONENT_LABEL = "app.kubernetes.io/component"
 FOLDERS = {"tmp": "/tmp", "home": "/home/rlops", "shm": "/dev/shm"}
 # A sidecar would keep the submitter from ending, and it reads no data.
 RAY_PODS_ONLY = ("containers", "initContainers", "volumes")

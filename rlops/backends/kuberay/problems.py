@@ -42,7 +42,9 @@ def event_problems(warnings: list[Manifest], names: Collection[str]) -> Iterator
     """A pod that was never created, or an invalid RayCluster, shows only as an event."""
     for event in warnings:
         about = event["involvedObject"]
-        if about.get("name") in names and about.get("kind") != "Pod":
+        # A submitter that fails is how a job asks for a new cluster.
+        is_routine = about.get("kind") == "Pod" or event.get("reason") == "BackoffLimitExceeded"
+        if about.get("name") in names and not is_routine:
             yield f"{about.get('kind')} {about['name']}: {event.get('reason')}: {event.get('message')}"
 
 

@@ -4,8 +4,9 @@ import posixpath
 import re
 from dataclasses import asdict
 
-from rlops.backends.kuberay.manifests import MOST_SECONDS, OTHER_MLFLOW_LABEL, QUEUE_LABEL
-from rlops.backends.kuberay.pods import COMPONENT_LABEL, FOLDERS, JOB_LABEL, RAY_PODS_ONLY
+from rlops.backends.kuberay.manifests import MOST_SECONDS
+from rlops.backends.kuberay.pods import FOLDERS, RAY_PODS_ONLY
+from rlops.backends.rayjob_names import COMPONENT_LABEL, JOB_LABEL, OTHER_MLFLOW_LABEL, QUEUE_LABEL
 from rlops.backends.request import JobRequest
 from rlops.config.schema import KubeRayCluster
 from rlops.config.secrets import redact

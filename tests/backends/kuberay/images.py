@@ -7,6 +7,7 @@ tests' Python as read-only mounts. The checkout is not among them, so rlops has 
 import hashlib
 import io
 import json
+import os
 import shutil
 import sys
 import tarfile
@@ -22,7 +23,9 @@ PAUSE = "localhost/pause:test"
 def write_runtime_spec(folder):
     """The file on which containerd bases each container."""
     site = shutil.copytree(own_address("")["PYTHONPATH"], folder / "site")
-    own = sorted({"/usr", "/etc/alternatives", sys.base_prefix, sys.prefix})
+    own = sorted(
+        filter(os.path.isdir, {"/usr", "/etc/alternatives", "/etc/fonts", sys.base_prefix, sys.prefix})
+    )
     spec = json.loads(run(tool("ctr"), "oci", "spec"))
     del spec["process"]["rlimits"]
     spec["mounts"] += [

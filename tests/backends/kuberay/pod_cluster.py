@@ -60,11 +60,16 @@ class PodCluster:
         return greeting
 
     @contextmanager
-    def endless_job(self, name, *settings):
-        """It saves only when it is made to, and trains until its `finish`."""
+    def endless_job(self, name, *settings, every_s="null"):
+        """It trains until its `finish`. With `every_s=None`, checkpoint.every_s keeps its default."""
         own = (f"cluster.job_name={name}", f"+tracking.tags.case={name}", "callbacks=[recorder.py:Recorder]")
         volumes = "cluster.volumes=[{path: /shared, claim: shared}]"
-        endless = ("cluster=kuberay", "checkpoint.every_s=null", "stop.env_steps=1e9", volumes)
+        endless = (
+            "cluster=kuberay",
+            "stop.env_steps=1e9",
+            volumes,
+            *[f"checkpoint.every_s={every_s}"] * bool(every_s),
+        )
         with self.start(name, *LAUNCH, *TINY, *own, *endless, *settings) as launcher:
             try:
                 yield EndlessJob(self, name, launcher)

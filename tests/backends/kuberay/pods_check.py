@@ -71,6 +71,12 @@ def test_an_env_that_raises_ends_the_job_at_once_and_is_shown_once(cluster):
     cluster.run(*CLUSTER, "follow", "typo", "cluster=kuberay", expect=1)
 
 
+def test_a_package_that_cannot_be_installed_ends_the_job_at_once(cluster):
+    output = cluster.run(*KUBERAY, "cluster.pip=[./no/such/package]", "cluster.job_name=pip", expect=1)
+    assert output.count("Check cluster.pip") == 1 and len(output.splitlines()) < 10
+    assert cluster.node.get("rayjob", "pip")["status"]["jobStatus"] == "STOPPED"
+
+
 def test_a_suspended_job_saves_and_goes_on_and_ctrl_c_saves_again(cluster):
     def suspend(value):
         cluster.node.kubectl(
@@ -109,7 +115,7 @@ def test_a_deadline_counts_across_attempts_and_a_wait_for_a_node(cluster):
 
 
 def test_a_killed_driver_gets_advice_and_a_retry_and_a_head_may_go_without_notice(cluster):
-    with cluster.endless_job("killed", "cluster.retries=1", "checkpoint.every_s=2") as job:
+    with cluster.endless_job("killed", "cluster.retries=1", every_s=2) as job:
         job.train(20)
         kill = "kill -9 $(grep -l 'rlops.cli.jo[b]' /proc/*/cmdline | cut -d/ -f3)"
         cluster.node.kubectl("exec", *job.pods("head"), "--", "bash", "-c", kill)
@@ -152,6 +158,7 @@ def test_a_job_on_the_standing_cluster_outlives_its_submitter_and_its_head_and_i
         cluster.run(*CLUSTER, "stop", "standing", "cluster=kuberay")
         output = launcher.finish(expect=143)
     assert output.count("Plan: ") == 2 and len(re.findall("evicted at step .*; saved", output)) == 1
+    assert "without notice" not in output
     assert f"Stopped at {cluster.saved_step('st'):,} steps" in output
 
 

@@ -11,7 +11,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.backends.kuberay.manifests import PodSize, size_pods
+from rlops.backends.kuberay.sizing import PodSize, size_pods
 from rlops.backends.ray_cluster import ON_DEMAND
 from rlops.cli.cluster import run_remote
 from rlops.config.loading import load_config
@@ -19,13 +19,19 @@ from rlops.errors import ConfigError
 from rlops.plan.model import Bundle, Node
 from rlops.plan.planner import make_plan
 from rlops.plan.processes import Demand, fits
-from tests.backends.project import ODD_TEXT, TINY
+from tests.backends.kube_api import pod_templates
+from tests.backends.project import ODD_TEXT, PLATFORM, TINY
 
 
 def render(capsys, *settings):
     assert run_remote(load_config(["cluster=kuberay", "dry_run=true", *settings])) == 0
     job, *parts = yaml.safe_load_all(capsys.readouterr().out)
     return job, parts
+
+
+def unpack(parts):
+    pieces = sorted(item for part in parts for item in part["binaryData"].items())
+    return zipfile.ZipFile(io.BytesIO(b"".join(base64.b64decode(piece) for _, piece in pieces)))
 
 
 def plan_of(settings):
@@ -73,19 +79,20 @@ def test_the_pods_hold_every_actor(count, cpus, gpus, pod_cpus):
 
 def test_the_users_text_and_code_travel_as_data(user, capsys):
     (user / "data/weights.bin").write_bytes(weights := os.urandom(400_000))
-    job, parts = render(capsys, *TINY)
+    job, parts = render(capsys, *TINY, "+cluster.env_vars.DATA=$HOME/data")
     assert re.fullmatch("[a-z][a-z0-9-]{0,45}[a-z0-9]", job["metadata"]["name"])
-    assert "$" not in json.dumps(job)
+    assert not any(text in json.dumps(job) for text in ("$HOME", "$(", "`"))
     assert len(parts) > 2 and all(len(json.dumps(part)) < 256 * 1024 for part in parts)
-    pieces = sorted(item for part in parts for item in part["binaryData"].items())
-    archive = zipfile.ZipFile(io.BytesIO(b"".join(base64.b64decode(piece) for _, piece in pieces)))
-    config = json.loads(archive.read("rlops-job.json"))["config"]
+    archive = unpack(parts)
+    request = json.loads(archive.read("rlops-job.json"))
+    assert request["submission"]["runtime_env"]["env_vars"]["DATA"] == "$HOME/data"
+    config = request["config"]
     assert config["run"]["name"] == config["env"]["kwargs"]["note"] == ODD_TEXT
     assert archive.read("data/weights.bin") == weights
 
 
 def test_each_setting_reaches_the_rayjob(user, capsys):
-    job, _ = render(
+    job, parts = render(
         capsys,
         *(
             "parallel=workers",
@@ -106,11 +113,9 @@ def test_each_setting_reaches_the_rayjob(user, capsys):
         "lab",
         "gpus",
     )
-    assert (spec["activeDeadlineSeconds"], spec["backoffLimit"], spec["ttlSecondsAfterFinished"]) == (
-        90,
-        2,
-        0,
-    )
+    request = json.loads(unpack(parts).read("rlops-job.json"))
+    assert (request["deadline_s"], request["submission"]["retries"]) == (90, 2)
+    assert (spec["activeDeadlineSeconds"], spec["ttlSecondsAfterFinished"]) == (90 + 600 + 30, 0)
     assert spec["shutdownAfterJobFinishes"] and cluster["authOptions"] == {"mode": "token"}
     head, worker = (
         group["template"]["spec"] for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])
@@ -129,21 +134,45 @@ def test_each_setting_reaches_the_rayjob(user, capsys):
     assert int(cluster["headGroupSpec"]["rayStartParams"]["object-store-memory"]) < shm_mib * 2**20
 
 
+def test_a_platform_teams_settings_reach_the_pods(user, capsys):
+    job, _ = render(capsys, *PLATFORM, "parallel=workers", "cluster.image=mine@sha256:1f")
+    submitter, *rays = pod_templates(job)
+    for each in (job, submitter, *rays):
+        assert each["metadata"]["labels"]["kueue.x-k8s.io/priority-class"] == "low"
+        assert each["metadata"]["annotations"] == {"owner": "a b"}
+    for spec in (each["spec"] for each in (submitter, *rays)):
+        assert (spec["priorityClassName"], spec["terminationGracePeriodSeconds"]) == ("batch", 120)
+        assert spec["securityContext"]["runAsUser"] == 2000 and spec["securityContext"]["runAsNonRoot"]
+        assert "fsGroup" not in spec["securityContext"]
+        assert [each["image"] for each in spec["containers"]] == ["mine@sha256:1f"]
+    for spec in (each["spec"] for each in rays):
+        (ray,) = spec["containers"]
+        assert [each["name"] for each in ray["env"]][::3] == ["MLFLOW_TRACKING_URI", "MUJOCO_GL"]
+        mounts = {each["mountPath"]: each for each in ray["volumeMounts"]}
+        volumes = {each.pop("name"): each for each in spec["volumes"]}
+        assert mounts["/data"]["readOnly"] and "/tmp" in mounts
+        assert volumes[mounts["/data"]["name"]]["persistentVolumeClaim"]["claimName"] == "maps"
+        assert volumes[mounts["/keys"]["name"]] == {"secret": {"secretName": "licence-file"}}
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
         ([f"cluster.job_name={'a' * 48}"], "up to 47 lowercase"),
         (["cluster.job_name=1st"], "starting with a letter"),
-        (
-            ["cluster.ray_cluster=rlops", "cluster.retries=1"],
-            "cluster.retries=1: it cannot apply to an existing",
-        ),
+        (["cluster.ray_cluster=rlops", "cluster.grace_s=9"], "cluster.grace_s=9: it cannot apply to an"),
+        (["cluster.image=a@sha256:1f", "gpu=learner"], "has a digest.*Set cluster.gpu_image"),
+        (["+cluster.labels={rlops/job: a}"], "sets rlops/job"),
+        (["+cluster.labels.team=a b"], "cluster.labels"),
+        (["cluster.volumes=[{path: /data}]"], "one claim, config_map or secret_name"),
+        (["cluster.volumes=[{path: /tmp/, claim: a}]"], "an absolute path of its own"),
+        (["+cluster.pod_patch.runtimeClassName=a"], "begin with spec or metadata"),
+        (["+cluster.pod_patch.spec.containers=[{name: head}]"], "is named ray"),
         (["cluster.queue=gpus", "cluster.keep_s=null"], "must give its cluster back"),
         (["cluster.deadline_s=1e10"], "the most that Kubernetes takes"),
         (["cluster.env_from=[My_Secret]"], "cluster.env_from"),
         (["+cluster.node_selector.zone=a b"], "cluster.node_selector"),
         (["cluster.tolerations=[{key: a, operator: Exists, value: b}]"], "cluster.tolerations"),
-        (["+cluster.env_vars.DATA=$HOME/data"], "would expand"),
         (["env.id=CartPole-v1", "+env.kwargs.api_key=hunter2"], "env.kwargs.api_key holds a secret"),
         (["tracking.uri=https://me:hunter2@mlflow.example"], "MLFLOW_TRACKING_URI holds a secret"),
     ],

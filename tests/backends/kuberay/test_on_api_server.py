@@ -11,13 +11,14 @@ from rlops.backends import remote
 from rlops.backends.dev_cluster.state import DevCluster
 from rlops.backends.kuberay.api import KubernetesApi
 from rlops.backends.kuberay.status import KubeRayJobHandle
+from rlops.backends.log_relay import LogRelay
 from rlops.backends.request import JobOutcome
 from rlops.cli.cluster import main, run_remote
 from rlops.cli.launch import main as launch_main
 from rlops.config.loading import load_config
 from rlops.errors import ConfigError, Failure
 from tests.backends.kube_api import as_pod, overlay, pod_templates
-from tests.backends.project import TINY
+from tests.backends.project import PLATFORM, TINY
 from tests.backends.tools import REPO, wait_for
 from tests.tracking.server import free_port
 
@@ -87,6 +88,7 @@ def test_the_server_does_reject_what_is_invalid(kube):
         (["parallel=workers", "parallel.workers=6", "gpu=learner", "cluster.keep_s=null"], 4),
         (["parallel=workers", "parallel.workers=4", "gpu=all", "algo.num_learners=2"], 3),
         (["cluster.ray_cluster=rlops"], 1),
+        ([each for each in PLATFORM if "priority_class" not in each], 2),
         (
             [
                 *(
@@ -142,7 +144,7 @@ def test_a_searchs_job_is_valid_and_restricted(kube, capsys):
 )
 def test_each_final_status_gives_its_exit_code(kube, capsys, name, status, log, code, message):
     def operator(job):
-        kube.add_pod(name, job["spec"]["submitterPodTemplate"], lambda: f"progress\n{log}", phase="Running")
+        kube.add_pod(name, job["spec"]["submitterPodTemplate"], lambda: f"progress\n{log}", phase="Succeeded")
         fields = dict(zip(("jobDeploymentStatus", "jobStatus", "reason"), status, strict=True))
         kube.set_status("rayjob", name, message="the operator's words", **fields)
 
@@ -204,13 +206,65 @@ def test_a_queued_job_waits_without_limit_and_can_be_detached_listed_and_stopped
     assert {part["metadata"]["ownerReferences"][0]["uid"] for part in parts} == {job["metadata"]["uid"]}
     kube.set_status("rayjob", "queued", jobDeploymentStatus="Suspended")
     impatient = KubeRayJobHandle(KubernetesApi(None, "rlops"), "queued", "", start_s=0)
-    assert impatient.poll(remote.LogRelay()) is None
+    assert impatient.poll(LogRelay()) is None
     assert main(["jobs", "cluster=kuberay"]) == 0
     assert any(line.split()[2:] == ["Suspended", "queued"] for line in capsys.readouterr().out.splitlines())
     with pytest.raises(ConfigError, match="already exists"):
         launch("cluster.job_name=queued")
     assert main(["stop", "queued", "cluster=kuberay"]) == 0
     assert kube.get("rayjob", "queued") is None
+
+
+@pytest.fixture(scope="module")
+def kueue(kube):
+    """Only the type of its Workloads, which the tests fill in with the words of Kueue's source."""
+    anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    version = {"name": "v1beta2", "served": True, "storage": True, "schema": {"openAPIV3Schema": anything}}
+    names = {"kind": "Workload", "plural": "workloads"}
+    about = {"name": "workloads.kueue.x-k8s.io", "annotations": {"api-approved.kubernetes.io": "unapproved"}}
+    spec = {"group": "kueue.x-k8s.io", "scope": "Namespaced", "names": names, "versions": [version]}
+    kind = {"apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition"}
+    kube.kubectl("create", "-f-", feed=kind | {"metadata": about, "spec": spec})
+    wait_for(lambda: kube.answers("get", "workloads"))
+
+    def hold(job, message):
+        about = {
+            "name": job["metadata"]["name"],
+            "labels": {"kueue.x-k8s.io/job-uid": job["metadata"]["uid"]},
+        }
+        status = {"conditions": [{"type": "QuotaReserved", "status": "False", "message": message}]}
+        workload = {"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "Workload"}
+        kube.kubectl("create", "-f-", feed=workload | {"metadata": about, "status": status})
+        kube.set_status("rayjob", about["name"], jobDeploymentStatus="Suspended")
+
+    return hold
+
+
+def test_a_mistyped_queue_is_refused(kube, kueue):
+    with pytest.raises(ConfigError, match="LocalQueue gpsu doesn't exist, so the RayJob was deleted"):
+        launch_with(
+            kube, "typo", lambda job: kueue(job, "LocalQueue gpsu doesn't exist"), "cluster.queue=gpsu"
+        )
+    assert kube.get("rayjob", "typo") is None
+
+
+def test_a_job_beyond_its_quota_is_told_so(kube, kueue, capsys):
+    launch("cluster.job_name=large", "cluster.queue=small", "cluster.detach=true")
+    reason = "insufficient quota for cpu in flavor spot, request > maximum capacity (9 > 4)"
+    kueue(kube.wait_for_job("large")[0], reason)
+    assert KubeRayJobHandle(KubernetesApi(None, "rlops"), "large", "", 0).poll(LogRelay()) is None
+    assert f"waiting in its queue: {reason}. If it needs more than the whole quota" in capsys.readouterr().err
+
+
+def test_the_network_policy_admits_the_operator_from_any_namespace():
+    (policy,) = (
+        each
+        for each in overlay("dev")
+        if (each["kind"], each["metadata"]["name"]) == ("NetworkPolicy", "ray")
+    )
+    (dashboard,) = (rule for rule in policy["spec"]["ingress"] if rule.get("ports") == [{"port": 8265}])
+    operator = {"matchLabels": {"app.kubernetes.io/component": "kuberay-operator"}}
+    assert {"namespaceSelector": {}, "podSelector": operator} in dashboard["from"]
 
 
 @pytest.mark.parametrize(
@@ -244,7 +298,13 @@ def test_down_removes_only_what_up_created(kube):
         each["spec"]["containers"][0]["image"] for each in pod_templates(kube.get("raycluster", "rlops"))
     ]
     assert images == ["mine:1", "mine:1", "mine:1-cuda"]
+    with pytest.raises(ConfigError, match="has a digest, so name the image of GPU workers"):
+        main(["up", "--overlay=gpu", "--image=mine@sha256:1f"])
+    elsewhere = ("cluster.job_name=elsewhere", "tracking.uri=https://mlflow.example")
+    for settings in (["cluster.job_name=here"], elsewhere):
+        launch("cluster.detach=true", *settings)
     assert main(["down"]) == 0
+    assert kube.get("rayjob", "elsewhere") and not kube.get("rayjob", "here")
     assert DevCluster.load() is None
     assert kube.get("raycluster/rlops", "deployment/mlflow", "service/mlflow") is None
     assert kube.get("persistentvolumeclaim", "mlflow")
