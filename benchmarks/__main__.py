@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.adapters import adapters
 from benchmarks.costs import costs
-from benchmarks.evictions import evictions
+from benchmarks.evictions import evictions, stopping
 from benchmarks.fastest import ablation, data_parallel, fastest
 from benchmarks.games import balance, boards, critic, cycles, pool
 from benchmarks.gpu import gpu
@@ -40,6 +40,7 @@ SUITES = {
         *GAMES,
         evaluation,
         evictions,
+        stopping,
         outage,
         sender,
         adapters,

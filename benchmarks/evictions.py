@@ -1,4 +1,7 @@
-"""What a RayJob loses when its pods are deleted at random. It needs what `make test-pods` does."""
+"""What a RayJob loses when its pods are deleted at random, and how long a stop takes.
+
+Both need what `make test-pods` does.
+"""
 
 import json
 import random
@@ -11,8 +14,13 @@ from pathlib import Path
 from benchmarks.harness import Samples, table
 
 SEED, DELETIONS, CALM_S = 0, 10, 10
-# Two worker pods, and the default checkpoint.every_s.
-SETTINGS = ("parallel=workers", "parallel.workers=2", "cluster.pod_cpus=1")
+# Two worker pods, each of whose lines is shown.
+SETTINGS = (
+    "parallel=workers",
+    "parallel.workers=2",
+    "cluster.pod_cpus=1",
+    "+cluster.env_vars.RAY_DEDUP_LOGS=0",
+)
 
 
 def evictions(options):
@@ -46,6 +54,25 @@ def evictions(options):
     table(
         f"One MLflow run, with {len(points)} points in order", ["Pod", "Times", "Most steps", "Seconds"], rows
     )
+
+
+def stopping(options):
+    from tests.backends.kuberay.pod_cluster import pod_cluster
+    from tests.backends.project import TINY
+    from tests.backends.tools import CLUSTER, LAUNCH
+
+    seconds, standing = [], ("cluster=kuberay", "cluster.ray_cluster=rlops", *TINY, "stop.env_steps=1e9")
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, pod_cluster(Path(folder)) as cluster:
+        for name in (f"job-{each}" for each in range(options.rounds)):
+            with cluster.start(name, *LAUNCH, *standing, f"cluster.job_name={name}") as launcher:
+                launcher.wait_for_text("steps/s")
+                began = time.monotonic()
+                cluster.run(*CLUSTER, "stop", name, "cluster=kuberay")
+                assert "Stopped at" in launcher.finish(expect=143)
+                while "RUNNING" in cluster.run(*CLUSTER, "jobs"):
+                    time.sleep(0.1)
+                seconds.append(time.monotonic() - began)
+    table("A stop on an existing cluster", ["Seconds"], [[f"{Samples(seconds):.1f}"]])
 
 
 def _await_recovery(job, starts, workers=2):

@@ -1,6 +1,7 @@
 """What a command prints never ends it, and never shows a secret of its config."""
 
 import logging
+import re
 import sys
 import threading
 from collections.abc import Iterator
@@ -16,8 +17,13 @@ from rlops.config.tree import leaves
 _SHORTEST_SECRET = 6
 # This thread prints a page for each dead worker, whatever `ray.init` is told.
 _RAY_NOTICES = "ray_listen_error_messages"
-# This one passes on what workers print, and what Ray's own processes do.
-_RAY_OUTPUT, _RAYS_OWN = "ray_print_logs", ("(raylet", "(autoscaler", "(pid=gcs_server")
+# This one passes on what workers print, among what Ray's own processes and its loggers do.
+_RAY_OUTPUT = "ray_print_logs"
+_RAYS_OWN = re.compile(
+    r"\((raylet|autoscaler|pid=gcs_server)"
+    r"|\(.*?pid=.*?\) (DeprecationWarning: `|You are running \w+ on the new API"
+    r"|[\d :,-]+\t(INFO|WARNING) \S+\.py:)"
+)
 _STREAMS = ("stdout", "stderr")
 
 
@@ -63,7 +69,7 @@ class _GuardedStream:
         thread = threading.current_thread().name
         if thread == _RAY_OUTPUT:
             # `print` writes a line's end by itself.
-            self._is_in_rays_line = text.startswith(_RAYS_OWN) or (self._is_in_rays_line and text == "\n")
+            self._is_in_rays_line = bool(_RAYS_OWN.match(text)) or (self._is_in_rays_line and text == "\n")
             return self._is_in_rays_line
         # Standard error is left alone, since Ray's logger writes there until it is given a file.
         return thread == _RAY_NOTICES and self is sys.stdout

@@ -1,4 +1,5 @@
 import io
+import threading
 from contextlib import redirect_stdout
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 
 from rlops.backends.log_relay import LogRelay
 from rlops.backends.request import JobOutcome, Marker
+from rlops.runs.output import SecretMasker, safe_output
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)
@@ -65,3 +67,18 @@ def test_the_last_attempts_summary_is_shown(capsys):
     assert "Stopped" not in capsys.readouterr().out
     relay.flush()
     assert capsys.readouterr() == ("rlops: careful\nStopped\n", "")
+
+
+def test_of_what_ray_passes_on_only_the_users_lines_are_shown(capsys):
+    users = ["(WorkerActor pid=7, ip=10.0.0.4) stepping", "(WorkerActor pid=7) WARNING: my own"]
+    rays = [
+        "(raylet) The node has been marked dead\nbecause of this",
+        "(autoscaler +1m) Adding 1 node",
+        "(WorkerActor pid=7) DeprecationWarning: `RLModule(config=...)` has been deprecated.",
+        "(Learner pid=8) 2026-01-01 00:00:00,000\tWARNING util.py:61 -- Install gputil",
+    ]
+    with safe_output(SecretMasker()):
+        thread = threading.Thread(target=lambda: list(map(print, [*rays, *users])), name="ray_print_logs")
+        thread.start()
+        thread.join()
+    assert capsys.readouterr().out.splitlines() == users

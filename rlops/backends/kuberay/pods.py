@@ -16,6 +16,7 @@ FOLDERS = {"tmp": "/tmp", "home": "/home/rlops", "shm": "/dev/shm"}
 # A sidecar would keep the submitter from ending, and it reads no data.
 RAY_PODS_ONLY = ("containers", "initContainers", "volumes")
 
+_NODE_LABEL = "kubernetes.io/hostname"
 _GPU = "nvidia.com/gpu"
 _RAY_VARIABLES = {
     "MLFLOW_TRACKING_URI": "http://mlflow:5000",
@@ -72,6 +73,13 @@ def submitter(cluster: KubeRayCluster, name: str, config_maps: list[str]) -> Man
     container |= {"workingDir": "/job", "command": ["bash", "-c", _SUBMIT]}
     parts = {"name": "parts", "projected": {"sources": [{"configMap": {"name": e}} for e in config_maps]}}
     template = _template(cluster, name, "submitter", container, [{"name": "job", "emptyDir": {}}, parts])
+    if not cluster.ray_cluster:
+        # Losing either pod costs a new cluster, so it is better that one node holds both.
+        head = {"matchLabels": {JOB_LABEL: name, "ray.io/node-type": "head"}}
+        beside = {"weight": 100, "podAffinityTerm": {"labelSelector": head, "topologyKey": _NODE_LABEL}}
+        template["spec"]["affinity"] = {
+            "podAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [beside]}
+        }
     spec = {
         key: value for key, value in cluster.pod_patch.get("spec", {}).items() if key not in RAY_PODS_ONLY
     }

@@ -135,5 +135,5 @@ def pod_cluster(folder, **variables):
 
 
 def lines_from_ray(output):
-    from_ray = r"\x1b|\(raylet|\(autoscaler|\b(INFO|WARNING|ERROR)\b|Traceback|[Jj]ob submission|^rlops-\w+: "
+    from_ray = r"\x1b|\(raylet|\(autosc|\b(INFO|WARNING|ERROR)\b|Deprecat|Traceback|submission|^rlops-\w+: "
     return [line for line in output.splitlines() if re.search(from_ray, line)]
