@@ -96,7 +96,9 @@ def report_lost_job(run_id: str, mlflow: str) -> None:
 def _collect(
     config: Config, code: int, outcome: JobOutcome | None, key: str, mlflow: str | None
 ) -> dict[str, Any] | None:
-    if code and not (outcome and (outcome.result or code != EXIT_STOPPED)) and mlflow:
+    # An attempt that is stopped as it starts has no result, though an earlier one may have left a run.
+    is_unreported = not outcome or (code == EXIT_STOPPED and not outcome.result)
+    if code and is_unreported and mlflow:
         with suppress(ConfigError, Failure):
             if run_id := fetch.find_run(mlflow, config.tracking.experiment, {JOB_TAG: key}):
                 report_lost_job(run_id, mlflow)

@@ -83,6 +83,8 @@ class JobEntrypoint:
         def mark(env_steps: int) -> None:
             _write_line(f"{Marker.PROGRESS}{env_steps + 1}")
 
+        # A stop and a notice often come together, and the second must not cut the trials' saves short.
+        signal.signal(signal.SIGTERM, lambda *_: None)
         with safe_output(SecretMasker(config)), rays_log_in(self._folder.logs):
             return run_until_signal(partial(run_as_job, config, request.search, request.environment, mark))
 
@@ -163,7 +165,6 @@ def main() -> None:
     except SystemExit as ending:
         code = ending.code if isinstance(ending.code, int) else EXIT_FAILED
     finally:
-        # A stop and a notice often come together, and the second must not cut the outcome off.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         code = entrypoint.report(code)
     sys.exit(code)

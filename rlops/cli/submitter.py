@@ -39,7 +39,7 @@ _SILENT_HEAD_S = 120
 # The pod's log goes with the pod, and the launcher has yet to read its end.
 _LINGER_S = 3
 # Ray goes on watching an ended job's supervisor for a few seconds, and would fail the next job of that id.
-_ID_REUSE_S = 4
+_SETTLE_S = 4
 _STOP_TRIES = 3
 # Ray appends this, and pages of detail, to the log of a job whose node or supervisor has died.
 _SUPERVISOR_DIED = "Job supervisor actor died"
@@ -71,15 +71,15 @@ class Submitter:
             self._follow()
         while True:
             if self._attempt.status != "PENDING":
-                verdict = policy.judge(self._attempt)
+                step = policy.judge(self._attempt)
                 if self.is_terminating and self._attempt.status != "SUCCEEDED":
                     raise _Leaving
-                if verdict.message:
-                    print(f"rlops: {verdict.message}")
-                if verdict.action == "new cluster":
+                if step.message:
+                    print(f"rlops: {step.message}")
+                if step.action == "new cluster":
                     raise _Leaving
-                if verdict.action == "end":
-                    return verdict
+                if step.action == "end":
+                    return step
             if self._attempt.had_notice:
                 self._await_departure()
             if self.is_terminating:
@@ -99,14 +99,15 @@ class Submitter:
                 if status == "RUNNING":
                     self._ask(lambda: self._api.stop(self._id))
                 time.sleep(_POLL_S)
+            time.sleep(_SETTLE_S * (status == "FAILED"))
 
     def _await_departure(self) -> None:
         """A pod that has had its notice would take the next attempt with it."""
         deadline = time.monotonic() + _SILENT_HEAD_S
         with suppress(Failure):
-            while time.monotonic() < deadline and self._driver_node in (
-                e["node_id"] for e in self._api.nodes()
-            ):
+            while self._driver_node in [node["node_id"] for node in self._api.nodes()]:
+                if time.monotonic() > deadline:
+                    return
                 time.sleep(_POLL_S)
 
     def _submit_attempt(self) -> None:
@@ -127,7 +128,6 @@ class Submitter:
             # A submission may have arrived, and its answer have been lost.
             if self._api.job(self._id)["status"] not in ENDED:
                 return
-            time.sleep(_ID_REUSE_S)
             self._api.delete(self._id)
         self._api.submit(job | {"submission_id": self._id})
 
@@ -153,14 +153,22 @@ class Submitter:
             attempt.status, attempt.message = info["status"], info.get("message") or ""
             is_urgent = attempt.had_notice or self.is_terminating
             time.sleep(_POLL_S + (0 if is_urgent else printed / _LOG_CHARACTERS_PER_S))
-        if attempt.status == "FAILED":
-            attempt.was_killed = info.get("driver_exit_code") in (-signal.SIGKILL, 128 + signal.SIGKILL)
-            # Ray gives up on a job that has waited 15 minutes for a node.
-            never_placed = not self._driver_node and info.get("error_type") in _UNPLACED
-            attempt.lost_a_node = never_placed or any(
-                node["end_time_ms"] > info["start_time"]
-                for node in self._ask(partial(self._api.nodes, "DEAD"))
-            )
+        if attempt.status == "FAILED" and not (attempt.had_notice and self._submission.owns_cluster):
+            self._find_cause(info)
+
+    def _find_cause(self, info: dict[str, Any]) -> None:
+        """A job can fail a moment before the node that it fails with is seen to go."""
+        time.sleep(_SETTLE_S)
+        attempt, code = self._attempt, info.get("driver_exit_code")
+        attempt.was_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        # Ray gives up on a job that has waited 15 minutes for a node.
+        never_placed = not self._driver_node and info.get("error_type") in _UNPLACED
+        dead = self._ask(partial(self._api.nodes, "DEAD"))
+        attempt.lost_a_node = never_placed or any(node["end_time_ms"] > info["start_time"] for node in dead)
+        try:
+            self._ask(partial(self._api.job, self._id))
+        except NotFound:
+            attempt.status = "LOST"
 
     def _print_log(self, info: dict[str, Any], printed: int) -> int:
         """Returns how much of the attempt's log has been printed."""

@@ -117,8 +117,12 @@ class EndlessJob:
         assert launcher.cmdline()[0] == sys.executable
         os.kill(launcher.pid, signal.SIGINT)
 
-    def finish(self):
+    def end(self):
+        """Its run finishes after its next iteration."""
         self._file.with_suffix(".done").touch()
+
+    def finish(self):
+        self.end()
         return self.launcher.finish()
 
     def steps_rise(self):

@@ -129,7 +129,7 @@ def test_a_killed_driver_gets_advice_and_a_retry_and_a_head_may_go_without_notic
     assert len(cluster.runs("killed")) == 1 and not lines_from_ray(output)
 
 
-def test_a_search_goes_on_after_losing_a_trials_pod_and_its_head(cluster):
+def test_a_search_goes_on_after_losing_a_trials_pod_and_its_head_and_after_ctrl_c(cluster):
     sweep = ("-m", "seed=0,1", "cluster.max_jobs=1", "tracking.experiment=sweep")
     with cluster.endless_job("swept", *sweep) as job:
         job.train()
@@ -140,8 +140,11 @@ def test_a_search_goes_on_after_losing_a_trials_pod_and_its_head(cluster):
         job.launcher.wait_for_text("waiting for a node")
         job.train()
         assert job.steps_rise()
-        output = job.finish()
-    assert output.count("finished  seed=") == 2 and not lines_from_ray(output)
+        job.press_ctrl_c()
+        output = job.launcher.finish(expect=130)
+    assert output.count("Continue: ") == 1 and not lines_from_ray(output)
+    job.end()
+    assert cluster.paste(output, "Continue").count("finished  seed=") == 2
 
 
 def test_a_job_on_the_standing_cluster_outlives_its_submitter_and_its_head_and_is_stopped(cluster):
