@@ -129,7 +129,7 @@ class TrialQueue:
         run_id = result.get("mlflow_run_id") or run_id_of(RunFolder(trial.path(self.folder)))
         trial.mlflow_run_id = run_id or trial.mlflow_run_id
         if ending.exit_code == EXIT_EVICTED:
-            self._requeue(trial, "evicted", "it has saved, and goes on elsewhere")
+            self._requeue(trial, "evicted", "it has saved")
             return
         if ending.exit_code:
             trial.status = "stopped" if ending.exit_code in _STOPPED_CODES else "failed"
