@@ -11,6 +11,7 @@ import os
 import shutil
 import sys
 import tarfile
+from importlib import metadata
 from pathlib import Path
 
 from rlops.config.schema import DEFAULT_IMAGE
@@ -18,19 +19,21 @@ from tests.backends.sandbox import own_address
 from tests.backends.tools import REPO, run, tool
 
 PAUSE = "localhost/pause:test"
+_VENV = "/opt/venv"
 
 
 def write_runtime_spec(folder):
     """The file on which containerd bases each container."""
     site = shutil.copytree(own_address("")["PYTHONPATH"], folder / "site")
-    own = sorted(
-        filter(os.path.isdir, {"/usr", "/etc/alternatives", "/etc/fonts", sys.base_prefix, sys.prefix})
-    )
+    # Not the venv's own path, which a pod's volume on /tmp could hide.
+    mounts = {_VENV: sys.prefix, "/site": site}
+    for each in ("/usr", "/etc/alternatives", "/etc/fonts", sys.base_prefix):
+        mounts |= {each: each} if os.path.isdir(each) else {}
     spec = json.loads(run(tool("ctr"), "oci", "spec"))
     del spec["process"]["rlimits"]
     spec["mounts"] += [
         {"type": "bind", "source": str(source), "destination": target, "options": ["rbind", "ro"]}
-        for target, source in ({each: each for each in own} | {"/site": site}).items()
+        for target, source in mounts.items()
     ]
     (path := folder / "runtime-spec.json").write_text(json.dumps(spec))
     return path
@@ -40,7 +43,7 @@ def write_images(folder, gateway):
     pause = {"User": "65535", "Entrypoint": ["/pause", "-P"]}
     _write_image(folder / "image-pause.tar", PAUSE, pause, {"pause": Path(tool("catatonit")).read_bytes()})
     variables = _dockerfiles_variables() | own_address(gateway)
-    variables |= {"PYTHONPATH": "/site", "PATH": f"{sys.prefix}/bin:/usr/bin"}
+    variables |= {"PYTHONPATH": "/site", "PATH": f"/opt/bin:{_VENV}/bin:/usr/bin"}
     settings = {
         "User": "1000:1000",
         "WorkingDir": "/home/rlops",
@@ -49,10 +52,17 @@ def write_images(folder, gateway):
     files = {
         "etc/passwd": b"rlops:x:1000:1000::/home/rlops:/bin/sh\n",
         "etc/group": b"rlops:x:1000:\n",
+        **{f"opt/bin/{name}": _script(name) for name in ("ray", "mlflow")},
         **dict.fromkeys(("tmp", "home/rlops", "data")),
         **{name: f"usr/{name}" for name in ("bin", "lib", "lib64", "sbin")},
     }
     _write_image(folder / "image-rlops.tar", DEFAULT_IMAGE, settings, files)
+
+
+def _script(name):
+    """The venv's own names its Python by a path that a container does not have."""
+    (entry,) = metadata.entry_points(group="console_scripts", name=name)
+    return f"#!{_VENV}/bin/python\nfrom {entry.module} import {entry.attr}\n{entry.attr}()\n".encode()
 
 
 def _dockerfiles_variables():
