@@ -167,7 +167,7 @@ def test_help_imports_nothing_heavy():
 def test_a_cluster_is_sent_the_run_id_the_code_and_no_key_of_this_machine(trained, monkeypatch):
     sent = []
     monkeypatch.setattr(ray_jobs, "route", lambda config: MlflowRoute(None, None))
-    monkeypatch.setattr(ray_jobs, "submit_command", lambda *call: sent.append(call) or 0)
+    monkeypatch.setattr("rlops.backends.submit.submit_command", lambda *call: sent.append(call) or 0)
     hook, run = f"{ROOT / 'examples' / 'hook.py'}:on_step", f"run={trained / 'run'}"
     assert evaluate.main([run, "cluster=ray", "cluster.detach=true", "workers=3", f"hook={hook}"]) == 0
     ((module, args, config, targets, demand),) = sent
@@ -178,7 +178,7 @@ def test_a_cluster_is_sent_the_run_id_the_code_and_no_key_of_this_machine(traine
 def test_a_cluster_is_sent_no_code_that_only_training_needs_and_no_object(trained, tmp_path, monkeypatch):
     sent = []
     monkeypatch.setattr(ray_jobs, "route", lambda config: MlflowRoute(None, None))
-    monkeypatch.setattr(ray_jobs, "submit_command", lambda *call: sent.append(call) or 0)
+    monkeypatch.setattr("rlops.backends.submit.submit_command", lambda *call: sent.append(call) or 0)
     run = RunFolder(shutil.copytree(trained / "run", tmp_path / "run"))
     config = load_saved_config(run.config, [f"env.target={ENVS}:Mix", f"+algo.losses.extra={ENVS}:note"])
     save_config(config, run.config)
