@@ -61,7 +61,7 @@ def write_images(folder, gateway):
 
 def _script(name):
     """The venv's own names its Python by a path that a container does not have."""
-    (entry,) = metadata.entry_points(group="console_scripts", name=name)
+    entry = metadata.entry_points(group="console_scripts")[name]
     return f"#!{_VENV}/bin/python\nfrom {entry.module} import {entry.attr}\n{entry.attr}()\n".encode()
 
 
