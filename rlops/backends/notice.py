@@ -5,6 +5,7 @@ The pod's preStop hook holds one lock as the notice, and waits for another that 
 
 import fcntl
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
@@ -21,7 +22,7 @@ _POLL_S = 0.2
 
 
 def watch_for_notice(on_notice: Callable[[], None]) -> None:
-    """Calls `on_notice` from another thread. The hook then waits until this process has ended."""
+    """Calls `on_notice` from another thread, then sends this process SIGTERM. The hook waits for its end."""
     if not (folder := os.environ.get(FOLDER_VARIABLE)):
         return
     notice, runs = (os.open(Path(folder, f"rlops-{name}.lock"), os.O_CREAT) for name in ("notice", "runs"))
@@ -32,8 +33,10 @@ def watch_for_notice(on_notice: Callable[[], None]) -> None:
             try:
                 fcntl.flock(notice, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
-                return on_notice()
+                break
             fcntl.flock(notice, fcntl.LOCK_UN)
             time.sleep(_POLL_S)
+        on_notice()
+        os.kill(os.getpid(), signal.SIGTERM)
 
     threading.Thread(target=watch, daemon=True).start()

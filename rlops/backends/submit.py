@@ -1,7 +1,6 @@
 """Train on a cluster: submit the job, follow it to its end, and bring its result to this machine."""
 
 import logging
-import shlex
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,7 +11,7 @@ from typing import Any
 
 from rlops.backends import kuberay, ray_jobs
 from rlops.backends.bundle import CodeUpload, SearchUpload, add_targets
-from rlops.backends.remote import Interrupted, JobFollower, reattach_commands
+from rlops.backends.remote import Interrupted, JobFollower, MlflowRoute, reattach_commands
 from rlops.backends.request import EXIT_STOPPED, JOB_TAG, JobOutcome
 from rlops.config.schema import Config, RemoteCluster
 from rlops.config.stored import to_dict
@@ -20,7 +19,7 @@ from rlops.errors import ConfigError, Failure
 from rlops.plan.processes import Demand
 from rlops.runs.folder import RunFolder, write_json
 from rlops.tracking import fetch
-from rlops.tracking.destination import resolve_uri, without_credentials
+from rlops.tracking.destination import run_arguments
 
 log = logging.getLogger(__name__)
 
@@ -86,8 +85,7 @@ def require_empty_run_dir(config: Config) -> None:
 
 def report_lost_job(run_id: str, mlflow: str) -> None:
     fetch.mark_killed(run_id, mlflow)
-    setting = [] if mlflow == resolve_uri(None) else [f"tracking.uri={without_credentials(mlflow)}"]
-    command = shlex.join(["python", "-m", "rlops.launch", f"resume={run_id}", *setting])
+    command = f"python -m rlops.launch {run_arguments('resume', run_id, MlflowRoute(mlflow, None).shown())}"
     log.warning(
         f"the job has ended, and its run is in MLflow. Continue from its newest checkpoint: {command}"
     )

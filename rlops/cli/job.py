@@ -119,7 +119,6 @@ class JobEntrypoint:
         # KubeRay sets this variable.
         is_head = os.environ.get("RAY_NODE_TYPE_NAME") == "headgroup"
         _write_line(Marker.NOTICE + ("head" if is_head else "the driver's pod"))
-        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _write_line(line: str) -> None:
@@ -141,7 +140,7 @@ def conclude(code: int, folder: RunFolder) -> JobOutcome:
     result = read_result(folder) if folder.result.is_file() else None
     if _is_delivered(folder):
         shutil.rmtree(folder.path.parent, ignore_errors=True)
-        is_saved = bool(result and str(result["checkpoint"]).endswith(f"-{result['env_steps']:012d}"))
+        is_saved = bool(result and result["checkpoint"] == str(folder.checkpoint_at(result["env_steps"])))
         return JobOutcome(code, result, is_saved)
     if result and result["status"] == "finished":
         reason = (

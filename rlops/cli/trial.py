@@ -59,17 +59,13 @@ def main(pickled: bytes, placement_group: Any, connection: Connection) -> None:
 
     evicted = threading.Event()
 
-    def on_notice() -> None:
-        evicted.set()
-        os.kill(os.getpid(), signal.SIGTERM)
-
     def exit_code(code: int) -> int:
         return EXIT_EVICTED if code and evicted.is_set() else code
 
     def run() -> int:
         if placement_group:
             signal.signal(signal.SIGTERM, lambda *_: sys.exit(exit_code(EXIT_STOPPED)))
-            watch_for_notice(on_notice)
+            watch_for_notice(evicted.set)
             backend = TrialBackend(order.capacity, placement_group)
             return run_job(prepare_run(order, folder), backend, callbacks, before_exit=exit_code)
         if order.config.cluster.name != "local":

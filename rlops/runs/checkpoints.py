@@ -43,7 +43,7 @@ class Checkpoint:
 
 def save(run: RunFolder, env_steps: int, score: float | None, write: Callable[[Path], None]) -> Checkpoint:
     """Let `write` fill a new folder, then publish it. A failed save leaves the others as they were."""
-    final = run.checkpoints / f"step-{env_steps:012d}"
+    final = run.checkpoint_at(env_steps)
     partial = run.checkpoints / ".partial"
     shutil.rmtree(partial, ignore_errors=True)
     try:

@@ -61,6 +61,9 @@ class RunFolder:
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
+    def checkpoint_at(self, env_steps: int) -> Path:
+        return self.checkpoints / f"step-{env_steps:012d}"
+
     @property
     def logs(self) -> Path:
         return self.path / "logs"

@@ -6,7 +6,7 @@ import re
 import shlex
 import sqlite3
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -53,9 +53,9 @@ def launchers_variables(uri: str, is_default: bool) -> dict[str, str]:
     return {LAUNCHERS_URI: shown, LAUNCHERS_SETTING: "" if is_default else f"tracking.uri={shown}"}
 
 
-def run_arguments(key: str, run: str) -> str:
+def run_arguments(key: str, run: str, variables: Mapping[str, str] = os.environ) -> str:
     """How a printed command names a run, so that it works where the user sits."""
-    return shlex.join(filter(None, [f"{key}={run}", os.environ.get(LAUNCHERS_SETTING)]))
+    return shlex.join(filter(None, [f"{key}={run}", variables.get(LAUNCHERS_SETTING)]))
 
 
 def resolve_uri(uri: str | None) -> str:

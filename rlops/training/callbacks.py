@@ -123,7 +123,7 @@ class Checkpointing(Callback):
 
     def set_score(self, trainer: Trainer, env_steps: int, score: float | None) -> None:
         self._awaits_score = False
-        path = trainer.folder.checkpoints / f"step-{env_steps:012d}"
+        path = trainer.folder.checkpoint_at(env_steps)
         try:
             trainer.watched(partial(recovery.write_score, path, score), "The save")
         except OSError as error:

@@ -41,7 +41,7 @@ def start(
     plan = make_plan(config, capacity(config))
     code, mlflow = bundle.CodeUpload(cluster.include, cluster.exclude), route(config)
     request = replace(
-        _request(config, key, Demand(0, 0) if search else driver_reservation(plan)),
+        _request(config, key, mlflow, Demand(0, 0) if search else driver_reservation(plan)),
         config=bundle.portable_config(config, code, mlflow.launcher),
         elastic=True,
         sized_for_plan=not cluster.ray_cluster,
@@ -53,7 +53,7 @@ def start(
         log.warning(f"a dry run.\n{describe_plan(config, plan)}\n{upload}")
         log.info(manifests.as_yaml([job, *parts]).removesuffix("\n"))
         return None
-    return _create(config, job, parts, upload), mlflow.launcher
+    return _create(config, mlflow, job, parts, upload), mlflow.launcher
 
 
 def start_command(
@@ -61,8 +61,9 @@ def start_command(
 ) -> KubeRayJobHandle:
     """Create a RayJob that runs a module's `main` on one node."""
     validation.check(_section(config))
-    request = replace(_request(config, key, demand), command=command)
-    return _create(config, *_build(config, request, code, demand))
+    mlflow = route(config)
+    request = replace(_request(config, key, mlflow, demand), command=command)
+    return _create(config, mlflow, *_build(config, request, code, demand))
 
 
 def capacity(config: Config) -> Capacity:
@@ -102,8 +103,8 @@ def list_jobs(config: Config) -> list[tuple[str, str, datetime]]:
     return jobs
 
 
-def _request(config: Config, key: str, driver: Demand) -> JobRequest:
-    cluster, mlflow = _section(config), route(config)
+def _request(config: Config, key: str, mlflow: MlflowRoute, driver: Demand) -> JobRequest:
+    cluster = _section(config)
     submission = Submission(
         bundle.runtime_env(cluster), driver.cpus, driver.gpus, cluster.retries, not cluster.ray_cluster
     )
@@ -131,7 +132,9 @@ def _build(
     return job, parts, bundle.describe_upload(code, archive)
 
 
-def _create(config: Config, job: Manifest, parts: list[Manifest], upload: str) -> KubeRayJobHandle:
+def _create(
+    config: Config, mlflow: MlflowRoute, job: Manifest, parts: list[Manifest], upload: str
+) -> KubeRayJobHandle:
     cluster, name = _section(config), job["metadata"]["name"]
     api = _connect(cluster)
     try:
@@ -141,7 +144,7 @@ def _create(config: Config, job: Manifest, parts: list[Manifest], upload: str) -
     except Unreachable as error:
         raise ConfigError(f"{error} Check cluster.context.") from None
     log.info(f"Created the RayJob {name} in the namespace {cluster.namespace}")
-    if route(config) == MlflowRoute(None, None):
+    if mlflow == MlflowRoute(None, None):
         where = [
             f"--namespace={cluster.namespace}",
             *([f"--context={cluster.context}"] if cluster.context else []),

@@ -64,7 +64,7 @@ class KubeRayJobHandle:
             self._explain(job, pods)
             # The operator's own deadline ends only the RayJob, and the run may still be saving.
             is_saving = status.get("reason") == "DeadlineExceeded" and is_relaying and not relay.outcome
-            return None if is_saving else self._exit_code(status, relay)
+            return None if is_saving else self._exit_code(status, pods, relay)
         if relay.exit_code is not None:
             return self._after_last_attempt(status, relay.exit_code)
         self._report_attempts(status, relay, is_relaying)
@@ -118,11 +118,11 @@ class KubeRayJobHandle:
         self._was_suspended = stage in _QUEUED or (self._was_suspended and stage != "Running")
         has_saved = relay.outcome and relay.outcome.exit_code == EXIT_STOPPED
         if relay.evicted and (has_saved or not is_relaying):
-            is_queued = self._was_suspended
-            relay.report_eviction(
-                *(("waiting in its queue", "suspended") if is_queued else ("waiting for a node",))
-            )
-            self._is_loss_reported, self._was_suspended = not is_queued, False
+            if self._was_suspended:
+                relay.report_eviction("waiting in its queue", "suspended")
+            else:
+                relay.report_eviction("waiting for a node")
+            self._is_loss_reported, self._was_suspended = not self._was_suspended, False
         if self._failed is not None and failed > self._failed:
             self._count_lost_attempt(relay)
         if stage != self._stage and stage and not self._has_started:
@@ -187,7 +187,7 @@ class KubeRayJobHandle:
                 f"and was deleted.{last}"
             )
 
-    def _exit_code(self, status: Manifest, relay: LogRelay) -> int:
+    def _exit_code(self, status: Manifest, pods: list[Manifest], relay: LogRelay) -> int:
         stage, result = status["jobDeploymentStatus"], status.get("jobStatus")
         reason = status.get("reason") or result or "no result"
         relay.flush()
@@ -196,7 +196,7 @@ class KubeRayJobHandle:
                 log.warning(f"the RayJob shows Failed only because {_SHUT_OUT}")
             return relay.exit_code
         if stage == "Complete" and result in ("SUCCEEDED", "STOPPED"):
-            if any(map(problems.gave_up, self._api.pods(JOB_LABEL, self.name))):
+            if any(map(problems.gave_up, pods)):
                 return EXIT_FAILED
             return 0 if result == "SUCCEEDED" else EXIT_STOPPED
         if stage == "ValidationFailed":
