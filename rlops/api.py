@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlops.backends.local import backend_for_caller
 from rlops.cli.borrowed import borrowed_process
-from rlops.cli.host import BorrowedHost
+from rlops.cli.host import ScriptHost
 from rlops.cli.launch import config_for
 from rlops.config.composition import group_options
 from rlops.config.loading import resume_source
@@ -140,7 +140,7 @@ class Search:
 def train(*overrides: Overrides, env: Any = None, callbacks: Sequence[Callback | type[Callback]] = ()) -> Run:
     """Trains as `python -m rlops.launch` does, with the same overrides as strings or in a nested dict.
 
-    `env` is a class or a factory. Ctrl-C saves a checkpoint, and is then raised again.
+    `env` is a class or a factory. Ctrl-C and SIGTERM take effect once the run is saved.
     """
     listed = callbacks if isinstance(callbacks, Sequence) else [callbacks]
     instances = [as_callback(each, f"callbacks has {each!r}") for each in listed]
@@ -152,8 +152,10 @@ def train(*overrides: Overrides, env: Any = None, callbacks: Sequence[Callback |
         _require_one_run(config, args, instances)
         if config.cluster.name != "local":
             return _train_on_cluster(config, for_run)
-        job = Job(config, backend_for_caller(config), BorrowedHost(), instances)
-        result = job.run()
+        host = ScriptHost()
+        job = Job(config, backend_for_caller(config), host, instances)
+        with host.deferring_signals(job.save_now):
+            result = job.run()
     run = Run(job.folder, for_run)
     if isinstance(job.error, KeyboardInterrupt):
         saved = f"It is saved in {run.dir}." if result.checkpoint else "It had learned nothing yet."

@@ -2,6 +2,7 @@ id: null  # a Gymnasium id; wins over the example
 target: null  # your class or factory, as pkg.module:Name or path/file.py:Name; wins over id
 kwargs: {}  # passed to the env, such as +env.kwargs.size=8
 normalize_obs: auto  # by a running mean and variance; auto: each Box that is no image; true: every column
+own_normalization: replace  # of an env with VecNormalize or NormalizeObservation: replace it with rlops's, or keep it
 max_episode_steps: null  # truncate episodes at this length; null: the env's own limit
 wrappers: []  # applied in order, such as [{_target_: gymnasium.wrappers.ClipReward, max_reward: 1}]
 frame_stack: 1  # the policy sees this many of the latest observations

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from rlops.envs.contract import AgentSpec
     from rlops.sampling.batches import BatchBuilder
     from rlops.sampling.columns import Columns
-    from rlops.sampling.policy import Moments
+    from rlops.sampling.moments import Moments
 
 _COMMON_CURVES = ("kl", "kl_coeff", "explained_variance", "lr", "total_loss", "epochs")
 

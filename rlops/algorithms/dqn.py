@@ -42,7 +42,7 @@ class DQN(ReplayAlgorithm):
         "target_network_update_freq": "choice(256,1024,4096)",
         "training_intensity": "choice(4,16,64)",
     }
-    fixed_on_resume = ("dueling", "double_q")
+    fixed_on_resume = ("dueling", "double_q", *(f"rllib.{key}" for key in _DISTRIBUTIONAL))
 
     @property
     def expects_raw_rewards(self) -> bool:

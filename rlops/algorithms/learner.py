@@ -46,7 +46,7 @@ from rlops.models.modules import module_spec
 from rlops.models.network import ModuleNetwork
 from rlops.models.policy_set import PolicySpec
 from rlops.sampling.columns import Arrays, Columns, length, real_rows, take, to_arrays, to_tensors
-from rlops.sampling.policy import Moments
+from rlops.sampling.moments import Moments
 from rlops.utils import keep_freed_memory
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,7 @@
 """The driver's side of learning: RLlib's LearnerGroup, what goes to it, and its files in a checkpoint."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,7 +25,7 @@ from rlops.models.network import build_module
 from rlops.models.policy_set import PolicySet, load_tensors, save_tensors
 from rlops.plan.model import Plan, device_for
 from rlops.sampling.columns import Arrays, Columns, to_arrays, to_tensors
-from rlops.sampling.policy import Moments
+from rlops.sampling.moments import Moments
 from rlops.sampling.self_play import Games
 from rlops.sampling.transitions import Episodes
 
@@ -103,9 +103,11 @@ class Learners:
     def write_replay(self, folder: Path) -> None:
         """Adds the replay buffers, if there are any, to a whole checkpoint. A failure leaves it as it was."""
 
-    def read_state(self, folder: Path, env_steps: int) -> None:
+    def read_state(self, folder: Path, env_steps: int, changed: Collection[str] = ()) -> None:
+        """`changed` holds the keys that this resume has given other values."""
         saved = {
-            self.ids[name]: each for name, each in load_tensors(folder / learner_state.LEARNER_FILE).items()
+            self.ids[name]: learner_state.without_coefficients(each, changed)
+            for name, each in load_tensors(folder / learner_state.LEARNER_FILE).items()
         }
         self.call(learner_state.restore, state=saved, env_steps=env_steps)
 
@@ -227,8 +229,8 @@ class ArrayLearners(Learners):
         if self.replay:
             self.replay.write(folder)
 
-    def read_state(self, folder: Path, env_steps: int) -> None:
-        super().read_state(folder, env_steps)
+    def read_state(self, folder: Path, env_steps: int, changed: Collection[str] = ()) -> None:
+        super().read_state(folder, env_steps, changed)
         if self.replay:
             self.replay.read(folder, env_steps)
 

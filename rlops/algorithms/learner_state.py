@@ -1,5 +1,6 @@
 """What a learner knows, as plain tensors and numbers. These work on any of RLlib's torch learners."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -13,6 +14,12 @@ from rlops.sampling.columns import Arrays, to_tensors
 LEARNER_FILE = "learner.pt"
 # RLlib's own state leaves these out. Each is a dict by module, on the learners that have it.
 _COEFFICIENTS = {"kl_coeff": "curr_kl_coeffs_per_module", "log_alpha": "curr_log_alpha", "lr": "adapted_lrs"}
+_STARTED_BY = {
+    "algo.lr": "lr",
+    "algo.kl_coeff": "kl_coeff",
+    "algo.rllib.kl_coeff": "kl_coeff",
+    "algo.initial_alpha": "log_alpha",
+}
 
 
 def set_weights(learner: Learner, weights: dict[str, Arrays]) -> None:
@@ -50,6 +57,12 @@ def blank_snapshot(earlier: dict[str, Any]) -> dict[str, Any]:
     """For a lost learner's module: new optimisers, targets at the weights, and earlier coefficients."""
     coefficients = {key: earlier[key] for key in _COEFFICIENTS if key in earlier}
     return {"optimizers": {}, "targets": [], "target_updated_at": 0, **coefficients}
+
+
+def without_coefficients(saved: dict[str, Any], changed: Collection[str]) -> dict[str, Any]:
+    """Returns one module's snapshot, less each adapted value that one of the `changed` keys sets anew."""
+    restarted = {name for key, name in _STARTED_BY.items() if key in changed}
+    return {name: value for name, value in saved.items() if name not in restarted}
 
 
 def is_finite(state: Any) -> bool:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from rlops.algorithms.learner import ColumnLearner
     from rlops.sampling.batches import BatchBuilder
     from rlops.sampling.columns import Columns
-    from rlops.sampling.policy import Moments
+    from rlops.sampling.moments import Moments
 
 _TERMS = ("policy_loss", "value_loss", "entropy", "kl")
 # So that an action which was rare when it was sampled cannot take over the gradient.

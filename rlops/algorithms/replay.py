@@ -14,9 +14,9 @@ from rlops.algorithms.frames import frame_layouts
 from rlops.algorithms.replay_buffer import OBSERVATIONS, FrameReplayBuffer
 from rlops.errors import ConfigError, Failure
 from rlops.models.policy_set import PolicySet
-from rlops.sampling.batches import reward_unit
-from rlops.sampling.columns import Arrays, Columns, to_arrays, to_tensors
-from rlops.sampling.policy import Normalizer
+from rlops.sampling.columns import Arrays, Columns, clamp_size, to_arrays, to_tensors
+from rlops.sampling.moments import Moments, Normalizer
+from rlops.sampling.reward_moments import reward_limit, reward_unit
 
 log = logging.getLogger(__name__)
 
@@ -70,13 +70,19 @@ class ReplayBuffers:
                     normalize = Normalizer(policy.moments, columns=policy.spec.normalized_columns)
                     batch |= {key: normalize(batch[key]) for key in OBSERVATIONS}
                 if policy.reward_moments:
-                    batch["rewards"] /= reward_unit(self._algorithm.reward_size, policy.reward_moments)
+                    batch["rewards"] = self._normalized_rewards(batch["rewards"], policy.reward_moments)
                 batches[name] = {key: values.unflatten(0, (updates, rows)) for key, values in batch.items()}
         return batches
 
     def set_priorities(self, name: str, td_errors: np.ndarray) -> None:
         """Of the rows that `draw` last gave this policy, in their order."""
         self.buffers[name].ring.put(_PRIORITY, self._drawn[name], np.abs(td_errors) + _LEAST_PRIORITY)
+
+    def _normalized_rewards(self, rewards: torch.Tensor, moments: Moments) -> torch.Tensor:
+        """The buffer keeps them whole, so a large one gets its weight back once it has recurred."""
+        algorithm = self._algorithm
+        limit = reward_limit(moments) * algorithm.n_step * algorithm.reward_scale
+        return clamp_size(rewards, limit) / reward_unit(algorithm.reward_size, moments)
 
     def _sample(self, name: str, count: int, random: np.random.Generator) -> Arrays:
         """With replacement."""

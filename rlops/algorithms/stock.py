@@ -1,6 +1,6 @@
 """`sampler=rllib`: RLlib's own Algorithm, runners and connectors, around the same env and network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -52,9 +52,7 @@ class StockAlgorithm(Learners):
         super().__init__(self._algorithm.learner_group, ids, policies, plan.learner_threads)
         self._send_weights()
 
-    def sample(
-        self, policies: PolicySet, env_steps: int, tasks: TaskRequest | None, pool: object = None
-    ) -> Samples:
+    def sample(self, policies: PolicySet, env_steps: int, tasks: TaskRequest | None, *_: object) -> Samples:
         started, settings = perf_counter(), self._algorithm.config
         self._result = _explained(self._algorithm.train)
         records = self._call_each_env("take_record")
@@ -86,8 +84,8 @@ class StockAlgorithm(Learners):
         self._send_weights()
         return edited
 
-    def read_state(self, folder: Path, env_steps: int) -> None:
-        super().read_state(folder, env_steps)
+    def read_state(self, folder: Path, env_steps: int, changed: Collection[str] = ()) -> None:
+        super().read_state(folder, env_steps, changed)
         # Schedules read this count, which RLlib takes only as a runner's report.
         earlier = MetricsLogger()
         earlier.log_value(NUM_ENV_STEPS_SAMPLED_LIFETIME, env_steps, reduce="lifetime_sum")

@@ -5,6 +5,7 @@ The working folder keeps its layout, so relative paths mean on every node what t
 
 import importlib.util
 import io
+import logging
 import os
 import re
 import secrets
@@ -13,13 +14,14 @@ import subprocess
 import sysconfig
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from rlops.backends.credential_files import is_credential_file
 from rlops.backends.request import REQUEST_FILE, JobRequest
 from rlops.config.schema import Config, RemoteCluster
 from rlops.config.stored import to_dict
@@ -37,9 +39,12 @@ from rlops.errors import ConfigError
 from rlops.plan.model import Capacity, Plan
 from rlops.runs import checkpoints
 from rlops.runs.folder import RUNS_ROOT, RunFolder
+from rlops.runtime.inline_objects import INLINE_SETTINGS
 from rlops.tracking.destination import without_credentials
 from rlops.tracking.fetch import run_id_of, uri_of
 from rlops.tracking.provenance import provenance_tags
+
+log = logging.getLogger(__name__)
 
 MIB = 2**20
 MAX_FILES = 20_000
@@ -47,6 +52,7 @@ _PACKAGE = Path(__file__).resolve().parents[1]
 # Ray kills a stopped job after 3 s unless told otherwise, which is too soon for a checkpoint.
 _STOP_WAIT_S = 120
 _COMPRESSION_AT_BEST = 10
+_MOST_NAMED = 20
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,7 @@ class CodeUpload:
         self.sources: list[Path] = []
         """The folders and files that they come from, for messages."""
         self._exclude = exclude
+        self._credentials: set[Path] = set()
         self._places: dict[Path, PurePosixPath] = {}
         self._cwd = Path.cwd().resolve()
         for pattern in include:
@@ -74,6 +81,13 @@ class CodeUpload:
     @cached_property
     def provenance(self) -> dict[str, str]:
         return provenance_tags()
+
+    @property
+    def left_out(self) -> list[str]:
+        """The files that look like credentials, and that `cluster.include` does not name."""
+        return sorted(
+            os.path.relpath(each, self._cwd) for each in self._credentials - set(self.files.values())
+        )
 
     def with_rlops(self) -> dict[str, Path]:
         """rlops goes too, so that the job runs the launcher's version whatever the nodes have."""
@@ -159,9 +173,16 @@ class CodeUpload:
             elsewhere = PurePosixPath(f"_uploads/{len(self._places)}/{folder.name}")
             self._places[folder] = place or (PurePosixPath() if folder == self._cwd else elsewhere)
             self.sources.append(folder)
-            for name in _project_files(folder, self._exclude):
+            for name in self._without_credentials(folder, _project_files(folder, self._exclude)):
                 self.files[str(self._places[folder] / name)] = folder / name
         return self._places[folder]
+
+    def _without_credentials(self, folder: Path, names: Iterable[str]) -> Iterator[str]:
+        for name in names:
+            if is_credential_file(folder / name, PurePosixPath(name).parts[:-1]):
+                self._credentials.add(folder / name)
+            else:
+                yield name
 
     def _include(self, pattern: str) -> None:
         relative = os.path.relpath(os.path.expanduser(pattern), self._cwd)
@@ -171,7 +192,8 @@ class CodeUpload:
         if not matches:
             raise ConfigError(f"cluster.include has {pattern}, which matches nothing under {self._cwd}.")
         for match in matches:
-            files = [match / name for name in _walk(match, self._exclude)] if match.is_dir() else [match]
+            names = self._without_credentials(match, _walk(match, self._exclude))
+            files = [match / name for name in names] if match.is_dir() else [match]
             self.files |= {file.relative_to(self._cwd).as_posix(): file for file in files}
         self.sources.append(Path(pattern))
 
@@ -238,7 +260,7 @@ class SearchUpload:
 
 def runtime_env(cluster: RemoteCluster) -> dict[str, Any]:
     """The job's Ray runtime env, without its `working_dir`."""
-    variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_WAIT_S), **cluster.env_vars}
+    variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_WAIT_S), **INLINE_SETTINGS, **cluster.env_vars}
     packages = [line for entry in cluster.pip for line in _requirements(entry)]
     return {"env_vars": variables} | ({"pip": {"packages": packages}} if packages else {})
 
@@ -256,6 +278,12 @@ def _requirements(entry: str) -> list[str]:
 def pack(code: CodeUpload, request: JobRequest, limit: UploadLimit) -> bytes:
     """The same files give the same bytes."""
     files = code.with_rlops()
+    if names := code.left_out:
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        log.warning(
+            f"the upload leaves out what looks like credentials: {', '.join(names[:_MOST_NAMED])}{more}. "
+            "If the job needs one, mount it on the nodes, or name the file in cluster.include."
+        )
     if sum(file.stat().st_size for file in files.values()) > limit.bytes * _COMPRESSION_AT_BEST:
         raise _too_large(code, limit)
     buffer = io.BytesIO()

@@ -20,10 +20,12 @@ from rlops.backends.ray_cluster import ClusterBackend, start_ray
 from rlops.config.schema import Config
 from rlops.plan.machine import machine_memory, usable_gpus
 from rlops.plan.model import Capacity, Node, Plan
+from rlops.runtime.inline_objects import INLINE_SETTINGS
 from rlops.utils import temporary_environment
 
 # Ray reads some of these on import. RLlib asks for the node's address even when no Ray is running.
 QUIET_RAY = {
+    **INLINE_SETTINGS,
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this keeps Ray on loopback on Linux too
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",

@@ -14,6 +14,7 @@ from rlops.backends.request import JobOutcome
 from rlops.config.schema import Config, RemoteCluster
 from rlops.errors import ConfigError, Failure
 from rlops.tracking.destination import (
+    CREDENTIAL_VARIABLES,
     is_local,
     is_server,
     launchers_variables,
@@ -26,7 +27,6 @@ log = logging.getLogger(__name__)
 POLL_S = 1.0
 # Each poll fetches the whole log, so a long log is polled less often.
 _LOG_CHARACTERS_PER_S = 200_000
-_CREDENTIALS = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class MlflowRoute:
         """The variables for the job's driver."""
         if not self.job:
             return {}
-        given = {name: os.environ[name] for name in _CREDENTIALS if credentials and name in os.environ}
+        given = {
+            name: os.environ[name] for name in CREDENTIAL_VARIABLES if credentials and name in os.environ
+        }
         return {"MLFLOW_TRACKING_URI": self.job, **given}
 
     def shown(self) -> dict[str, str]:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 from rlops.cli.supervisor import RESCUE_SIGNAL, Supervisor, gil_hang
 from rlops.runtime.watchdog import Due, Host, keeping_handler, stack_text
@@ -43,7 +44,7 @@ def rays_log_in(logs: Path) -> Iterator[None]:
 
 
 class BorrowedHost(Host):
-    """A process that belongs to the caller of the Python API. Whatever a job changes in it is put back."""
+    """The base of the hosts that use signals. Whatever a job changes in the process is put back."""
 
     @contextmanager
     def interruptible(self, due: Due) -> Iterator[Callable[[], None]]:
@@ -64,8 +65,15 @@ class BorrowedHost(Host):
 
     @contextmanager
     def starting_ray(self) -> Iterator[None]:
-        with keeping_handler(signal.SIGTERM):
-            yield
+        try:
+            with keeping_handler(signal.SIGTERM):
+                yield
+        except SystemExit as request:
+            # While Ray starts, its own handler answers SIGTERM by exiting.
+            if request.code == signal.SIGTERM:
+                self.stop_requested = True
+                self._on_signal(signal.SIGTERM)
+            raise
 
     @contextmanager
     def training(self, logs: Path) -> Iterator[None]:
@@ -85,11 +93,57 @@ class BorrowedHost(Host):
             undo.enter_context(rays_log_in(logs))
             yield
 
+    def _on_signal(self, number: int, _: FrameType | None = None) -> None:
+        raise NotImplementedError
+
+
+class ScriptHost(BorrowedHost):
+    """The process of `rlops.train`. SIGTERM and SIGHUP wait for a save, then do what the program asked."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[int, Any] = {}
+        self._pending: list[int] = []
+        self._raised: BaseException | None = None
+        self._save: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def deferring_signals(self, save: Callable[[], None]) -> Iterator[None]:
+        """Around the job. `save` is for a handler of the program's, after which training may go on."""
+        self._save = save
+        numbers: list[int] = [signal.SIGTERM, signal.SIGHUP]
+        for number in numbers if threading.current_thread() is threading.main_thread() else ():
+            # None is a handler that native code has set, which Python could not set again.
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                self._handlers[number] = signal.signal(number, self._on_signal)
+        try:
+            yield
+        finally:
+            for number, handler in self._handlers.items():
+                if signal.getsignal(number) == self._on_signal:
+                    signal.signal(number, handler)
+            for number in self._pending:
+                signal.raise_signal(number)
+            if self._raised:
+                raise self._raised
+
+    def check(self) -> None:
+        while self._pending and not self.stop_requested:
+            number = self._pending.pop()
+            self._save()
+            try:
+                self._handlers[number](number, sys._getframe())
+            except BaseException as error:
+                self._raised, self.stop_requested = error, True
+        super().check()
+
+    def _on_signal(self, number: int, _: FrameType | None = None) -> None:
+        if number not in self._pending and not self._raised:
+            self._pending.append(number)
+        self.stop_requested |= self._handlers.get(number, signal.SIG_DFL) is signal.SIG_DFL
+
 
 class CommandHost(BorrowedHost):
     """The process of a command. SIGTERM and Ctrl-C become a request, obeyed where the job can save."""
-
-    is_supervised = True
 
     def __init__(self, supervisor: Supervisor) -> None:
         self.exit_code: int | None = None
@@ -128,17 +182,6 @@ class CommandHost(BorrowedHost):
             faulthandler.dump_traceback_later(seconds / 2, repeat=True, file=self._supervisor.pipe)
         else:
             faulthandler.cancel_dump_traceback_later()
-
-    @contextmanager
-    def starting_ray(self) -> Iterator[None]:
-        try:
-            with super().starting_ray():
-                yield
-        except SystemExit as request:
-            # While Ray starts, its own handler answers SIGTERM by exiting.
-            if request.code == signal.SIGTERM:
-                self._on_signal(signal.SIGTERM)
-            raise
 
     @contextmanager
     def deadline(self, seconds: float) -> Iterator[None]:

@@ -76,11 +76,19 @@ def config_for(args: list[str]) -> Config:
     source = resume_source(args)
     if source is None:
         return load_config(args)
-    from rlops.tracking.fetch import open_run
+    from rlops.tracking.destination import without_credentials
+    from rlops.tracking.fetch import open_run, would_get_credentials
+    from rlops.tracking.tracker import uri_for
 
     uri = parse_value("tracking.uri", parse_command_line(args).text_of("tracking.uri") or "", str)
     folder = open_run(source, uri, checkpoints=False)
-    return replace(config_for_resume(folder.config, args), resume=source)
+    config = config_for_resume(folder.config, args)
+    if not uri and would_get_credentials(folder, store := uri_for(folder, config.tracking.uri)):
+        raise ConfigError(
+            f"The run is tracked at {without_credentials(store)}, which would get the MLflow login in your "
+            "environment variables. Name the store to use, that one or another, with tracking.uri."
+        )
+    return replace(config, resume=source)
 
 
 def launch(config: Config) -> int:

@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING
 
 from rich.progress import BarColumn, Progress, TextColumn
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 _LINE_EVERY_S = 5
 _BAR_EVERY_S = 0.25
+_SLOW_BATCH_S = 3
 
 
 class ProgressBar(Callback):
@@ -24,6 +26,8 @@ class ProgressBar(Callback):
 
     def on_start(self, trainer: "Trainer") -> None:
         self._shown_at = -math.inf
+        self._batch_began = time.monotonic()
+        trainer.while_sampling.append(partial(self._while_sampling, trainer))
         if sys.stdout.isatty():
             self._bar = Progress(
                 BarColumn(bar_width=20), TextColumn("{task.description}"), auto_refresh=False
@@ -32,10 +36,9 @@ class ProgressBar(Callback):
             self._bar.start()
 
     def on_iteration(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
-        every_s = _BAR_EVERY_S if self._bar else _LINE_EVERY_S
-        if not trainer.stop_reason and time.monotonic() - self._shown_at < every_s:
+        self._batch_began = time.monotonic()
+        if not (trainer.stop_reason or self._is_due()):
             return
-        self._shown_at = time.monotonic()
         steps, seconds, mean = trainer.env_steps, metrics["training_seconds"], metrics["return_mean"]
         done = trainer.progress.share_done
         # Under self-play, the return adds both sides' and says nothing.
@@ -46,7 +49,20 @@ class ProgressBar(Callback):
         parts.append(f"{steps / seconds:,.0f} steps/s")
         if done and not trainer.stop_reason:
             parts.append(f"at most {timedelta(seconds=round(seconds * (1 / done - 1)))} left")
-        line = "  ".join(parts)
+        self._show("  ".join(parts), done)
+
+    def _while_sampling(self, trainer: "Trainer", steps: int) -> None:
+        seconds = time.monotonic() - self._batch_began
+        if seconds > _SLOW_BATCH_S and steps and self._is_due():
+            planned = getattr(trainer.config.algo, trainer.config.algo.steps_key)
+            line = f"steps {trainer.env_steps + steps:,}  sampling {steps:,} of {planned:,}"
+            self._show(f"{line}  {_short(steps / seconds)} steps/s", trainer.progress.share_done)
+
+    def _is_due(self) -> bool:
+        return time.monotonic() - self._shown_at >= (_BAR_EVERY_S if self._bar else _LINE_EVERY_S)
+
+    def _show(self, line: str, done: float) -> None:
+        self._shown_at = time.monotonic()
         if self._bar:
             self._bar.update(
                 self._task, description=line, completed=done, total=1 if done else None, refresh=True

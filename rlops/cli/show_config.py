@@ -9,9 +9,10 @@ from rlops.config.composition import defaults_list, split_choices
 from rlops.config.interpolation import hydra_section, interpolate
 from rlops.config.loading import composed_config, resume_source
 from rlops.config.overrides import CommandLine, parse_command_line
+from rlops.config.references import find_references, without_references
 from rlops.config.schema import Config
 from rlops.config.secrets import redact, redact_text
-from rlops.config.tree import Tree
+from rlops.config.tree import Tree, lookup
 from rlops.config.yaml_files import CONF_DIR, dump_yaml
 from rlops.errors import ConfigError, did_you_mean
 from rlops.utils import format_table
@@ -64,9 +65,13 @@ def describe(options: argparse.Namespace, args: list[str], config_for: Callable[
 
 
 def _config_text(tree: Tree, options: argparse.Namespace) -> str:
-    job = interpolate(tree) if options.resolve else {key: tree[key] for key in tree if key != "hydra"}
+    job = {key: tree[key] for key in tree if key != "hydra"}
+    known = lookup(tree, "secrets.references")
+    if options.resolve and not known:
+        job = interpolate(tree)
+        job["secrets"] = job.get("secrets", {}) | {"references": find_references(tree, job)}
     own = {"hydra": hydra_section(tree)}
-    shown: Any = redact({"hydra": own, "all": own | job}.get(options.cfg, job))
+    shown: Any = without_references(redact({"hydra": own, "all": own | job}.get(options.cfg, job)))
     if options.package in (None, "", "_global_"):
         return dump_yaml(shown).rstrip()
     for name in options.package.split("."):

@@ -22,7 +22,7 @@ from typing import Any
 import psutil
 
 from rlops.runs.folder import RunFolder
-from rlops.training.killed import record_killed
+from rlops.tracking.killed import DIED, record_killed
 from rlops.utils import watch_parent
 
 _MARK = "RLOPS_JOB_MARK"
@@ -35,10 +35,6 @@ _DUMP = "Timeout ("
 # Asks a job that hangs while holding the GIL to save and end. Nothing else sends it.
 RESCUE_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGPROF)
 _ANSWER_S, _RESCUE_S = 5, 120
-_DIED = (
-    "The job's process died without a word: it was killed, as when memory runs out, it crashed in native "
-    "code, or Ray ended it on losing its raylet. With parallel=workers, an env that crashes is replaced."
-)
 
 
 class Supervisor:
@@ -87,7 +83,7 @@ def main(job: int, mark: str, earlier: set[int]) -> None:
         signal.signal(number, signal.SIG_IGN)
     started: set[psutil.Process] = set()
     folders, dumps, limit_s, looked_at = [], "", 0.0, 0.0
-    run, reason, kill_at = None, _DIED, math.inf
+    run, reason, kill_at = None, DIED, math.inf
     for line in _lines(job):
         if time.monotonic() - looked_at > _LOOK_EVERY_S:
             started = {each for each in started if each.is_running()} | _descendants(job, earlier)
@@ -105,7 +101,7 @@ def main(job: int, mark: str, earlier: set[int]) -> None:
         elif kind == "heartbeat":
             dumps, limit_s = "", float(value)
         # One dump alone may come from a job that was suspended, and has just woken.
-        elif (dumps := dumps + value).count(_DUMP) > 1 and reason == _DIED:
+        elif (dumps := dumps + value).count(_DUMP) > 1 and reason == DIED:
             stacks = dumps.split(_DUMP)[1].partition("\n")[2]
             reason, kill_at = f"{gil_hang(limit_s)}\n{stacks}", time.monotonic() + _ANSWER_S
             _signal(job, RESCUE_SIGNAL)

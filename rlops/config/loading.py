@@ -5,7 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, make_dataclass
+from dataclasses import asdict, make_dataclass, replace
 from typing import Any, TypeVar
 
 from rlops.config.algos import AlgoConfig
@@ -18,6 +18,7 @@ from rlops.config.instantiation import TARGET, as_kwargs_overrides, as_target_an
 from rlops.config.interpolation import interpolate, with_command_line
 from rlops.config.overrides import CommandLine, Override, apply_override, parse_command_line
 from rlops.config.policies import networks
+from rlops.config.references import OPEN_KEYS, find_references, own_text_keys, without_references
 from rlops.config.schema import EXAMPLES, Config, PolicyConfig, SearchConfig, SelfPlayConfig, TasksConfig
 from rlops.config.secrets import matches, redact
 from rlops.config.targets import with_absolute_paths
@@ -40,10 +41,7 @@ _READ_ONLY_WITH = {
     "env.model.max_wait_ms": ("env.model.host", ("shared",)),
 }
 # The keys that a saved config can hold masked and still be read.
-_MAY_BE_SECRET = (
-    *("env.kwargs", "env.model.kwargs", "env.wrappers", "policy.kwargs", "policies.*.network.kwargs"),
-    *("tasks.pool", "algo.rllib", "tracking.tags", "tracking.uri", "cluster.env_vars", "cluster.pip"),
-)
+_MAY_BE_SECRET = (*OPEN_KEYS, "tracking.tags", "tracking.uri")
 
 
 def load_config(args: list[str]) -> Config:
@@ -101,9 +99,12 @@ def _schema_for(tree: Tree, override: Override) -> type:
 
 def build_config(tree: Tree, saved: Tree | None = None) -> Config:
     """`saved` is the config that `tree` was made from; what is as it was is not checked again."""
-    tree = interpolate(tree)
+    typed = without_references(tree)
+    tree = interpolate(typed)
     _apply_example(tree)
     config = validate(Config, with_absolute_paths(tree, saved))
+    if references := find_references(typed, tree, own_text_keys(config.algo)):
+        config = replace(config, secrets=replace(config.secrets, references=references))
     for key, network in networks(config).items():
         _require_keys_of_choice(key, "policy", network)
     _require_keys_of_choice("tasks", "tasks", config.tasks)

@@ -4,7 +4,7 @@ import re
 from dataclasses import asdict
 
 from rlops.config.schema import Config
-from rlops.config.secrets import MASK, redact
+from rlops.config.secrets import redact
 
 # Words that many envs' factories and files share, as in raw_env, makeEnv and envs/core.py.
 _GENERIC = re.compile(
@@ -23,7 +23,9 @@ def env_name(config: Config) -> str:
         return str(env.id or env.example)
     source, _, name = env.target.rpartition(":")
     kwargs = redact(asdict(config))["env"]["kwargs"]
-    chosen = [value for key in _CHOOSERS if isinstance(value := kwargs.get(key), str) and MASK not in value]
+    chosen = [
+        value for key in _CHOOSERS if isinstance(value := kwargs.get(key), str) and value == env.kwargs[key]
+    ]
     candidates = [name, *chosen, *reversed(re.findall(r"[\w-]+", source))]
     return next((each for each in candidates if not _GENERIC.fullmatch(each)), name)
 

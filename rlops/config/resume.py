@@ -1,5 +1,6 @@
 """The config that continues a run: the saved one, with the changes that a checkpoint allows."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Iterator, Sequence
@@ -9,10 +10,10 @@ from typing import Any
 
 from rlops.config.policies import networks
 from rlops.config.schema import Config
-from rlops.config.secrets import MASK, redact_text
-from rlops.config.stored import ACTING_SECTIONS, UNSET_SECRET, load_saved_config
+from rlops.config.secrets import MASK, UNSET_SECRET, redact_text
+from rlops.config.stored import ACTING_SECTIONS, load_saved_config, without_secrets
 from rlops.config.targets import is_code_key, require_targets
-from rlops.config.tree import Tree, dotted, lookup, map_leaves, setting
+from rlops.config.tree import Tree, dotted, leaves, lookup, map_leaves, setting
 from rlops.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ _FIXED = {
     "env.normalize_obs": "the policy expects its observations scaled as before",
     "env.frame_stack": "it changes the size of the observation",
     "env.drop_keys": "it changes the size of the observation",
+    "env.own_normalization": "the policy expects its observations scaled as before",
     "env.action_bounds": "the policy's actions were scaled by it",
     "env.returns": "the curves so far are of those returns",
     "tasks.observe": "it changes the size of the observation",
@@ -36,9 +38,11 @@ _FIXED = {
 }
 _NETWORK_KEYS = (
     *("name", "hidden", "activation", "cell_size", "filters", "kwargs", "critic_only"),
-    *("architecture", "critic", "layer_norm", "initial_std"),
+    *("images", "architecture", "critic", "layer_norm", "initial_std"),
 )
 _ENV_KEYS = ("env.id", "env.target", "env.kwargs", "env.model.target", "env.model.kwargs", "tasks.pool")
+_SCORED_KEYS = (*_ENV_KEYS, "env.example", "env.wrappers", "env.max_episode_steps", "tasks.weights")
+_FIRST_VALUES = ("algo.lr", "algo.kl_coeff", "algo.rllib.kl_coeff", "algo.initial_alpha")
 # These belong to one launch, not to the run.
 _FRESH = ("run.dir=null", "resume=null", "dry_run=false")
 
@@ -60,6 +64,7 @@ def config_for_resume(path: Path, overrides: Sequence[str] = ()) -> Config:
         )
     require_targets(asdict(config))
     _warn_of_old_transitions(saved, config)
+    _warn_of_ignored(saved, config)
     return config
 
 
@@ -78,6 +83,42 @@ def _is_same(saved: Any, given: Any) -> bool:
     if isinstance(saved, list) and isinstance(given, list):
         return len(saved) == len(given) and all(map(_is_same, saved, given))
     return saved == given or (isinstance(saved, str) and MASK in saved)
+
+
+def same_wrappers_in(first: Config, second: Config) -> bool:
+    """A wrapper whose file has moved is still the same."""
+    return _is_same(*(_with_class_names(asdict(each))["env"]["wrappers"] for each in (first, second)))
+
+
+def resume_marks(config: Config) -> dict[str, str]:
+    """Returns a digest of each setting that, once a resume changes it, outdates a part of the checkpoint.
+
+    `env` stands for all that scores depend on. The others are the first values of adapted coefficients.
+    """
+    tree = _with_class_names(without_secrets(config))
+    opponent = (tree["evaluation"]["opponent"] or "").rpartition(":")[2]
+    values = {key: lookup(tree, key) for key in _FIRST_VALUES}
+    values["env"] = [*(lookup(tree, key) for key in _SCORED_KEYS), os.path.basename(opponent)]
+    return {key: hashlib.sha256(_canonical(each).encode()).hexdigest()[:16] for key, each in values.items()}
+
+
+def _canonical(value: Any) -> str:
+    return repr(sorted((dotted(path), repr(leaf)) for path, leaf in leaves(value)))
+
+
+def _warn_of_ignored(saved: Config, config: Config) -> None:
+    reasons = {
+        f"policies.{name}.{key}": "the checkpoint has that policy's weights. Start a new run to load others"
+        for name in config.policies
+        for key in ("load", "load_policy")
+    }
+    if config.run.dir is None or config.cluster.name != "local":
+        reason = "the MLflow run exists already. A local copy, with run.dir=NEW, gets a new one"
+        reasons |= dict.fromkeys(("run.name", "tracking.experiment"), reason)
+    before, after = asdict(saved), asdict(config)
+    for key, reason in reasons.items():
+        if lookup(before, key) != lookup(after, key):
+            log.warning(f"{setting(key, lookup(after, key))} has no effect on a resume: {reason}.")
 
 
 def _has_saved_buffer(config: Config) -> bool:
@@ -117,7 +158,7 @@ def _fixed_values(config: Config, saved: Config) -> dict[str, tuple[Any, str]]:
     tree = _with_class_names(asdict(config))
     reasons = _FIXED | (saved.algo.fixed_by_buffer if _has_saved_buffer(saved) else {})
     fixed = {key: (lookup(tree, key), reason) for key, reason in reasons.items()}
-    fixed |= {f"algo.{key}": (getattr(config.algo, key), _WEIGHTS) for key in config.algo.fixed_on_resume}
+    fixed |= {f"algo.{key}": (lookup(tree["algo"], key), _WEIGHTS) for key in config.algo.fixed_on_resume}
     fixed["tasks.pool"] = (list(config.tasks.pool), "the checkpoint counts its tasks by name and order")
     roles = {
         name: {

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from rlops.config.algos import AlgoConfig, make_algo
+from rlops.config.registrations import Registrations
 from rlops.config.targets import Target
 from rlops.config.types import Count, NonNegative, Positive, PositiveFraction, Real, Whole, section
 
@@ -185,9 +186,10 @@ class EnvConfig:
     wrappers: list[dict[str, Any]] = field(default_factory=list)
     frame_stack: Count = 1
     drop_keys: list[str] = field(default_factory=list)
-    # These two defaults are what a run of format 1 had. conf/ has those of new runs.
+    # These defaults are what runs saved without the keys had. conf/ has those of new runs.
     returns: Literal["own", "wrapped"] = "wrapped"
     action_bounds: Literal["auto", "literal"] = "literal"
+    own_normalization: Literal["replace", "keep"] = "keep"
 
 
 @section
@@ -224,6 +226,7 @@ class PolicyConfig:
     target: Target | None
     kwargs: dict[str, Any]
     critic_only: list[str] | Literal["auto"] = field(default_factory=list)
+    images: list[str] | Literal["auto"] = "auto"
     architecture: Literal["auto", "rllib"] = "rllib"
     critic: Literal["auto", "separate", "shared", "central"] = "auto"
     layer_norm: bool = False
@@ -333,6 +336,8 @@ class SecretsConfig:
 
     mask: list[str] = field(default_factory=list)
     keep: list[str] = field(default_factory=list)
+    references: dict[str, str] = field(default_factory=dict)
+    """By key: what is stored in place of a value that came from environment variables."""
 
 
 @section
@@ -409,3 +414,12 @@ class Config:
     secrets: SecretsConfig = field(default_factory=SecretsConfig)
     self_play: SelfPlayConfig = field(default_factory=SelfPlayConfig)
     search: SearchConfig = field(default_factory=SearchConfig)
+
+    def __getstate__(self) -> tuple[dict[str, Any], Registrations]:
+        """An id that a script has registered means nothing to another process, so its spec goes along."""
+        ids = [self.env.id, *(task.get("id") for task in self.tasks.pool.values())]
+        return vars(self), Registrations.of(ids)
+
+    def __setstate__(self, state: tuple[dict[str, Any], Registrations]) -> None:
+        vars(self).update(state[0])
+        state[1].adopt()

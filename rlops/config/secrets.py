@@ -1,6 +1,7 @@
 """Keep credentials out of whatever is printed, logged or stored.
 
-The config's `secrets` section says what is secret and what is not. The rest is guessed from names.
+The config's `secrets` section says what is secret and what is not, and which values came from environment
+variables. The rest is guessed from names.
 """
 
 import re
@@ -9,16 +10,20 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 MASK = "***"
+UNSET_SECRET = f"{MASK} (its environment variable is not set)"
 
 _CREDENTIAL = (
-    r"passw(?:or)?d|passphrase|pwd|credentials?|authorization"
+    r"(?:passw(?:or)?d|passphrase|pwd|credential|authorization"
     r"|(?:api|access|account|secret|private|licen[sc]e)[_-]?key(?:[_-]?id)?"
-    r"|(?:access|api|auth|bearer|client|github|hf|refresh|session)[_-]?(?:token|secret)"
+    r"|(?:access|api|auth|bearer|client|github|hf|refresh|session)[_-]?(?:token|secret))s?"
 )
 # Envs use these words for settings too, so the value decides.
-_AMBIGUOUS = r"secret|(?<![a-z])auth|token"
+_AMBIGUOUS = r"secret|(?<![a-z])(?:auth|pass|pw)|token"
 _CREDENTIAL_KEY = re.compile(rf"(?:{_CREDENTIAL})$", re.IGNORECASE)
 _SUSPECT_KEY = re.compile(rf"(?:{_CREDENTIAL}|{_AMBIGUOUS})$", re.IGNORECASE)
+# Most keys name a part of an observation, so only a long run of letters and digits makes one a secret.
+ANY_KEY = re.compile(r"(?<![a-z])keys?$", re.IGNORECASE)
+_RANDOM_TEXT = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{16}", re.IGNORECASE)
 _SPECIAL_TOKEN = re.compile(
     r"(?<![a-z])(?:pad|eos|bos|unk|mask|sep|cls|start|stop|end)[_-]?token$", re.IGNORECASE
 )
@@ -27,7 +32,11 @@ _PLAIN_VALUE = re.compile(r".{0,5}|[-+]?\d{1,15}(?:\.\d+)?|<.*>|\[[A-Z_]+\]", re
 _USER_AND_PASSWORD = re.compile(r"(://[^\s/:@]*:)(?!\d+/)[^\s\"]+@")
 _LONE_TOKEN = re.compile(r"(https?://)[^\s/:@?]+@")
 _QUERY = re.compile(rf"([?&](?:key|sig|[\w-]{{0,40}}(?:signature|{_AMBIGUOUS}))=)[^\s&#\"']+", re.IGNORECASE)
-_ASSIGNMENT = re.compile(rf"""(?:{_CREDENTIAL}|{_AMBIGUOUS})=("[^"]*"|'[^']*'|[^\s&;"']+)""", re.IGNORECASE)
+_ASSIGNMENT = re.compile(
+    rf"""(?:(?:{_CREDENTIAL}|{_AMBIGUOUS})=|(?<!\S)--?[\w-]{{0,30}}?{_CREDENTIAL} (?!-))"""
+    r"""("[^"]*"|'[^']*'|[^\s&;"']+)""",
+    re.IGNORECASE,
+)
 
 
 def may_name_a_secret(name: object) -> bool:
@@ -37,6 +46,8 @@ def may_name_a_secret(name: object) -> bool:
 def _looks_secret(name: str, value: object) -> bool:
     if _CREDENTIAL_KEY.search(name):
         return True
+    if ANY_KEY.search(name):
+        return bool(_RANDOM_TEXT.search(str(value)))
     return may_name_a_secret(name) and not (_SPECIAL_TOKEN.search(name) or _PLAIN_VALUE.fullmatch(str(value)))
 
 
@@ -63,26 +74,37 @@ def redact(data: Any) -> Any:
     return _redact(data, (), {}, "")
 
 
-def _redact(data: Any, path: tuple[str, ...], rules: Mapping[str, Sequence[str]], holder: str) -> Any:
+def _redact(data: Any, path: tuple[str, ...], rules: Mapping[str, Any], holder: str) -> Any:
     """`holder` is the nearest name above `data` that may name a secret."""
     if isinstance(data, Mapping):
         if not rules and "env" in data and isinstance(data.get("secrets"), Mapping):
-            path, rules = (), {name: _patterns(data["secrets"].get(name)) for name in ("mask", "keep")}
+            section = data["secrets"]
+            patterns = {name: _patterns(section.get(name)) for name in ("mask", "keep")}
+            path, rules = (), patterns | {"references": section.get("references") or {}}
         return {
             name: _redact(value, (*path, str(name)), rules, _nearest(holder, str(name)))
             for name, value in data.items()
         }
     if isinstance(data, list | tuple):
-        return [_redact(item, (*path, str(index)), rules, holder) for index, item in enumerate(data)]
+        # On a command line, an option's value follows its name.
+        options = [each if isinstance(each, str) and each.startswith("-") else "" for each in ("", *data)]
+        return [
+            _redact(item, (*path, str(index)), rules, _nearest(holder, options[index].lstrip("-")))
+            for index, item in enumerate(data)
+        ]
     if data is None or data == "" or isinstance(data, bool) or (rules and path[0] == "secrets"):
         return data
-    if matches(".".join(path), rules.get("mask", ())):
+    if (key := ".".join(path)) in rules.get("references", ()):
+        return rules["references"][key]
+    if matches(key, rules.get("mask", ())):
         return MASK
-    if matches(".".join(path), rules.get("keep", ())):
+    if matches(key, rules.get("keep", ())):
         return data
     if isinstance(data, str):
-        return MASK if _looks_secret(holder, data) else redact_text(data)
-    return MASK if type(data) is int and path and _looks_secret(path[-1], data) else data
+        name = holder or (path[-1] if path else "")
+        return MASK if _looks_secret(name, data) else redact_text(data)
+    name = holder if path and path[-1].isdigit() else path[-1] if path else ""
+    return MASK if type(data) is int and _looks_secret(name, data) else data
 
 
 def _nearest(holder: str, name: str) -> str:

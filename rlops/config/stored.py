@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from rlops.config.composition import GROUPS, OWN_ALGO, compose, split_choices
 from rlops.config.interpolation import with_command_line
 from rlops.config.loading import build_config, has_own_goal, with_overrides
 from rlops.config.overrides import CommandLine, parse_command_line
+from rlops.config.references import checked_references, without_references
 from rlops.config.schema import EXAMPLES, Config
-from rlops.config.secrets import MASK, matches, may_name_a_secret, redact
+from rlops.config.secrets import ANY_KEY, MASK, UNSET_SECRET, matches, may_name_a_secret, redact
 from rlops.config.tree import (
     KeyPath,
     Tree,
@@ -36,18 +37,19 @@ from rlops.utils import write_atomically
 
 log = logging.getLogger(__name__)
 
-# Versions 2 to 5 only add keys. Their defaults in the schema are what the version before did.
-FORMAT_VERSION = 5
+# Versions 2 to 6 only add keys. Their defaults in the schema are what the version before did.
+FORMAT_VERSION = 6
 # What it takes to build a run's env and policies again.
 ACTING_SECTIONS = ("env", "tasks", "policy", "policies")
-UNSET_SECRET = f"{MASK} (its environment variable is not set)"
 
 _FLOAT, _PAIRS = "$float", "$pairs"
-_FROM_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 # A shorter secret could equal some variable by chance.
 _SHORTEST_MATCHED_SECRET = 6
 # The trained policy depends on these, so they outlast a new choice in their group.
-_KEPT = {"env": ("normalize_obs", "frame_stack", "returns", "action_bounds"), "tasks": ("pool", "observe")}
+_KEPT = {
+    "env": ("normalize_obs", "frame_stack", "returns", "action_bounds", "own_normalization"),
+    "tasks": ("pool", "observe"),
+}
 _ADDED_SINCE_VERSION_1: Tree = {
     "env": {
         "wrappers": [],
@@ -55,9 +57,11 @@ _ADDED_SINCE_VERSION_1: Tree = {
         "drop_keys": [],
         "returns": "wrapped",
         "action_bounds": "literal",
+        "own_normalization": "keep",
     },
     "policy": {
         "critic_only": [],
+        "images": "auto",
         "architecture": "rllib",
         "critic": "auto",
         "layer_norm": False,
@@ -95,7 +99,16 @@ def with_settings(config: Config, settings: Mapping[str, str]) -> Config:
         lambda _, value: escape_interpolations(value) if type(value) is str else value, asdict(config)
     )
     line = parse_command_line([f"++{key}={text}" for key, text in settings.items()])
-    return build_config(with_changes(tree, line), tree)
+    changed = build_config(with_changes(tree, line), tree)
+    values, before = (
+        {dotted(path): value for path, value in leaves(asdict(each))} for each in (changed, config)
+    )
+    kept = {
+        key: each
+        for key, each in config.secrets.references.items()
+        if key in values and values[key] == before[key]
+    }
+    return replace(changed, secrets=replace(changed.secrets, references=kept | changed.secrets.references))
 
 
 def _chosen(saved: Tree, choices: dict[str, str], line: CommandLine) -> tuple[Tree, Tree]:
@@ -192,7 +205,7 @@ def _without_version(data: Tree, source: str) -> Tree:
 
 def flatten(config: Config) -> dict[str, str]:
     """Dotted keys and their values as text, without secrets."""
-    return dict(_flat(redact(asdict(config)), ()))
+    return dict(_flat(without_references(redact(asdict(config))), ()))
 
 
 def _flat(value: Any, path: KeyPath) -> Iterator[tuple[str, str]]:
@@ -204,16 +217,18 @@ def _flat(value: Any, path: KeyPath) -> Iterator[tuple[str, str]]:
 
 
 def without_secrets(config: Config) -> Tree:
-    """A secret is masked, or replaced by the name of the environment variable that holds it."""
+    """A secret is masked, or replaced by a reference to the environment variables that hold it."""
     tree = asdict(config)
     real, variables = dict(leaves(tree)), _variables_by_value()
 
     def stored(key: KeyPath, value: Any) -> Any:
+        if dotted(key) in config.secrets.references:
+            return value
         if value != real[key] and real[key] in variables:
             return f"${{oc.env:{variables[real[key]]}}}"
         return escape_interpolations(value) if isinstance(value, str) else value
 
-    return map_leaves(stored, redact(tree))
+    return map_leaves(stored, without_references(redact(tree)))
 
 
 def save_config(config: Config, path: Path, warn: bool = True) -> None:
@@ -241,7 +256,7 @@ def _guessed_secrets(config: Config) -> list[str]:
         dotted(path)
         for (path, value), (_, shown) in zip(leaves(tree), leaves(redact(tree)), strict=True)
         if path[0] in ACTING_SECTIONS and value != shown and value not in variables
-        if not matches(dotted(path), config.secrets.mask)
+        if not matches(dotted(path), config.secrets.mask) and dotted(path) not in config.secrets.references
     ]
 
 
@@ -249,7 +264,7 @@ def load_saved_config(
     path: Path, overrides: Sequence[str] = (), needs: Sequence[str] = ACTING_SECTIONS
 ) -> Config:
     """A secret that was left out of one of the sections in `needs` must be given again."""
-    saved = map_leaves(_mask_if_unset, _without_version(read_yaml(path), str(path)))
+    saved = checked_references(_without_version(read_yaml(path), str(path)), str(path))
     saved = merged(_ADDED_SINCE_VERSION_1, saved)
     if "algo" not in needs and lookup(saved, "algo.target"):
         saved["algo"] = _loadable(saved["algo"])
@@ -268,11 +283,6 @@ def _loadable(algo: Tree) -> Tree:
         common = {key.name: algo[key.name] for key in fields(AlgoConfig)}
         return common | {"target": f"{AlgoConfig.__module__}:{AlgoConfig.__name__}"}
     return algo
-
-
-def _mask_if_unset(_: KeyPath, value: Any) -> Any:
-    variable = _FROM_VARIABLE.fullmatch(value) if isinstance(value, str) else None
-    return UNSET_SECRET if variable and variable[1] not in os.environ else value
 
 
 def with_folder_hint(message: str, config: Config) -> str:
@@ -299,14 +309,24 @@ def _left_out(saved: Tree) -> dict[KeyPath, str]:
         if value == UNSET_SECRET
         or (value == again and MASK in str(value))
         # By name too, since the value that decided the guess is gone.
-        or (_is_masked_by_name(path, value) and not matches(dotted(path), rules.get("keep", ())))
+        or (
+            (_is_masked_by_name(path, value) or _follows_option(saved, path, value))
+            and not matches(dotted(path), rules.get("keep", ()))
+        )
     }
 
 
 def _is_masked_by_name(path: KeyPath, value: Any) -> bool:
     if value == MASK:
-        return any(map(may_name_a_secret, path)) and path[-1] != "mask_token"
+        is_suspect = any(map(may_name_a_secret, path)) or ANY_KEY.search(str(path[-1]))
+        return bool(is_suspect) and path[-1] != "mask_token"
     return isinstance(value, str) and any(map(may_name_a_secret, value.split(f"={MASK}")[:-1]))
+
+
+def _follows_option(saved: Tree, path: KeyPath, value: Any) -> bool:
+    if value != MASK or type(path[-1]) is not int:
+        return False
+    return may_name_a_secret(dict(leaves(saved)).get((*path[:-1], path[-1] - 1)))
 
 
 def _require_secrets(config: Config, sections: Sequence[str], left_out: dict[KeyPath, str]) -> None:

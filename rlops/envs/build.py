@@ -20,6 +20,7 @@ from rlops.envs.frame_stack import FrameStack
 from rlops.envs.global_state import with_global_state
 from rlops.envs.isolation import make_isolated, unusable
 from rlops.envs.options import EnvNeeds, EnvOptions
+from rlops.envs.own_normalization import replace_own_normalization
 from rlops.envs.own_rewards import RewardTap, tap_rewards
 from rlops.envs.registry import make_by_id
 from rlops.envs.seeding import preserve_torch_state, seed_globals
@@ -107,7 +108,10 @@ def _adapt(config: Config, shard: EnvShard, model: Model | None, made: list[Any]
 
     def wrapped(env: Any) -> tuple[Any, list[RewardTap]]:
         # `gymnasium.make_vec` has put the wrappers around each of its envs.
-        outer = env if config.env.name == "batched" and not has_target else wrap_env(config, env)
+        if config.env.name == "batched" and not has_target:
+            replace_own_normalization(config, outer := env)
+        else:
+            outer = wrap_env(config, env)
         return outer, tap_rewards(outer, env) if config.env.returns == "own" else []
 
     def adapter_of(env: Any) -> EnvAdapter:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -44,6 +45,14 @@ def with_global_state(env: LocalEnv, seed: int, has_tasks: bool) -> LocalEnv:
             "have no fixed size. Give the env a state() method, or list every agent in possible_agents."
         )
     return _AllObservations(env)
+
+
+def require_declared_state(env: LocalEnv) -> None:
+    """Raises if `env`, which has been reset, has a `state()` that does not fit its `state_space`."""
+    first = env.user_env(0)
+    if isinstance(space := _declared_space(first), spaces.Space) and find_method(first, ["state"]):
+        with suppress(NotImplementedError, ConfigError):
+            _OwnState(env, ObservationCodec(space)).read(torch.ones_like(env.frame.done))
 
 
 def _state_reader(env: Any, batched: bool) -> Callable[[], Any]:
@@ -112,12 +121,12 @@ class _OwnState(_GlobalState):
         # A terminated episode needs no value, and an env may have no state by then.
         is_needed = ~frame.done | frame.truncated.any(dim=0)
         # An env that has reset itself shows the next episode, so the state from before the step stays.
-        self._read(~frame.done if self.resets_within_step else is_needed)
+        self.read(~frame.done if self.resets_within_step else is_needed)
 
     def _begin(self, slots: np.ndarray) -> None:
-        self._read(self._mask_of(slots))
+        self.read(self._mask_of(slots))
 
-    def _read(self, wanted: Tensor) -> None:
+    def read(self, wanted: Tensor) -> None:
         """`wanted` is [N] bool."""
         codec, rows = self._codec, self.frame.global_state
         for slot in [0] if self.batched else wanted.numpy().nonzero()[0].tolist():
@@ -132,8 +141,11 @@ class _OwnState(_GlobalState):
                 else:
                     codec.write_one(state, rows.numpy()[slot])
             except MISFITS as error:
-                expected = f"{self.slots} x {codec.space}" if self.batched else codec.space
-                raise misfit("a state", state, expected, error) from None
+                source = "its state_space" if _declared_space(env) else "the first state()"
+                expected = f"{source}, {f'{self.slots} x ' * self.batched}{codec.space}"
+                if not self.batched and hasattr(state, "shape"):
+                    expected += f", of shape {codec.space.shape}"
+                raise misfit("from state() a value", state, expected, error) from None
 
 
 class _AllObservations(_GlobalState):

@@ -61,6 +61,11 @@ def concatenate_numbers(parts: Sequence[Mapping[str, np.ndarray]], sizes: Sequen
     }
 
 
+def is_flag(values: np.ndarray) -> bool:
+    """Whether a key is only ever true or false. An episode that lacks such a key counts as false."""
+    return bool(((values == 0) | (values == 1) | ~np.isfinite(values)).all())
+
+
 def _entries(
     info: Any, prefix: str = "", most: int = 1, depth: int = 0
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray | None]]:

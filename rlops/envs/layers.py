@@ -32,6 +32,12 @@ def layers(env: Any) -> Iterator[Any]:
         env = inner_layer(env)
 
 
+def local_sub_envs(layer: Any) -> list[Any]:
+    """The separate envs that one layer of a vector env holds in this process."""
+    held = getattr(layer, "__dict__", {}).get("envs")
+    return held if isinstance(held, list) else []
+
+
 def listed_sub_envs(env: Any) -> list[Any]:
     """The separate envs within one of RLlib's old VectorEnvs, if it has one for each slot."""
     found = env.get_sub_environments() if has_attribute(env, "get_sub_environments") else None

@@ -1,17 +1,14 @@
 """What the envs in this process have to tell the driver: notes for the user, and numbers that they logged."""
 
 import logging
-import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from statistics import fmean
 
-log = logging.getLogger(__name__)
+from rlops.envs.mlflow_redirect import redirected
 
-_URI_VARIABLE = "MLFLOW_TRACKING_URI"
-# pyproject.toml registers `tracking.env_store.EnvStore` with MLflow under this scheme.
-_ENV_STORE_URI = "rlops-env://"
+log = logging.getLogger(__name__)
 
 after_closing: list[Callable[[], None]] = []
 """Called once an env has been closed."""
@@ -40,17 +37,12 @@ def log_metric(name: str, value: float) -> None:
 @contextmanager
 def capture_env_metrics(closing: bool = False) -> Iterator[None]:
     """Around calls of the env, leads `mlflow.log_metric` to `log_metric`. `closing`: they are the last."""
-    before = os.environ.get(_URI_VARIABLE)
-    os.environ[_URI_VARIABLE] = _ENV_STORE_URI
-    try:
-        yield
-    finally:
-        for function in after_closing if closing else ():
-            function()
-        if before is None:
-            os.environ.pop(_URI_VARIABLE, None)
-        else:
-            os.environ[_URI_VARIABLE] = before
+    with redirected():
+        try:
+            yield
+        finally:
+            for function in after_closing if closing else ():
+                function()
 
 
 def take() -> Messages | None:

@@ -5,8 +5,11 @@ from functools import partial, update_wrapper
 from typing import Any
 
 import gymnasium
+import numpy as np
 
+from rlops.envs import messages
 from rlops.envs.layers import base_names, inner_layer
+from rlops.envs.turn_rewards import TurnRewards
 
 _STEP_METHODS = ("step_wait", "step_slots", "vector_step", "step")
 _PASSIVE_STEPS = {
@@ -32,6 +35,7 @@ class RewardTap:
         self.game_over = False
         """Since `before_step`, the env has ended an episode or been reset."""
         self._env, self._in_play = env, False
+        self._turns = TurnRewards(env)
         self._sum: Any = None
         self._before_reset: list[Any] = []
         name = next(name for name in _STEP_METHODS if hasattr(env, name))
@@ -59,13 +63,17 @@ class RewardTap:
     def _step(self, step: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = step(*args, **kwargs)
         # A turn-based PettingZoo env returns nothing.
-        self._sum = _add(self._sum, self._env.rewards if result is None else result[1])
+        reward = (
+            self._turns.after_step(is_move=not args or args[0] is not None) if result is None else result[1]
+        )
+        self._sum = _add(self._sum, reward)
         if self.is_single and result is not None:
             self.game_over |= any(not isinstance(flag, Mapping) and bool(flag) for flag in result[2:-1])
             self._in_play = not self.game_over and not isinstance(result[1], Mapping)
         return result
 
     def _reset(self, reset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._turns.reset()
         if self.is_single:
             self._before_reset.append(self._sum)
             self._sum, self.game_over, self._in_play = None, True, False
@@ -84,6 +92,18 @@ def tap_rewards(wrapped: Any, env: Any) -> list[RewardTap]:
         if changes or any(_is_active(wrapper) for own, _ in inner for wrapper in own):
             return [RewardTap(each) for _, each in inner]
     return [RewardTap(base)] if changes else []
+
+
+def has_several_parts(reward: Any, count: int = 1) -> bool:
+    """Whether an env's own reward for `count` slots is a vector or a dict, which a wrapper must add up."""
+    if reward is None or isinstance(reward, float):
+        return False
+    size = reward.numel() if hasattr(reward, "numel") else np.size(reward)
+    if is_several := isinstance(reward, Mapping) or size != count:
+        messages.note(
+            "The env's own reward has several parts, so returns are of what its wrappers make of them."
+        )
+    return is_several
 
 
 def _peel(env: Any, stop: Any = None) -> tuple[list[Any], Any]:
@@ -108,6 +128,6 @@ def _add(total: Any, reward: Any) -> Any:
     if isinstance(reward, Mapping):
         earlier = total or {}
         return earlier | {agent: _add(earlier.get(agent), each) for agent, each in reward.items()}
-    if isinstance(reward, list):
+    if isinstance(reward, list | tuple):
         return [_add(total and total[index], each) for index, each in enumerate(reward)]
     return reward + (0 if total is None else total)

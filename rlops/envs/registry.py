@@ -9,6 +9,7 @@ from typing import Any
 
 import gymnasium
 
+from rlops.config.registrations import adopted
 from rlops.errors import ConfigError
 
 
@@ -20,12 +21,13 @@ def make_by_id(
     wrappers: Sequence[Callable[[Any], Any]] = (),
 ) -> Any:
     """One env, or a vector env of `slots`, with `wrappers` around each. `key` is for messages."""
-    _register(env_id)
+    if not (spec := adopted.get(env_id)):
+        _register(env_id)
     try:
         if slots is None:
-            return gymnasium.make(env_id, disable_env_checker=True, **kwargs)
+            return gymnasium.make(spec or env_id, disable_env_checker=True, **kwargs)
         mode = {"vectorization_mode": "sync", "wrappers": wrappers} if wrappers else {}
-        return gymnasium.make_vec(env_id, num_envs=slots, **mode, **kwargs)  # type: ignore[arg-type]
+        return gymnasium.make_vec(spec or env_id, num_envs=slots, **mode, **kwargs)  # type: ignore[arg-type]
     except (gymnasium.error.Error, ImportError) as error:
         raise ConfigError(f"{key}={env_id}: {error}") from None
     except TypeError as error:

@@ -4,10 +4,17 @@ import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 
+from rlops.envs.contract import derive_seed
+from rlops.envs.layers import layers, local_sub_envs
+
+# A larger dict is the env's data, and not its spaces by agent.
+_MOST_AGENTS = 10_000
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -16,6 +23,26 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def seed_spaces(env: Any, seed: int) -> None:
+    """Seeds the generator that each of an env's spaces has, which `reset(seed=...)` leaves alone."""
+    found: dict[int, Any] = {}
+    for layer in layers(env):
+        for slot, sub_env in enumerate(local_sub_envs(layer)):
+            seed_spaces(sub_env, seed + slot)
+        for holder in (layer, *type(layer).__mro__):
+            for value in getattr(holder, "__dict__", {}).values():
+                values = value.values() if type(value) is dict and len(value) <= _MOST_AGENTS else [value]
+                found |= {id(each): each for each in values if _is_space(each.__class__)}
+    for index, space in enumerate(found.values()):
+        space.seed(derive_seed(seed, index))
+
+
+@cache
+def _is_space(kind: type) -> bool:
+    """Of Gymnasium or old gym."""
+    return any(base.__name__ == "Space" and base.__module__.startswith("gym") for base in kind.__mro__)
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from rlops.config.schema import Config
 from rlops.config.targets import load_target
 from rlops.envs.adapters import slot_count
 from rlops.envs.adapters.apis import GymAdapter, adapter_class, as_gymnasium_env
+from rlops.envs.own_normalization import replace_own_normalization
 from rlops.errors import ConfigError, Failure, user_traceback
 
 
@@ -23,6 +24,7 @@ def wrap_env(config: Config, env: Any) -> Any:
         env = as_gymnasium_env(env)
     for wrap in wrapper_factories(config):
         env = wrap(env)
+    replace_own_normalization(config, env)
     return env
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from rlops.config.resume import same_wrappers_in
 from rlops.config.schema import Config
 from rlops.config.stored import flatten, load_saved_config
-from rlops.envs.contract import AgentSpec
 from rlops.errors import ConfigError
 from rlops.evaluation.evaluator import Episode
 from rlops.evaluation.inputs import CompareOptions, SavedRun
 from rlops.evaluation.output import OutputFolder, Reporter, comparison_tracking, mlflow_name, mlflow_params
 from rlops.evaluation.plots import curve_of, plot_comparison
-from rlops.evaluation.pool import open_workers
+from rlops.evaluation.pool import EvaluationPool, EvaluationWorker, open_workers
 from rlops.evaluation.scoring import blocks_for, describe_episodes, selected_tasks, settings_for
 from rlops.evaluation.summary import describe, episode_row, improvement, notes_on, summarise, write_csv
 from rlops.models.assignment import require_fit
@@ -41,6 +41,8 @@ _NOT_ABOUT_LEARNING = (
     "dry_run",
     "secrets",
 )
+# The `env` keys that lie between the env and a policy.
+_VIEW = ("wrappers", "drop_keys", "frame_stack", "normalize_obs", "own_normalization", "action_bounds")
 _NAMED_FIRST = ("algo", "policy", "env", "tasks")
 
 
@@ -59,8 +61,7 @@ def compare(
     first = runs[0]
     tasks = selected_tasks(options, first.config)
     policy_sets = [read_policy_set(run.checkpoint.path, run.config) for run in runs]
-    _require_same_spaces(runs, policy_sets)
-    configs = [_in_env_of(first.config, run.config) for run in runs]
+    configs = _in_shared_env(runs)
     candidates = list(zip((settings_for(options, config) for config in configs), policy_sets, strict=True))
     groups = group_runs([load_saved_config(run.folder.config, needs=()) for run in runs])
     title = f"{len(runs)} runs on {first.env_name}"
@@ -68,6 +69,7 @@ def compare(
     tracking, tags = comparison_tracking(runs)
 
     with open_workers(candidates, min(options.workers, options.episodes), options.threads) as workers:
+        _open_each(workers, runs, policy_sets)
         layout = workers.open(0)
         blocks = blocks_for(options, layout, tasks)
         log.info("Comparing %s.", caption)
@@ -99,28 +101,37 @@ def compare(
             return output.write_summary("summary.json", summary, tracker)
 
 
-def _in_env_of(first: Config, own: Config) -> Config:
-    """`own` in the first run's env and slots. Its seed stays, since a random env network depends on it."""
-    env = replace(first.env, normalize_obs=own.env.normalize_obs)
-    env = replace(
-        env, model=replace(env.model, host=own.env.model.host, max_wait_ms=own.env.model.max_wait_ms)
-    )
-    tasks = replace(first.tasks, observe=own.tasks.observe)
-    return replace(own, env=env, tasks=tasks, parallel=first.parallel)
+def _in_shared_env(runs: Sequence[SavedRun]) -> list[Config]:
+    """Returns each run's config with the first one's env and slots, seen as the run saw its own env.
+
+    Its seed stays, since a random env network depends on it.
+    """
+    first = runs[0].config
+    # Rewards from different wrappers are in different units.
+    same_wrappers = all(same_wrappers_in(first, run.config) for run in runs)
+    shared = replace(first.env, returns=first.env.returns if same_wrappers else "own")
+    configs = []
+    for own in (run.config for run in runs):
+        model = replace(shared.model, host=own.env.model.host, max_wait_ms=own.env.model.max_wait_ms)
+        env = replace(shared, model=model, **{key: getattr(own.env, key) for key in _VIEW})
+        tasks = replace(first.tasks, observe=own.tasks.observe)
+        configs.append(replace(own, env=env, tasks=tasks, parallel=first.parallel))
+    return configs
 
 
-def _require_same_spaces(runs: Sequence[SavedRun], policy_sets: Sequence[PolicySet]) -> None:
-    """Refuse a misfit before any episode runs. The first run's spaces are checked against the env later."""
+def _open_each(
+    workers: EvaluationWorker | EvaluationPool, runs: Sequence[SavedRun], policy_sets: Sequence[PolicySet]
+) -> None:
+    """Refuses a misfit before any episode runs, by building the env of each run with other spaces."""
     first = policy_sets[0].agents
-    for run, policy_set in zip(runs, policy_sets, strict=True):
-        task_inputs = next(iter(policy_set.policies.values())).spec.agent.task_inputs
-        agents = [
-            AgentSpec(each.name, each.observation.space, each.action.space, task_inputs) for each in first
-        ]
+    for index, (run, policy_set) in enumerate(zip(runs, policy_sets, strict=True)):
         try:
-            require_fit(policy_set, agents)
-        except ConfigError as error:
-            raise ConfigError(f"{run.name} cannot play in the env of {runs[0].name}. {error}") from None
+            require_fit(policy_set, first)
+        except ConfigError:
+            try:
+                workers.open(index)
+            except ConfigError as error:
+                raise ConfigError(f"{run.name} cannot play in the env of {runs[0].name}. {error}") from None
 
 
 def _caveats(runs: Sequence[SavedRun], configs: Sequence[Config], groups: dict[str, list[int]]) -> list[str]:
@@ -128,7 +139,8 @@ def _caveats(runs: Sequence[SavedRun], configs: Sequence[Config], groups: dict[s
     moved = [
         run.name
         for run, config in zip(runs, configs, strict=True)
-        if (run.config.env, run.config.tasks.pool) != (config.env, config.tasks.pool)
+        if (replace(run.config.env, returns=config.env.returns), run.config.tasks.pool)
+        != (config.env, config.tasks.pool)
     ]
     if moved:
         notes.append(
@@ -192,7 +204,7 @@ def group_runs(configs: Sequence[Config]) -> dict[str, list[int]]:
         {
             key: value
             for key, value in flatten(config).items()
-            if key.partition(".")[0] not in _NOT_ABOUT_LEARNING
+            if key.partition(".")[0] not in _NOT_ABOUT_LEARNING and value != "{}"
         }
         for config in configs
     ]

@@ -167,8 +167,9 @@ def _describe(policy_set: PolicySet, name: str, graph: PolicyGraph) -> dict[str,
     saved = policy_set.policies[name]
     agent, moments, state = saved.spec.agent, saved.moments, graph.initial_state
     inputs, outputs = graph.signature()
-    statistics = moments and {"mean": moments.mean.tolist(), "variance": moments.variance.tolist()}
+    statistics = moments and {"mean": moments.mean.tolist(), "variance": moments.scaling_variance.tolist()}
     columns = saved.spec.normalized_columns
+    built_in = {"columns": columns, "long_tails": moments and moments.has_long_tails}
     return {
         "format_version": FORMAT_VERSION,
         "algo": saved.spec.algo,
@@ -183,7 +184,7 @@ def _describe(policy_set: PolicySet, name: str, graph: PolicyGraph) -> dict[str,
         "action_space": space_to_json(agent.action.space),
         # What a caller of the RLlib module must apply, and what every format applies by itself.
         "normalization": None if columns else statistics,
-        "built_in_normalization": columns and statistics and statistics | {"columns": columns},
+        "built_in_normalization": columns and statistics and statistics | built_in,
     }
 
 

@@ -21,7 +21,7 @@ from rlops.runs import checkpoints
 from rlops.runs.checkpoints import Checkpoint
 from rlops.runs.folder import RunFolder
 from rlops.tracking.destination import is_missing, resolve_uri, without_credentials
-from rlops.tracking.fetch import open_run, run_id_of, uri_of
+from rlops.tracking.fetch import open_run, run_id_of, uri_of, would_get_credentials
 from rlops.tracking.tracker import uri_for
 
 MAX_STEPS = 100_000
@@ -204,7 +204,9 @@ def _tracking(
 ) -> TrackingConfig:
     if os.path.isdir(os.path.expanduser(run)):
         still_there = saved.uri and not is_missing(resolve_uri(saved.uri))
-        uri = uri_for(folder, uri or (saved.uri if still_there else None))
+        named, uri = uri, uri_for(folder, uri or (saved.uri if still_there else None))
+        if not named and would_get_credentials(folder, uri):
+            uri = resolve_uri(None)
         same_store = without_credentials(uri) == uri_of(folder)
     else:
         uri, same_store = resolve_uri(uri), True

@@ -76,7 +76,7 @@ class PeriodicEvaluator:
         if episodes < tasks:
             raise ConfigError(f"evaluation.episodes={episodes} cannot cover {tasks} tasks. Raise it.")
         given = config.evaluation.opponent
-        opponent = open_player(given, "evaluation.opponent", config.tracking.uri) if given else None
+        opponent = open_player(given, "evaluation.opponent", config, config.tracking.uri) if given else None
         self._job = partial(_serve, config, opponent)
         self._timeouts = Timeouts.of_one_process(config)
         self._budget = RestartBudget(config.watchdog, "Evaluation")

@@ -13,7 +13,7 @@ import rlops
 from rlops.models.modules import module_spec
 from rlops.models.policy_set import SavedPolicy
 from rlops.sampling.columns import to_tensors
-from rlops.sampling.policy import Normalizer
+from rlops.sampling.moments import Normalizer
 
 
 def save_rllib_module(saved: SavedPolicy, module: Any, path: Path) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from rlops.config.schema import Config
+from rlops.config.stored import load_saved_config
+from rlops.config.targets import is_scripted
 from rlops.errors import ConfigError, did_you_mean
 from rlops.evaluation.evaluator import Block, EvaluatorSettings, SlotLayout, make_blocks
 from rlops.evaluation.hooks import Hook, hook_name, join_parts
@@ -18,10 +20,12 @@ from rlops.evaluation.output import OutputFolder, Reporter, mlflow_name, mlflow_
 from rlops.evaluation.plots import plot_hook, plot_returns
 from rlops.evaluation.pool import open_workers
 from rlops.evaluation.summary import FORMAT_VERSION, episode_row, metrics_of, notes_on, summarise, write_csv
-from rlops.games.players import Player, open_player, player_names
+from rlops.games.players import Player, open_player, player_names, require_same_wrappers
 from rlops.models.policy_set import PolicySet, read_policy_set
 from rlops.plan.model import device_for
+from rlops.runs.checkpoints import run_and_step
 from rlops.runtime.services import unplanned_env_device
+from rlops.tracking.fetch import open_run
 
 log = logging.getLogger(__name__)
 
@@ -96,7 +100,11 @@ def _opponent(options: EvaluateOptions, run: SavedRun) -> Player | None:
     if options.opponent is None:
         return None
     which = "last" if options.opponent_checkpoint is None else options.opponent_checkpoint
-    return open_player(options.opponent, "opponent", run.tracking.uri, which)
+    name = run_and_step(options.opponent)[0]
+    if not is_scripted(name) and not any("env.wrappers" in each.partition("=")[0] for each in run.overrides):
+        own = load_saved_config(open_run(name, run.tracking.uri).config, needs=())
+        require_same_wrappers(own, run.config, f"opponent={options.opponent}")
+    return open_player(options.opponent, "opponent", run.config, run.tracking.uri, which)
 
 
 def settings_for(options: EpisodeOptions, config: Config, **recording: Any) -> EvaluatorSettings:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from rlops.envs.info import is_flag
 from rlops.evaluation.evaluator import Episode, SlotLayout
 
 FORMAT_VERSION = 1
@@ -63,7 +64,11 @@ def _hook_means(episodes: Sequence[Episode]) -> dict[str, dict[str, float]]:
 
 def _info_means(episodes: Sequence[Episode]) -> dict[str, float]:
     keys = dict.fromkeys(key for episode in episodes for key in episode.info)
-    return {key: float(np.mean([each.info[key] for each in episodes if key in each.info])) for key in keys}
+    columns = {key: np.array([each.info.get(key, np.nan) for each in episodes]) for key in keys}
+    return {
+        key: float(np.nanmean(np.nan_to_num(values) if is_flag(values) else values))
+        for key, values in columns.items()
+    }
 
 
 def metrics_of(summary: Mapping[str, Any]) -> dict[str, float]:

@@ -18,7 +18,7 @@ from rlops.evaluation.plots import plot_tournament
 from rlops.evaluation.pool import open_workers
 from rlops.evaluation.scoring import blocks_for, describe_episodes, selected_tasks, settings_for
 from rlops.evaluation.summary import episode_row, notes_on, write_csv
-from rlops.games.players import Player, open_player, player_names, require_playable
+from rlops.games.players import Player, open_player, player_names, require_playable, require_same_wrappers
 from rlops.games.ratings import fit_ratings
 from rlops.models.policy_set import PolicySet, read_policy_set
 from rlops.runs import checkpoints
@@ -94,9 +94,10 @@ def _players(options: CompareOptions, runs: Sequence[SavedRun]) -> dict[str, Pla
     saved = iter(runs)
     for name, source in zip(player_names(options.runs), options.runs, strict=True):
         if is_scripted(source):
-            players[name] = open_player(source, "runs", None)
+            players[name] = open_player(source, "runs", runs[0].config, None)
             continue
         run = next(saved)
+        require_same_wrappers(run.config, runs[0].config, name)
         if options.checkpoint != "all" or run.name != source:
             players[name] = read_policy_set(run.checkpoint.path, run.config)
             continue

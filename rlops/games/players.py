@@ -1,14 +1,18 @@
 """Who can take a seat in a game: saved policies, the user's function, or random moves."""
 
 import inspect
+import logging
 import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlops.config.resume import same_wrappers_in
 from rlops.config.schema import Config
+from rlops.config.stored import load_saved_config
 from rlops.config.targets import RANDOM_PLAYER, RUN_ID, ObjectTarget, is_scripted, is_target, load_target
+from rlops.config.tree import setting
 from rlops.envs.contract import AgentSpec
 from rlops.errors import ConfigError
 from rlops.models.assignment import require_fit, require_same_tasks
@@ -18,6 +22,8 @@ from rlops.runs import checkpoints
 from rlops.sampling.scripted import RandomActor, ScriptedActor
 from rlops.sampling.seats import Actors
 from rlops.tracking.fetch import open_run
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,15 +36,18 @@ class ScriptedPlayer:
 Player = PolicySet | ScriptedPlayer
 
 
-def open_player(given: str, key: str, tracking_uri: str | None, checkpoint: str | int = "last") -> Player:
+def open_player(
+    given: str, key: str, config: Config, tracking_uri: str | None, checkpoint: str | int = "last"
+) -> Player:
     """`given` is random, a target, a run, or the folder of one of a run's checkpoints."""
     if given == RANDOM_PLAYER:
         return ScriptedPlayer(given)
     if not is_target(given):
         run, which = checkpoints.run_and_step(given)
-        return read_policy_set(
-            checkpoints.find(open_run(run, tracking_uri), checkpoint if run == given else which).path
-        )
+        folder = open_run(run, tracking_uri)
+        if problem := other_wrappers(load_saved_config(folder.config, needs=()), config, f"{key}={given}"):
+            log.warning(f"{problem} It plays badly if they differ in observations or actions.")
+        return read_policy_set(checkpoints.find(folder, checkpoint if run == given else which).path)
     function = load_target(given, key)
     try:
         signature = inspect.signature(function)
@@ -73,6 +82,21 @@ def require_playable(player: Player, agents: Sequence[AgentSpec], config: Config
             require_fit(player, agents)
         except ConfigError as error:
             raise ConfigError(f"{name} cannot play this game. {error}") from None
+
+
+def other_wrappers(own: Config, game: Config, name: str) -> str | None:
+    """Says how a player's wrappers differ from the game's, if so. One env serves both sides."""
+    if same_wrappers_in(own, game):
+        return None
+    trained, played = (setting("env.wrappers", each.env.wrappers) for each in (own, game))
+    return f"{name} was trained with {trained}, and this game has {played}."
+
+
+def require_same_wrappers(own: Config, game: Config, name: str) -> None:
+    if problem := other_wrappers(own, game, name):
+        raise ConfigError(
+            f"{problem} If they change neither observations nor actions, give this command env.wrappers."
+        )
 
 
 def actors_of(player: Player, agents: Sequence[AgentSpec], config: Config) -> Actors:

@@ -12,7 +12,7 @@ from rlops.config.schema import Config
 from rlops.config.sides import Sides, find_sides, side_name
 from rlops.config.targets import is_scripted
 from rlops.games.players import Player, player_names
-from rlops.games.ratings import fit_ratings
+from rlops.games.ratings import RatingFit
 from rlops.models.policy_set import (
     PolicySet,
     load_tensors,
@@ -24,7 +24,10 @@ from rlops.runs.folder import require_format, write_json
 from rlops.sampling.seats import DRAW, LOSS, OUTCOMES
 from rlops.sampling.self_play import Games, Matchmaking
 
-FORMAT_VERSION = 1
+# Version 2 adds `anchor` and `margins`.
+FORMAT_VERSION = 2
+SUPPORTED_RATING = "elo_low"
+"""The curve that is the score under self-play."""
 _DESCRIPTION, _TENSORS = "pool.json", "pool.pt"
 _FIRST_SELF = 0
 # Ratings are fitted to this many of the newest pairings, so that a long run's fit stays quick.
@@ -58,13 +61,22 @@ class OpponentPool:
         self.ratings = {_FIRST_SELF: 0.0}
         self._expected = dict(self.ratings)
         """Each rating before its player's first game, or as it was when the player left the pool."""
+        self._margins: dict[int, float] = {}
+        """Of those that have left the pool: how uncertain their ratings then were."""
         self._results: dict[tuple[int, int], list[int]] = {}
+        self._anchor = _FIRST_SELF
+        """The player whose rating is 0."""
         self._next_id = _FIRST_SELF + 1
         self._learner = self._new_id(0)
 
     @property
     def elo(self) -> float:
         return self.ratings[self._learner]
+
+    @property
+    def supported_elo(self) -> float:
+        """The lowest rating that the learner's games leave plausible."""
+        return self.elo - self._fit().margin(self._learner, self._margins)
 
     @property
     def selves(self) -> list[int]:
@@ -109,8 +121,15 @@ class OpponentPool:
                 pair = (opponent, self._learner) if side else (self._learner, opponent)
                 self._results.setdefault(pair, [0, 0, 0])[LOSS - outcome if side else outcome] += count
         if games:
-            fixed = self.ratings.keys() - {*self.members, self._learner} | {_FIRST_SELF}
-            self.ratings = fit_ratings(self._results, self._expected, fixed)
+            self.ratings = self._fit().ratings
+
+    def forget_games(self) -> None:
+        """For a changed env. Ratings start again from the oldest self in the pool."""
+        self._results, self._margins = {}, {}
+        self.ratings = dict.fromkeys([*self.members, self._learner], 0.0)
+        self._expected, self._anchor = dict(self.ratings), self.selves[0]
+        for member in self.members.values():
+            member.record[:] = 0
 
     def is_self_due(self, env_steps: int) -> bool:
         every = self._config.self_play.every_steps or 1
@@ -129,6 +148,7 @@ class OpponentPool:
         rated.update(*self._results)
         self.ratings = {each: value for each, value in self.ratings.items() if each in rated}
         self._expected = {each: self._expected[each] for each in self.ratings}
+        self._margins = {each: margin for each, margin in self._margins.items() if each in rated}
 
     def curves_by_opponent(self) -> dict[str, float]:
         """`self_1` is the newest self. Both sides weigh the same, so a seat's advantage cancels."""
@@ -162,13 +182,17 @@ class OpponentPool:
             }
             members.append(entry | {"record": member.record.tolist()})
             if isinstance(member.player, PolicySet):
-                members[-1]["policies"], tensors[each] = policy_set_to_data(member.player)
+                members[-1]["policies"], tensors[each] = policy_set_to_data(
+                    member.player, None if member.name else self._config
+                )
         description = {
             "format_version": FORMAT_VERSION,
             "learner": self._learner,
             "next_id": self._next_id,
             "members": members,
             "ratings": [[each, value, self._expected[each]] for each, value in self.ratings.items()],
+            "anchor": self._anchor,
+            "margins": list(self._margins.items()),
             "results": [[*pair, *counts] for pair, counts in self._results.items()],
         }
         write_json(folder / _DESCRIPTION, description)
@@ -183,6 +207,7 @@ class OpponentPool:
         self.ratings = {each: value for each, value, _ in saved["ratings"]}
         self._expected = {each: value for each, _, value in saved["ratings"]}
         self._results = {(first, second): counts for first, second, *counts in saved["results"]}
+        self._anchor, self._margins = saved.get("anchor", _FIRST_SELF), dict(saved.get("margins", ()))
         self.members = {}
         for entry in saved["members"]:
             player: Any = None
@@ -198,7 +223,13 @@ class OpponentPool:
         self.ratings[new] = self._expected[new] = expected
         return new
 
+    def _fit(self) -> RatingFit:
+        fixed = self.ratings.keys() - {*self.members, self._learner} | {self._anchor}
+        return RatingFit(self._results, self._expected, fixed)
+
     def _drop(self, member: int) -> None:
+        if member != self._anchor:
+            self._margins[member] = self._fit().margin(member, self._margins)
         del self.members[member]
         self._expected[member] = self.ratings[member]
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,13 +14,14 @@ from rlops.config.schema import Config, NamedPolicyConfig, PolicyConfig
 from rlops.config.sides import self_play_assignment
 from rlops.envs.build import same_weights
 from rlops.envs.contract import AgentSpec, GlobalStateSpec
+from rlops.envs.space_parts import dotted
 from rlops.errors import ConfigError, did_you_mean
 from rlops.models.model_config import CentralView, Normalization, policy_spec
 from rlops.models.modules import first_weights
 from rlops.models.policy_set import PolicySet, PolicySpec, SavedPolicy, load_tensors
-from rlops.sampling.batches import reward_moments
 from rlops.sampling.columns import Arrays
-from rlops.sampling.policy import Moments
+from rlops.sampling.observation_moments import ObservationMoments
+from rlops.sampling.reward_moments import RewardMoments
 
 log = logging.getLogger(__name__)
 
@@ -116,10 +118,12 @@ def _new_policy(
     return SavedPolicy(
         spec,
         _weights_from_file(name, entry, weights) if is_file else weights,
-        Moments.empty(columns) if columns else None,
+        ObservationMoments.empty(columns) if columns else None,
         entry.frozen,
-        reward_moments=reward_moments() if _normalizes_rewards(config, not is_raw) else None,
-        global_moments=Moments.empty(size) if (size := len(spec.global_normalized_columns)) else None,
+        reward_moments=RewardMoments.empty() if _normalizes_rewards(config, not is_raw) else None,
+        global_moments=ObservationMoments.empty(size)
+        if (size := len(spec.global_normalized_columns))
+        else None,
     )
 
 
@@ -139,9 +143,18 @@ def _continued(
 ) -> SavedPolicy:
     """Keys that are `auto` follow the earlier policy. The others must agree with it."""
     normalize: Normalization = "auto" if earlier.spec.normalized_columns else earlier.moments is not None
-    critic_only = [] if network.critic_only == "auto" else network.critic_only
-    for each in (network, replace(network, architecture="rllib", critic_only=critic_only)):
-        spec = policy_spec(config, each, agent, normalize, view)
+    found = {"critic_only": earlier.spec.critic_only, "images": earlier.spec.images}
+    followed: dict[str, Any] = {
+        key: [dotted(leaf.path) for leaf in leaves if leaf.path]
+        for key, leaves in found.items()
+        if getattr(network, key) == "auto" and agent.fits(earlier.spec.agent)
+    }
+    spans = {
+        key: earlier.spec.model_config.get(key, []) for key in ("normalized_spans", "global_normalized_spans")
+    }
+    for changes in ({}, followed, followed | {"architecture": "rllib"}):
+        spec = policy_spec(config, replace(network, **changes), agent, normalize, view)
+        spec = replace(spec, model_config=_with_spans(spec.model_config, spans))
         is_same = _shape_of(spec, first_weights(spec)) == _shape_of(earlier.spec, earlier.weights)
         if is_same and config.env.normalize_obs in ("auto", normalize):
             break
@@ -154,10 +167,15 @@ def _continued(
     # Its actions stay scaled as they were.
     spec = replace(spec, agent=earlier.spec.agent) if earlier.spec.agent.fits(agent) else spec
     rewards = earlier.reward_moments
-    rewards = (rewards or reward_moments()) if _normalizes_rewards(config, rewards is not None) else None
+    rewards = (rewards or RewardMoments.empty()) if _normalizes_rewards(config, rewards is not None) else None
     return SavedPolicy(
         spec, earlier.weights, earlier.moments, reward_moments=rewards, global_moments=earlier.global_moments
     )
+
+
+def _with_spans(model: dict[str, Any], spans: dict[str, Any]) -> dict[str, Any]:
+    """The statistics that a policy brings describe the columns that it normalised."""
+    return {key: value for key, value in (model | spans).items() if key not in spans or value}
 
 
 def _weights_from_file(name: str, entry: NamedPolicyConfig, fresh: Arrays) -> Arrays:
@@ -191,7 +209,7 @@ def _weights_from_file(name: str, entry: NamedPolicyConfig, fresh: Arrays) -> Ar
 
 def _shape_of(spec: PolicySpec, weights: Arrays) -> object:
     activations = {key: value for key, value in spec.model_config.items() if "activation" in key}
-    return {key: each.shape for key, each in weights.items()}, activations, spec.normalized_columns
+    return {key: each.shape for key, each in weights.items()}, activations
 
 
 def _earlier_policy(name: str, entry: NamedPolicyConfig, policy_set: PolicySet) -> SavedPolicy:

@@ -1,7 +1,12 @@
 """Each policy's layers and size in words, read from its weights."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
+import torch
+
+from rlops.envs.space_parts import dotted
+from rlops.envs.spaces import Leaf
 from rlops.models.policy_set import PolicySet, SavedPolicy
 
 # By the start of a parameter's name in RLlib's default modules. The first that matches counts.
@@ -45,12 +50,34 @@ def _describe(policy: SavedPolicy) -> str:
     normalised = " and ".join(what for what, moments in scaled.items() if moments) or "nothing"
     head = f"{sum(sizes.values()):,} weights, {'frozen' if policy.frozen else f'{normalised} normalised'}"
     lines = [f"  {name}: {', '.join(each)} ({sizes[name]:,})" for name, each in layers.items() if each]
+    lines += _inputs(policy)
     if central := policy.spec.central:
         source = "the env's state" if central["is_own"] else "all agents' observations"
         lines.append(
             f"  The critic also sees {source} ({central['size']:,} numbers), and which agent it values."
         )
     return "\n".join([head, *lines])
+
+
+def _inputs(policy: SavedPolicy) -> Iterator[str]:
+    """Says what is an image, and what the actor sees of a Dict or Tuple."""
+    spec, leaves = policy.spec, policy.spec.agent.observation.leaves
+    if spec.images:
+        yield f"  Images, for a CNN: {_named(spec.images)}."
+    elif spec.agent.observation.dtype == torch.uint8 and not policy.moments:
+        yield f"  An image, divided by 255: {_named(leaves)}."
+    elif not spec.target and any(len(leaf.shape) > 1 + (spec.frame_stack > 1) for leaf in leaves):
+        yield "  No part is an image; policy.images or policy=cnn makes one so."
+    if leaves[0].path:
+        hidden = {leaf.path for leaf in spec.critic_only}
+        others = f" Hidden from it: {_named(spec.critic_only)}." if hidden else ""
+        yield f"  The actor sees: {_named([leaf for leaf in leaves if leaf.path not in hidden])}.{others}"
+
+
+def _named(leaves: list[Leaf]) -> str:
+    return ", ".join(
+        f"{dotted(leaf.path) or 'the observation'} ({'x'.join(map(str, leaf.shape)) or 1})" for leaf in leaves
+    )
 
 
 def _layer(key: str, shape: tuple[int, ...]) -> list[str]:

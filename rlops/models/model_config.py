@@ -10,7 +10,7 @@ from rlops.config.schema import Config, PolicyConfig
 from rlops.config.targets import load_target
 from rlops.config.yaml_files import group_defaults
 from rlops.envs.contract import AgentSpec, GlobalStateSpec
-from rlops.envs.row_parts import central_parts, parts_of_row, require_image
+from rlops.envs.row_parts import central_parts, has_pixel_range, image_leaves, parts_of_row, require_image
 from rlops.envs.space_parts import is_pixels
 from rlops.envs.spaces import Leaf
 from rlops.errors import ConfigError
@@ -76,7 +76,7 @@ def policy_spec(
         model["initial_std"] = network.initial_std
     model["vf_share_layers"] = _shares_layers(network, model, is_own and is_image)
     model |= of_algorithm | network.kwargs
-    if normalize == "auto" and (spans := _spans_to_normalize(agent, model)):
+    if normalize == "auto" and (spans := _spans_to_normalize(agent, network, model)):
         model["normalized_spans"] = spans
     return PolicySpec(config.algo.module_family, agent, model, network.target)
 
@@ -109,7 +109,7 @@ def _parts_config(network: PolicyConfig, agent: AgentSpec, stacked: bool, scales
     if not (
         hides
         or network.critic == "central"
-        or (has_image and (network.architecture == "auto" or network.filters))
+        or (has_image and (network.architecture == "auto" or network.filters or network.images != "auto"))
     ):
         return {}
     filters = network.filters or group_defaults("policy", "cnn")["filters"]
@@ -133,18 +133,19 @@ def _shares_layers(network: PolicyConfig, model: dict[str, Any], is_image: bool)
     return not hides and (is_image or any(part["image"] for part in parts))
 
 
-def _spans_to_normalize(agent: AgentSpec, model: dict[str, Any]) -> list[list[int]]:
-    """One-hots are in scale as they are, and a convolution needs all pixels in the same units."""
-    images = [part["columns"][0] for part in model.get("parts", ()) if part["image"]]
-    return [] if "conv_filters" in model else _box_spans(agent.observation.leaves, images)
+def _spans_to_normalize(agent: AgentSpec, network: PolicyConfig, model: dict[str, Any]) -> list[list[int]]:
+    codec = agent.observation
+    is_lone_picture = codec.box is not None and is_pixels(codec.box)
+    if "conv_filters" in model or (is_lone_picture and image_leaves(agent, network, "frame_stack" in model)):
+        return []
+    return _box_spans(codec.leaves, [part["columns"][0] for part in model.get("parts", ()) if part["image"]])
 
 
 def _box_spans(leaves: Sequence[Leaf], images: Sequence[int]) -> list[list[int]]:
-    """`images` holds the first column of each leaf that a CNN reads."""
+    """One-hots and most images are in scale as they are. `images` holds each one's first column."""
     return [
         [leaf.columns.start, leaf.columns.stop]
         for leaf in leaves
         if isinstance(leaf.space, spaces.Box)
-        and not is_pixels(leaf.space)
-        and leaf.columns.start not in images
+        and not (leaf.columns.start in images and has_pixel_range(leaf.space))
     ]

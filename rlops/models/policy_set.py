@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from gymnasium import spaces
 
 from rlops.config.policies import network_of
 from rlops.config.schema import Config
+from rlops.config.secrets import MASK, redact
 from rlops.envs.contract import AgentSpec
 from rlops.envs.row_parts import as_image
 from rlops.envs.space_json import space_from_json, space_to_json
@@ -19,11 +20,15 @@ from rlops.envs.space_parts import is_pixels, nest
 from rlops.envs.spaces import Leaf
 from rlops.runs.folder import require_format, write_json
 from rlops.sampling.columns import Arrays, to_arrays, to_tensors
-from rlops.sampling.policy import CriticInput, Moments, as_floats
+from rlops.sampling.moments import Moments, as_floats
+from rlops.sampling.observation_moments import ObservationMoments
+from rlops.sampling.policy import CriticInput
+from rlops.sampling.reward_moments import RewardMoments
 
 # Version 2 adds `literal_bounds`, `reward_moments`, and keys of `model_config` that version 1 would not heed.
 # Version 3 adds central critics, with their `global_moments`.
-FORMAT_VERSION = 3
+# Version 4 adds statistics that leave outliers out, and `secret_kwargs`.
+FORMAT_VERSION = 4
 _DESCRIPTION = "policies.json"
 _TENSORS = "policies.pt"
 STATISTICS = ("moments", "reward_moments", "global_moments")
@@ -57,6 +62,15 @@ class PolicySpec:
         """The parts of the observation that no action depends on."""
         pairs = zip(self.agent.observation.leaves, self.model_config.get("parts", ()), strict=False)
         return [leaf for leaf, part in pairs if part["critic_only"]]
+
+    @property
+    def images(self) -> list[Leaf]:
+        """The parts of the observation that a CNN reads."""
+        leaves = self.agent.observation.leaves
+        if "conv_filters" in self.model_config:
+            return leaves
+        pairs = zip(leaves, self.model_config.get("parts", ()), strict=False)
+        return [leaf for leaf, part in pairs if part["image"]]
 
     @cached_property
     def normalized_columns(self) -> list[int] | None:
@@ -133,7 +147,7 @@ class SavedPolicy:
     masked: bool = False
     """The env has given it action masks."""
     reward_moments: Moments | None = None
-    """If its rewards are normalised: the sum of `batches.reward_moments` so far."""
+    """If its rewards are normalised: what `measure_rewards` has found so far."""
     global_moments: Moments | None = None
     """Of the global state, if a central critic normalises it."""
 
@@ -168,27 +182,30 @@ class PolicySet:
         return replace(self, policies=self.policies | changed)
 
 
-def write_policy_set(policy_set: PolicySet, folder: Path) -> None:
-    description, tensors = policy_set_to_data(policy_set)
+def write_policy_set(policy_set: PolicySet, folder: Path, config: Config | None = None) -> None:
+    description, tensors = policy_set_to_data(policy_set, config)
     write_json(folder / _DESCRIPTION, description)
     save_tensors(tensors, folder / _TENSORS)
 
 
-def policy_set_to_data(policy_set: PolicySet) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What goes into JSON, and the tensors."""
+def policy_set_to_data(policy_set: PolicySet, config: Config | None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Returns what goes into JSON, and the tensors. `config` says which module arguments are secret."""
     description = {
         "format_version": FORMAT_VERSION,
         "assignment": policy_set.assignment,
         "multi_agent": policy_set.multi_agent,
         "tasks": policy_set.tasks,
-        "policies": {name: _describe(policy) for name, policy in policy_set.policies.items()},
+        "policies": {
+            name: _describe(policy, _secret_kwargs(config, name))
+            for name, policy in policy_set.policies.items()
+        },
     }
     tensors: dict[str, Any] = {}
     for name, policy in policy_set.policies.items():
         tensors[name] = {"weights": to_tensors(policy.weights)}
         for field in STATISTICS:
             if moments := getattr(policy, field):
-                tensors[name][field] = {key: torch.tensor(value) for key, value in vars(moments).items()}
+                tensors[name][field] = {key: torch.tensor(value) for key, value in asdict(moments).items()}
     return description, tensors
 
 
@@ -212,10 +229,11 @@ def policy_set_from_data(
         if target and config and not entry["frozen"]:
             target = network_of(config, name).target or target
         moments, reward_moments, global_moments = (
-            saved and Moments(int(saved["count"]), saved["mean"].numpy(), saved["variance"].numpy())
-            for saved in map(tensors[name].get, STATISTICS)
+            saved and _moments_from(saved) for saved in map(tensors[name].get, STATISTICS)
         )
-        spec = PolicySpec(entry["algo"], agent, entry["model_config"], target)
+        model, kwargs = entry["model_config"], network_of(config, name).kwargs if config else {}
+        model = model | {key: kwargs[key] for key in entry.get("secret_kwargs", ()) if key in kwargs}
+        spec = PolicySpec(entry["algo"], agent, model, target)
         weights = to_arrays(tensors[name]["weights"])
         policies[name] = SavedPolicy(
             spec, weights, moments, entry["frozen"], entry["masked"], reward_moments, global_moments
@@ -223,6 +241,14 @@ def policy_set_from_data(
     return PolicySet(
         policies, description["assignment"], description["multi_agent"], tuple(description["tasks"])
     )
+
+
+def _moments_from(saved: dict[str, torch.Tensor]) -> Moments:
+    """Each kind is known by its fields."""
+    kinds = (Moments, ObservationMoments, RewardMoments)
+    kind = next(each for each in kinds if {field.name for field in fields(each)} == saved.keys())
+    values: dict[str, Any] = {key: each.numpy() if each.ndim else int(each) for key, each in saved.items()}
+    return kind(**values)
 
 
 def save_tensors(data: Any, path: Path) -> None:
@@ -238,7 +264,20 @@ def load_tensors(path: Path) -> Any:
     return torch.load(path, map_location="cpu", weights_only=True)
 
 
-def _describe(policy: SavedPolicy) -> dict[str, Any]:
+def _secret_kwargs(config: Config | None, name: str) -> set[str]:
+    """Only the user's own module could need a secret."""
+    if not (config and (network := network_of(config, name)).target and network.kwargs):
+        return set()
+    shown = redact(asdict(config))
+    own = shown["policies"].get(name, {}).get("network", {}).get("kwargs", {})
+    return {
+        key
+        for key, value in (shown["policy"]["kwargs"] | own).items()
+        if value != network.kwargs.get(key, value)
+    }
+
+
+def _describe(policy: SavedPolicy, secrets: set[str]) -> dict[str, Any]:
     spec = policy.spec
     return {
         "algo": spec.algo,
@@ -246,7 +285,8 @@ def _describe(policy: SavedPolicy) -> dict[str, Any]:
         "action_space": space_to_json(spec.agent.action.space),
         "task_inputs": spec.agent.task_inputs,
         "literal_bounds": spec.agent.action.literal_bounds,
-        "model_config": spec.model_config,
+        "model_config": {key: MASK if key in secrets else value for key, value in spec.model_config.items()},
+        "secret_kwargs": sorted(secrets & spec.model_config.keys()),
         "target": spec.target,
         "frozen": policy.frozen,
         "masked": policy.masked,

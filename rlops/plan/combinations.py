@@ -45,7 +45,14 @@ def _networks(config: Config) -> Iterator[str]:
                 "your module decides what its actor reads. "
                 "Give it `nested_observations = True`, and pick the parts there."
             )
-        for name, unset in (("critic", "auto"), ("layer_norm", False), ("initial_std", None)):
+        if network.filters and network.images == []:
+            yield f"{key}.images=[] leaves {key}=cnn no image. Remove it, or use {key}=mlp."
+        for name, unset in (
+            ("critic", "auto"),
+            ("images", "auto"),
+            ("layer_norm", False),
+            ("initial_std", None),
+        ):
             if network.target and getattr(network, name) != unset:
                 yield f"{key}.{name} does not work with {key}.target, which makes its own layers. Remove it."
         if network.architecture == "rllib" and (network.layer_norm or network.name == "gru"):

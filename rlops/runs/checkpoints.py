@@ -67,7 +67,9 @@ def find(run: RunFolder, which: str | int = "last") -> Checkpoint:
     """The whole checkpoint that is `last`, `best`, or at a given env step."""
     candidates = _listed(run)[::-1]
     if which == "best":
+        changed_at = _env_changed_at(candidates[0]) if candidates else 0
         candidates = [each for ranking in _rankings(run, candidates[::-1]) for each in ranking]
+        candidates.sort(key=lambda each: each.env_steps <= changed_at)
     elif which != "last":
         steps = ", ".join(str(each.env_steps) for each in candidates[::-1]) or "none"
         candidates = [each for each in candidates if str(each.env_steps) == str(which)]
@@ -92,6 +94,16 @@ def run_and_step(name: str) -> tuple[str, str | int]:
     return name, "last"
 
 
+def listed_file(checkpoint: Checkpoint, name: str) -> Path | None:
+    """Returns the file if the manifest lists it. Any other was not written by the run, and is not read."""
+    file = checkpoint.path / name
+    if name in _manifest(checkpoint.path)["files"]:
+        return file
+    if file.exists():
+        log.warning(f"{file} is not in its checkpoint's manifest, so it is not read.")
+    return None
+
+
 def saved_steps(run: RunFolder) -> list[int]:
     return [each.env_steps for each in _listed(run)]
 
@@ -113,17 +125,23 @@ def prune(run: RunFolder, keep: int, newest: Checkpoint) -> list[Path]:
 
 
 def _rankings(run: RunFolder, history: list[Checkpoint]) -> list[list[Checkpoint]]:
-    """The checkpoints whose scores can be compared, best first, for each score that a resume has set.
+    """The checkpoints whose scores can be compared, best first, for each score and env that the run has had.
 
     The score of the newest checkpoint comes first, and those without a score last. `history` is oldest first.
     """
-    by_name: dict[str, list[Checkpoint]] = {}
+    by_name: dict[tuple[str, int], list[Checkpoint]] = {}
     unscored: list[Checkpoint] = []
     for each in reversed(history):
-        ranking = by_name.setdefault(_ranked_by(run, each), [])
+        ranking = by_name.setdefault((_ranked_by(run, each), _env_changed_at(each)), [])
         (unscored if each.score is None else ranking).append(each)
     # The sort is stable, so the newer one wins a tie.
     return [*(sorted(each, key=lambda one: -(one.score or 0)) for each in by_name.values()), unscored]
+
+
+def _env_changed_at(checkpoint: Checkpoint) -> int:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return int(json.loads((checkpoint.path / PROGRESS).read_bytes())["env_changed_at"])
+    return 0
 
 
 def _ranked_by(run: RunFolder, checkpoint: Checkpoint) -> str:

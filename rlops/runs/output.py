@@ -1,16 +1,20 @@
 """What a command prints never ends it, and never shows a secret of its config."""
 
+import json
 import logging
+import os
 import re
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, TextIO
+from urllib.parse import quote, quote_plus, unquote
 
 from rlops.config.schema import Config
-from rlops.config.secrets import redact, redact_text
+from rlops.config.secrets import MASK, redact, redact_text
 from rlops.config.tree import leaves
 
 # A shorter one would mask ordinary words.
@@ -24,6 +28,7 @@ _RAYS_OWN = re.compile(
     r"|\(.*?pid=.*?\) (DeprecationWarning: `|You are running \w+ on the new API"
     r"|[\d :,-]+\t(INFO|WARNING) \S+\.py:)"
 )
+_HIDDEN = re.compile(r"\*\*\*|\$\{oc\.env:\w+\}")
 _STREAMS = ("stdout", "stderr")
 
 
@@ -32,19 +37,56 @@ class SecretMasker:
 
     def __init__(self, *configs: Config) -> None:
         tree = dict(enumerate(map(asdict, configs)))
-        self._masks = {
-            real: shown
-            for (_, real), (_, shown) in zip(leaves(tree), leaves(redact(tree)), strict=True)
-            if real != shown and isinstance(real, str) and len(real) >= _SHORTEST_SECRET
-        }
+        masks = {}
+        for (_, real), (_, shown) in zip(leaves(tree), leaves(redact(tree)), strict=True):
+            if real != shown:
+                # The whole value too, since its secret part may be too short to mask alone.
+                masks[str(real)] = shown if MASK in shown else MASK
+                masks |= {each: MASK for part in _hidden_parts(str(real), shown) for each in _spellings(part)}
+        # A path at most says where a secret is, and rlops's own messages name paths too.
+        self._masks = [
+            (real, masks[real])
+            for real in sorted(masks, key=len, reverse=True)
+            if len(real) >= _SHORTEST_SECRET and not (os.path.isabs(real) and os.path.exists(real))
+        ]
 
     def mask_known(self, text: str) -> str:
-        for real, shown in self._masks.items():
+        for real, shown in self._masks:
             text = text.replace(real, shown)
         return text
 
     def __call__(self, text: str) -> str:
         return redact_text(self.mask_known(text))
+
+
+def _hidden_parts(real: str, shown: str) -> Sequence[str]:
+    """Returns each part of a value that is stored as a mask or a variable's name."""
+    plain = _HIDDEN.split(shown)
+    match = re.fullmatch("(.+)".join(map(re.escape, plain)), real, re.DOTALL)
+    return match.groups() if match else [real]
+
+
+def _spellings(secret: str) -> set[str]:
+    """As it is, and as a repr, JSON or a URL writes it."""
+    quoted = (repr(secret)[1:-1], repr(f'{secret}"')[1:-2], json.dumps(secret)[1:-1])
+    data = secret.encode(errors="replace")
+    return {
+        secret,
+        *quoted,
+        repr(data)[2:-1],
+        quote(data, safe=""),
+        quote(data),
+        quote_plus(data),
+        unquote(secret),
+    }
+
+
+def mask_logs(logs: Path, masker: SecretMasker) -> None:
+    """Ray's lines may quote a secret."""
+    for path in logs.glob("*.log"):
+        with suppress(OSError):
+            if (masked := masker(text := path.read_text(errors="replace"))) != text:
+                path.write_text(masked)
 
 
 class _GuardedStream:

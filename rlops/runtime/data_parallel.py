@@ -71,7 +71,7 @@ class DataParallelWorkers(RemoteWorkers):
                 for job, worker in list(waiting.items()):
                     if self._is_hung(worker, self._timeouts.build_s):
                         del waiting[job]
-                        self._replace(worker, self._timeouts.hang(worker.status[1]))
+                        self._replace(worker, self._timeouts.hang(worker.status.stack))
                 if cut_off or self.restarts > restarts:
                     self._disband()
         except BaseException:

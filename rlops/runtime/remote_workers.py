@@ -1,6 +1,8 @@
 """Sampling workers in Ray actors, and their replacement when one dies or hangs."""
 
 import logging
+import math
+import os
 import re
 import time
 from collections.abc import Iterable
@@ -15,17 +17,18 @@ from rlops.errors import ConfigError, Failure
 from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
 from rlops.runs.output import SecretMasker, guard_output
+from rlops.runtime.env_calls import EnvCall, EnvCallLog
+from rlops.runtime.inline_objects import INLINE_BYTES, INLINE_VARIABLE
 from rlops.runtime.reservation import node_wait_s
 from rlops.runtime.services import Services
 from rlops.runtime.watchdog import Host, RestartBudget
 from rlops.runtime.worker import (
-    EnvCall,
-    EnvCallLog,
     EnvDescription,
     Fragment,
     SampleRequest,
     Worker,
     WorkerFault,
+    WorkerStatus,
 )
 from rlops.runtime.worker_group import WorkerGroup
 from rlops.sampling.columns import Arrays
@@ -35,8 +38,7 @@ log = logging.getLogger(__name__)
 POLL_S = 0.2
 _NODE_LOST = "its node is gone."
 _CLOSE_S = 2
-# Ray sends an argument of up to 100 KB with the call itself.
-_INLINE_BYTES = 80_000
+_RAYS_INLINE_BYTES = 100 * 1024
 
 
 # The second thread answers the watchdog while the first one samples.
@@ -51,7 +53,7 @@ class WorkerActor(Worker):
         super().__init__(config, *arguments)
 
     @ray.method(concurrency_group="watchdog")
-    def status(self) -> tuple[int, str]:
+    def status(self) -> WorkerStatus:
         return super().status()
 
     def start(self, policies: PolicySet, env_calls: list[EnvCall]) -> None:
@@ -76,7 +78,7 @@ class ActorState:
     opponents: set[int] = field(default_factory=set)
     """Those of the pool that it has been sent."""
     ping: Any = None
-    status: tuple[int, str] = (-1, "")
+    status: WorkerStatus = field(default_factory=WorkerStatus)
     moved_at: float = 0
 
 
@@ -109,7 +111,7 @@ class RemoteWorkers(WorkerGroup):
         self._gather([worker.actor.set_plan.remote(plan) for worker in self._workers])
 
     def set_policies(self, policies: PolicySet) -> None:
-        self._policies = _share(policies, (each.weights for each in policies.policies.values()))
+        self._policies = self._share(policies, (each.weights for each in policies.policies.values()))
         self._gather([worker.actor.set_policies.remote(self._policies) for worker in self._workers])
 
     def call_envs(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -120,11 +122,11 @@ class RemoteWorkers(WorkerGroup):
             while (answer := self._await_reply(worker, reply)) is None:
                 reply = worker.actor.call_envs.remote(call)
             results += answer
-        self._env_calls.add(call)
+        self._env_calls.add(call, results)
         return results
 
     def _request(self, request: SampleRequest) -> SampleRequest:
-        self._shared_request = _share(request, request.weights.values())
+        self._shared_request = self._share(request, request.weights.values())
         self._admit_replacements()
         if any(worker.starting for worker in self._workers):
             self._unassigned = sum(self._plan.fragment_lengths)
@@ -154,6 +156,8 @@ class RemoteWorkers(WorkerGroup):
                 self._await_replacement(idle_since)
             self._admit_replacements()
             self._watch()
+            under_way = sum(worker.status.steps_sampled for worker in self._workers if worker.jobs)
+            self._on_sampling(under_way + sum(each.env_steps for _, each in fragments))
             if self._unassigned:
                 self._reassign()
         return [fragment for _, fragment in sorted(fragments, key=lambda each: each[0])]
@@ -165,6 +169,14 @@ class RemoteWorkers(WorkerGroup):
         ray.wait(idle, num_returns=len(idle), timeout=_CLOSE_S)
         for worker in self._workers:
             ray.kill(worker.actor)
+
+    def _share(self, value: Any, weights: Iterable[Arrays]) -> Any:
+        """Returns an argument for every worker. It is put in the object store if copies cost too much."""
+        size = sum(array.nbytes for each in weights for array in each.values())
+        limit = int(os.environ.get(INLINE_VARIABLE, _RAYS_INLINE_BYTES))
+        # The rest is room for all but the weights.
+        fits = size < 0.8 * limit and size * len(self._workers) < 4 * INLINE_BYTES
+        return value if fits else ray.put(value)
 
     def _spawn(self, worker: ActorState) -> None:
         actor = self._actor_class.options(**self._services.options("worker", worker.index))
@@ -186,7 +198,7 @@ class RemoteWorkers(WorkerGroup):
                 raise Failure(f"A worker could not start: {fault}") from None
             for worker, call in zip(self._workers, calls, strict=True):
                 if call in waiting and self._is_hung(worker, self._timeouts.build_s):
-                    raise Failure(f"A worker could not start: {self._timeouts.hang(worker.status[1])}")
+                    raise Failure(f"A worker could not start: {self._timeouts.hang(worker.status.stack)}")
         return [results[call] for call in calls]
 
     def _await_reply(self, worker: ActorState, reply: Any) -> list[Any] | None:
@@ -195,9 +207,9 @@ class RemoteWorkers(WorkerGroup):
         while not ray.wait([reply], timeout=POLL_S)[0]:
             self._host.check()
             if self._is_hung(worker, self._timeouts.build_s):
-                self._replace(worker, self._timeouts.hang(worker.status[1]))
+                self._replace(worker, self._timeouts.hang(worker.status.stack))
                 return None
-            if worker.starting and worker.status[0] < 0:
+            if worker.starting and worker.status.beats < 0:
                 self._await_replacement(since)
         try:
             return result_of(reply)
@@ -209,6 +221,7 @@ class RemoteWorkers(WorkerGroup):
         new = {each: player for each, player in self._opponents.items() if each not in worker.opponents}
         worker.opponents = set(self._opponents)
         worker.jobs[worker.actor.sample.remote(self._request_for(worker), steps, new)] = steps
+        worker.status = worker.status._replace(steps_sampled=0)
         worker.moved_at = time.monotonic()
 
     def _request_for(self, worker: ActorState) -> Any:
@@ -241,32 +254,32 @@ class RemoteWorkers(WorkerGroup):
         for worker in self._workers:
             limit_s = self._timeouts.build_s if worker.starting else self._timeouts.step_s
             if (worker.jobs or worker.starting) and self._is_hung(worker, limit_s):
-                self._replace(worker, self._timeouts.hang(worker.status[1]))
+                self._replace(worker, self._timeouts.hang(worker.status.stack))
 
     def _is_hung(self, worker: ActorState, limit_s: float | None) -> bool:
         now = time.monotonic()
-        if not limit_s or now - worker.moved_at < POLL_S:
+        if now - worker.moved_at < POLL_S:
             return False
         worker.ping = worker.ping or worker.actor.status.remote()
         if ray.wait([worker.ping], timeout=0.05 if worker.jobs else 0)[0]:
-            ping, worker.ping, beats = worker.ping, None, worker.status[0]
+            ping, worker.ping, beats = worker.ping, None, worker.status.beats
             try:
                 worker.status = result_of(ping)
             except WorkerFault:
                 # The call that it was busy with reports its death.
                 return False
-            if worker.status[0] != beats:
+            if worker.status.beats != beats:
                 worker.moved_at = now
         # One that has never answered may still be waiting for a node.
-        has_run = bool(worker.jobs) or worker.status[0] >= 0
-        return has_run and now - worker.moved_at > limit_s
+        has_run = bool(worker.jobs) or worker.status.beats >= 0
+        return has_run and now - worker.moved_at > (limit_s or math.inf)
 
     def _replace(self, worker: ActorState, fault: str) -> None:
         # A signal that killed the worker may have killed Ray too, and then every call to it blocks.
         self._host.check()
         ray.kill(worker.actor)
         self._unassigned += sum(worker.jobs.values())
-        worker.jobs, worker.ping, worker.status = {}, None, (-1, "")
+        worker.jobs, worker.ping, worker.status = {}, None, WorkerStatus()
         # That is no fault of the env's, however often it happens.
         if fault.endswith(_NODE_LOST):
             log.warning(
@@ -277,7 +290,7 @@ class RemoteWorkers(WorkerGroup):
         worker.replacements += 1
         self.restarts += 1
         self._spawn(worker)
-        worker.starting = worker.actor.start.remote(self._policies, self._env_calls.in_order())
+        worker.starting = worker.actor.start.remote(self._policies, list(self._env_calls.in_order()))
 
     def _admit_replacements(self) -> None:
         for worker in self._workers:
@@ -299,15 +312,6 @@ class RemoteWorkers(WorkerGroup):
 
 class _WorkerDied(WorkerFault):
     """A worker's process is gone."""
-
-
-def _share(value: Any, weights: Iterable[Arrays]) -> Any:
-    """An argument for every worker. Only large weights go through the object store.
-
-    If the raylet is lost, Ray ends a process that has an object there, perhaps before it has saved.
-    """
-    size = sum(array.nbytes for each in weights for array in each.values())
-    return ray.put(value) if size > _INLINE_BYTES else value
 
 
 def result_of(call: Any) -> Any:

@@ -51,8 +51,6 @@ class Host:
     """What the process that hosts a job does for it. This one uses no signal, and never ends the process."""
 
     stop_requested = False
-    is_supervised = False
-    """Another process records the job's end if this one dies."""
     raylet: psutil.Process | None = None
     """Of this node, while the job is connected to Ray."""
 

@@ -3,9 +3,9 @@
 Every request carries all that the worker must know, but for the opponents of self-play, which come once each.
 """
 
+import math
 import sys
 import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -29,16 +29,19 @@ from rlops.models.network import ModuleNetwork, make_policy
 from rlops.models.policy_set import STATISTICS, PolicySet
 from rlops.plan.model import Plan, device_for
 from rlops.plan.traits import learns_in_workers
+from rlops.runtime.env_calls import EnvCall, EnvCallLog
+from rlops.runtime.measuring import Measurements
 from rlops.runtime.pool import ProcessFault
 from rlops.runtime.services import Services, env_device, open_env
 from rlops.runtime.sharded_env import ShardedEnv
 from rlops.runtime.subprocess_env import MostlyWaits
 from rlops.runtime.watchdog import stack_text
-from rlops.sampling.batches import BatchBuilder, reward_moments, reward_unit
+from rlops.sampling.batches import BatchBuilder
 from rlops.sampling.columns import Arrays, Columns, to_arrays
 from rlops.sampling.distributions import EpsilonGreedy
-from rlops.sampling.policy import Moments
+from rlops.sampling.moments import Moments
 from rlops.sampling.random_play import try_out
+from rlops.sampling.reward_moments import reward_limit, reward_unit
 from rlops.sampling.sampler import Rollout, Sampler
 from rlops.sampling.seats import Actors
 from rlops.sampling.self_play import Games, Matchmaking
@@ -52,23 +55,6 @@ _MAX_SEQ_LEN = 20
 _NEAR_BOUND = 0.99
 
 T = TypeVar("T")
-EnvCall = tuple[str, tuple[Any, ...], dict[str, Any]]
-"""A method of the user's env, and its arguments."""
-
-
-class EnvCallLog:
-    """Callbacks' calls on the envs, kept for an env that replaces one: the last 100 of each method."""
-
-    def __init__(self) -> None:
-        self._by_method: dict[str, deque[tuple[int, EnvCall]]] = {}
-        self._count = 0
-
-    def add(self, call: EnvCall) -> None:
-        self._count += 1
-        self._by_method.setdefault(call[0], deque(maxlen=100)).append((self._count, call))
-
-    def in_order(self) -> list[EnvCall]:
-        return [call for _, call in sorted(each for calls in self._by_method.values() for each in calls)]
 
 
 class EnvDescription(NamedTuple):
@@ -79,6 +65,15 @@ class EnvDescription(NamedTuple):
     multi_agent: bool
     slots: int
     global_state: GlobalStateSpec | None
+
+
+class WorkerStatus(NamedTuple):
+    """What a busy worker tells of itself."""
+
+    beats: int = -1
+    """Grows while it gets on. -1: it has not answered yet."""
+    stack: str = ""
+    steps_sampled: int = 0
 
 
 class WorkerFault(Exception):
@@ -96,6 +91,8 @@ class SampleRequest:
     reward_moments: dict[str, Moments | None] = field(default_factory=dict)
     global_moments: dict[str, Moments | None] = field(default_factory=dict)
     matchmaking: Matchmaking | None = None
+    limit_s: float | None = None
+    """The rollout is cut short after this long."""
 
     @classmethod
     def of(
@@ -119,8 +116,7 @@ class Fragment:
 
     batches: dict[str, Any]
     """By policy: tensors from the driver's own worker, numpy from an actor."""
-    moments: dict[str, Moments]
-    """Of the new observations alone."""
+    measured: Measurements
     masked: set[str]
     episodes: Episodes
     env_steps: int
@@ -128,8 +124,6 @@ class Fragment:
     """env, inference, and total."""
     gauges: dict[str, float] = field(default_factory=dict)
     env_messages: messages.Messages | None = None
-    reward_moments: dict[str, Moments] = field(default_factory=dict)
-    global_moments: dict[str, Moments] = field(default_factory=dict)
     global_states: dict[str, Any] = field(default_factory=dict)
     """One column, `table`, if any critic is central."""
     games: Games = field(default_factory=Games)
@@ -158,7 +152,7 @@ class Worker:
         self._rebuilds = 0
         self._needs = EnvNeeds()
         self._thread = threading.get_ident()
-        self._beats = 0
+        self._beats = self._beats_before = 0
         self._env_calls = EnvCallLog()
         self._opponents: dict[int, Actors] = {}
         self.on_beat: Callable[[], None] = lambda: None
@@ -201,6 +195,7 @@ class Worker:
     ) -> Fragment:
         """`opponents` holds at least those of the request that this worker has not had yet."""
         started = perf_counter()
+        deadline, self._beats_before = started + (request.limit_s or math.inf), self._beats
         self._thread = threading.get_ident()
         torch.set_num_threads(self._plan.worker_threads)
         if request.matchmaking:
@@ -215,7 +210,7 @@ class Worker:
                 policy.distribution.epsilon = request.epsilon
         try:
             rollout = self._meeting_needs(
-                lambda: self._ready_sampler().sample(steps, request.tasks, request.matchmaking)
+                lambda: self._ready_sampler().sample(steps, request.tasks, request.matchmaking, deadline)
             )
         except (ConfigError, Failure):
             raise
@@ -230,7 +225,7 @@ class Worker:
     def call_envs(self, call: EnvCall) -> list[Any]:
         with capture_env_metrics():
             results = self._open().call_method(*call)
-        self._env_calls.add(call)
+        self._env_calls.add(call, results)
         return results
 
     def heartbeat(self) -> int:
@@ -238,9 +233,16 @@ class Worker:
         env = self._env
         return self._beats + (env.calls if env else 0)
 
-    def status(self) -> tuple[int, str]:
-        """Called from another thread: a count that grows while the worker gets on, and where it is now."""
-        return self.heartbeat(), stack_text(sys._current_frames().get(self._thread))
+    @property
+    def steps_sampled(self) -> int:
+        """About how many the rollout under way has."""
+        return max(0, self._beats - self._beats_before - 1) * self._plan.envs_per_worker
+
+    def status(self) -> WorkerStatus:
+        """Called from another thread."""
+        return WorkerStatus(
+            self.heartbeat(), stack_text(sys._current_frames().get(self._thread)), self.steps_sampled
+        )
 
     def discard_env(self) -> None:
         """The next request gets a new one, with new seeds."""
@@ -328,31 +330,27 @@ class Worker:
     def _fragment(self, rollout: Rollout, request: SampleRequest, started: float) -> Fragment:
         batches: dict[str, Any] = {}
         gauges: dict[str, float] = {}
-        moments, rewards, of_state, table = {}, {}, {}, rollout.global_states
+        measured, table = Measurements(), rollout.global_states
         for name in request.weights:
             transitions, policy = rollout.transitions[name], self._policies[name]
             if not len(transitions.last):
                 continue
-            if policy.moments and (own := policy.moments_of(transitions.rows["obs"])):
-                moments[name] = own
-                # Until the run has statistics, a batch is normalised by its own.
-                if not policy.moments.count:
-                    policy.set_moments(own)
+            gauges |= self._gauges(name, transitions)
+            codec = self._policy_set.policies[name].spec.agent.observation
+            measured.add_observations(name, policy, transitions, codec)
             if before := request.global_moments.get(name):
-                assert policy.critic_input and table is not None
-                of_state[name] = policy.critic_input.moments_of(table)
-                if not before.count:
-                    policy.set_global_moments(of_state[name])
+                assert table is not None
+                measured.add_global_states(name, policy, before, table)
             scale = self._algorithm.reward_scale
             if before := request.reward_moments.get(name):
-                rewards[name] = reward_moments(transitions)
-                # A replay buffer's rewards are divided when they are drawn.
+                after = measured.add_rewards(name, before, transitions)
+                # A replay buffer's rewards are limited and divided when they are drawn.
                 if self._algorithm.on_policy:
-                    scale /= reward_unit(self._algorithm.reward_size, before, rewards[name])
+                    transitions = transitions.with_rewards_within(reward_limit(after))
+                    scale /= reward_unit(self._algorithm.reward_size, before, after)
             with torch.no_grad():
                 batch = self._algorithm.batch(self._batch_builder(name, transitions, scale, table))
             batches[name] = self._for_reply(batch)
-            gauges |= self._gauges(name, transitions)
         masked = {name for name, each in rollout.transitions.items() if "action_mask" in each.rows}
         seconds = {"env": rollout.env_seconds, "inference": rollout.inference_seconds}
         if isinstance(self._env, ShardedEnv):
@@ -363,15 +361,13 @@ class Worker:
         states = {} if table is None else {"table": table}
         return Fragment(
             batches,
-            moments,
+            measured,
             masked,
             rollout.episodes,
             rollout.env_steps,
             seconds,
             gauges,
             messages.take(),
-            rewards,
-            of_state,
             self._for_reply(states),
             rollout.games,
         )

@@ -1,7 +1,11 @@
 """A job's sampling workers as the trainer sees them, and the group of one worker in the driver."""
 
+import math
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from statistics import fmean
@@ -27,11 +31,13 @@ from rlops.runtime.worker import (
 )
 from rlops.sampling.columns import concatenate, to_tensors
 from rlops.sampling.global_states import shifted
+from rlops.sampling.outliers import OutlierWarnings
 from rlops.sampling.self_play import Games
 from rlops.sampling.tasks import TaskRequest
 from rlops.sampling.transitions import merge_episodes
 
 _CLOSE_S = 10
+_SHORTEST_S = 0.001
 
 
 class WorkerGroup(ABC):
@@ -45,26 +51,41 @@ class WorkerGroup(ABC):
         self._timeouts = Timeouts.of(config, plan)
         self._in_flight: SampleRequest | None = None
         self._messages = MessageReader()
+        self._outliers = OutlierWarnings()
         self._opponents: dict[int, Player] = {}
         """Those of the newest request."""
+        self._on_sampling: Callable[[int], None] = lambda steps: None
         self.restarts = 0
 
     def sample(
-        self, policies: PolicySet, env_steps: int, tasks: TaskRequest | None, pool: OpponentPool | None = None
+        self,
+        policies: PolicySet,
+        env_steps: int,
+        tasks: TaskRequest | None,
+        pool: OpponentPool | None = None,
+        limit_s: float | None = None,
+        on_sampling: Callable[[int], None] = lambda steps: None,
     ) -> Samples:
-        """One iteration's steps. With overlap, the next ones are under way when this returns."""
+        """Returns one iteration's steps, or those taken within `limit_s`.
+
+        With overlap, the next ones are under way when this returns.
+        """
+        self._on_sampling, deadline = on_sampling, time.monotonic() + (limit_s or math.inf)
         epsilon = 0 if self._algorithm.on_policy else self._algorithm.epsilon_at(env_steps)
 
         def ask(policies: PolicySet) -> SampleRequest:
             self._opponents = pool.players if pool else {}
+            request = SampleRequest.of(policies, tasks, epsilon, pool.matchmaking() if pool else None)
             return self._request(
-                SampleRequest.of(policies, tasks, epsilon, pool.matchmaking() if pool else None)
+                replace(request, limit_s=limit_s and max(_SHORTEST_S, deadline - time.monotonic()))
             )
 
         request = self._in_flight or ask(policies)
         self._in_flight = None
         samples = merge_fragments(fragments := self._collect(), policies)
         samples.metrics.update(self._messages.read(each.env_messages for each in fragments))
+        sightings = (sighting for each in fragments for sighting in each.measured.sightings)
+        self._outliers.report(sightings, env_steps, samples.env_steps, policies.multi_agent)
         samples.metrics["workers/restarts"] = self.restarts
         samples.global_moments.update(
             {name: each for name, each in request.global_moments.items() if each and each.count}
@@ -74,6 +95,12 @@ class WorkerGroup(ABC):
             is_whole_row = policies.policies[name].spec.normalized_columns is None
             if self._algorithm.on_policy and is_whole_row and moments and not moments.count:
                 samples.batches.pop(name, None)
+        # Several passes over a few rows would spoil the last weights.
+        is_scrap = time.monotonic() > deadline and samples.env_steps < getattr(
+            self._algorithm, "minibatch_size", 0
+        )
+        if is_scrap and env_steps:
+            samples.batches.clear()
         if self._plan.overlap:
             self._in_flight = ask(samples.policies)
         return samples
@@ -120,8 +147,8 @@ def merge_fragments(fragments: list[Fragment], policies: PolicySet) -> Samples:
             )
         for field in STATISTICS:
             if before := getattr(policies.policies[name], field):
-                new = [getattr(each, field)[name] for each in fragments if name in getattr(each, field)]
-                policies = policies.with_changes(field, {name: sum(new, before)})
+                new = [part for each in fragments if (part := each.measured.parts.get((name, field)))]
+                policies = policies.with_changes(field, {name: before.updated(new)})
     masked = {name: True for fragment in fragments for name in fragment.masked}
     seconds = {key: fmean(each.seconds[key] for each in fragments) for key in fragments[0].seconds}
     seconds["other"] = seconds.pop("total") - seconds["env"] - seconds["inference"]
@@ -145,7 +172,7 @@ class LocalWorkers(WorkerGroup):
     def __init__(self, config: Config, plan: Plan, launch: int, services: Services, host: Host) -> None:
         super().__init__(config, plan, host)
         self._worker = Worker(config, plan, 0, (launch, 0), services)
-        self._worker.on_beat = host.check
+        self._worker.on_beat = self._on_beat
         self._budget = RestartBudget(config.watchdog, "The worker")
         self._watch = HangWatch(self._worker.heartbeat, host, self._timeouts)
 
@@ -193,6 +220,10 @@ class LocalWorkers(WorkerGroup):
                 self._budget.spend(str(hung))
                 self._discard_env()
             self.restarts += 1
+
+    def _on_beat(self) -> None:
+        self._host.check()
+        self._on_sampling(self._worker.steps_sampled)
 
     def _discard_env(self) -> None:
         with suppress(Hung):

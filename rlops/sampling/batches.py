@@ -1,6 +1,5 @@
 """From transitions to the columns that an algorithm learns from. It runs on the workers, in bulk."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from rlops.sampling.columns import Columns
 from rlops.sampling.distributions import Scored
-from rlops.sampling.policy import Moments, Policy
+from rlops.sampling.policy import Policy
 from rlops.sampling.transitions import Transitions, estimate_advantages
 
 # So likely under the behaviour policy that V-trace gives the step no weight, and takes its value as it is.
@@ -116,19 +115,6 @@ class BatchBuilder:
     def _rewards(self) -> Columns:
         rows = self.transitions.rows
         return {"rewards": rows["rewards"] * self.reward_scale, "terminateds": rows["terminateds"]}
-
-
-def reward_moments(transitions: Transitions | None = None) -> Moments:
-    """Of three columns: the reward, whether it is not 0, and whether the episode terminated there."""
-    if transitions is None:
-        return Moments.empty(3)
-    rewards = transitions.rows["rewards"]
-    return Moments.of(torch.stack([rewards, rewards != 0, transitions.rows["terminateds"]], dim=1))
-
-
-def reward_unit(size: Callable[[Moments], float], *moments: Moments) -> float:
-    """What normalised rewards are divided by: the size of the first `reward_moments` with any reward."""
-    return next((size(each) for each in moments if each.mean[1]), 1)
 
 
 class _Sequences:

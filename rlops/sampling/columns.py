@@ -27,6 +27,12 @@ def real_rows(columns: Columns) -> Tensor | int:
     return columns["loss_mask"].sum() if "loss_mask" in columns else length(columns)
 
 
+def clamp_size(values: Tensor, limit: float) -> Tensor:
+    """`limit` may be more than their dtype holds."""
+    limit = min(limit, torch.finfo(values.dtype).max)
+    return values.clamp(-limit, limit)
+
+
 def concatenate(parts: Sequence[Columns]) -> Columns:
     """A part without a mask, from a time when the env gave none, allows every action."""
     if len(parts) == 1:

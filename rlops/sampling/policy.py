@@ -1,7 +1,6 @@
 """From encoded observations to actions. Training, evaluation and export all act through this."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,67 +10,7 @@ from torch import Generator, Tensor
 from rlops.envs.actions import ActionCodec
 from rlops.envs.contract import SlotEnv
 from rlops.sampling.distributions import Distribution, apply_mask
-
-_CLIP = 10.0
-
-
-@dataclass(frozen=True)
-class Moments:
-    """The count, [size] mean and [size] variance of some rows. Two of them add up."""
-
-    count: int
-    mean: np.ndarray
-    variance: np.ndarray
-
-    @classmethod
-    def empty(cls, size: int) -> "Moments":
-        """Leaves observations as they are."""
-        return cls(0, np.zeros(size), np.ones(size))
-
-    @classmethod
-    def of(cls, obs: Tensor) -> "Moments":
-        """Of [rows, size]."""
-        if not len(obs):
-            return cls.empty(obs.shape[1])
-        variance, mean = torch.var_mean(obs.double(), dim=0, correction=0)
-        return cls(len(obs), mean.cpu().numpy(), variance.cpu().numpy())
-
-    def __add__(self, other: "Moments") -> "Moments":
-        if not other.count:
-            return self
-        count = self.count + other.count
-        weight, delta = other.count / count, other.mean - self.mean
-        variance = (1 - weight) * self.variance + weight * other.variance + weight * (1 - weight) * delta**2
-        return Moments(count, self.mean + weight * delta, variance)
-
-
-class Normalizer:
-    """Observation normalisation with frozen statistics: [..., size] observations to float32."""
-
-    def __init__(
-        self, moments: Moments, device: torch.device | str = "cpu", columns: list[int] | None = None
-    ) -> None:
-        """`columns` are those that `moments` describe, under `env.normalize_obs=auto`. `true` has None."""
-        # Runs with `true` were trained with the larger one, which hides a signal below 1e-4.
-        epsilon = 1e-8 if columns is None else 1e-24
-        self._exact_mean = torch.tensor(moments.mean, dtype=torch.float64, device=device)
-        self._mean = self._exact_mean.float()
-        self._scale = torch.tensor((moments.variance + epsilon) ** -0.5, dtype=torch.float32, device=device)
-        self._columns = None if columns is None else torch.tensor(columns, device=device)
-
-    def select(self, obs: Tensor) -> Tensor:
-        """The columns that are normalised."""
-        if self._columns is None or len(self._columns) == obs.shape[-1]:
-            return obs
-        return obs.index_select(-1, self._columns)
-
-    def __call__(self, obs: Tensor) -> Tensor:
-        own = self.select(obs)
-        centred = (own - self._exact_mean).float() if own.dtype == torch.float64 else own - self._mean
-        scaled = (centred * self._scale).clamp(-_CLIP, _CLIP)
-        if self._columns is None or own is obs:
-            return scaled
-        return obs.float().scatter(-1, self._columns.expand_as(scaled), scaled)
+from rlops.sampling.moments import Moments, Normalizer, as_floats
 
 
 class CriticInput:
@@ -80,14 +19,14 @@ class CriticInput:
     def __init__(self, agents: list[str], normalized_columns: list[int]) -> None:
         self.agents = agents
         """In the order of the one-hot."""
-        self._columns = normalized_columns
+        self.columns = normalized_columns
         self._normalizer: Normalizer | None = None
 
     def set_moments(self, moments: Moments | None, device: torch.device) -> None:
-        self._normalizer = Normalizer(moments, device, self._columns) if moments else None
+        self._normalizer = Normalizer(moments, device, self.columns) if moments else None
 
-    def moments_of(self, table: Tensor) -> Moments:
-        return Moments.of(table[:, self._columns])
+    def normalized_part(self, table: Tensor) -> Tensor:
+        return table[:, self.columns]
 
     def join(self, obs: Tensor, table: Tensor, index: Tensor) -> Tensor:
         """`obs` is [..., size] and normalised. `index` is [..., 2]: a row of `table`, and the agent."""
@@ -95,10 +34,6 @@ class CriticInput:
         states = self._normalizer(states) if self._normalizer else as_floats(states)
         who = index[..., 1:] == torch.arange(len(self.agents), device=index.device)
         return torch.cat([as_floats(obs), states, who], dim=-1)
-
-
-def as_floats(rows: Tensor) -> Tensor:
-    return rows.float().div_(255) if rows.dtype == torch.uint8 else rows.float()
 
 
 class Network(Protocol):
@@ -160,9 +95,10 @@ class Policy:
         self.moments = moments
         self._normalizer = moments and Normalizer(moments, self.device, self.normalized_columns)
 
-    def moments_of(self, obs: Tensor) -> Moments | None:
-        """What these [rows, size] observations add to its statistics, if it has any."""
-        return Moments.of(self._normalizer.select(obs)) if self._normalizer else None
+    def normalized_part(self, obs: Tensor) -> Tensor:
+        """Returns the columns that its statistics describe."""
+        assert self._normalizer
+        return self._normalizer.select(obs)
 
     def move_to(self, device: torch.device) -> None:
         self.device = device

@@ -3,6 +3,7 @@
 T is a fragment's steps, A the agents, N the slots, and B one policy's batch: its agents x slots.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -94,8 +95,9 @@ class EnvStepper:
         count: int,
         on_episode_end: Callable[[Any], object],
         heartbeat: Callable[[], None] = lambda: None,
+        deadline: float = math.inf,
     ) -> Iterator[EnvStep]:
-        """Yields `count` steps, each while the env still shows it.
+        """Yields `count` steps, each while the env still shows it. It stops early once past `deadline`.
 
         Then `on_episode_end` gets the slots whose episodes the step ended, and may `reset` or `restart`.
         """
@@ -126,6 +128,8 @@ class EnvStepper:
                 on_episode_end(slots)
                 self.env_seconds += perf_counter() - started
                 before = policy.observe()
+            if perf_counter() > deadline:
+                return
 
 
 @dataclass(frozen=True)
@@ -183,9 +187,13 @@ class Sampler:
 
     @torch.no_grad()
     def sample(
-        self, count: int, task_request: TaskRequest | None = None, matchmaking: Matchmaking | None = None
+        self,
+        count: int,
+        task_request: TaskRequest | None = None,
+        matchmaking: Matchmaking | None = None,
+        deadline: float = math.inf,
     ) -> Rollout:
-        """Take `count` steps on every slot."""
+        """Takes `count` steps on every slot, or fewer if `perf_counter` passes `deadline`."""
         self._prepare(task_request, matchmaking)
         stepper, self_play, tasks = self._stepper, self.self_play, []
         learner_sides: list[np.ndarray] = []
@@ -206,7 +214,7 @@ class Sampler:
 
         resets = DeviceResets(self._env, self._policy) if stepper.on_device else None
         try:
-            for step in stepper.run(self._policy, count, resets or begin_episodes, self._heartbeat):
+            for step in stepper.run(self._policy, count, resets or begin_episodes, self._heartbeat, deadline):
                 steps.append(step)
                 tasks.append(self._tasks)
                 if self_play:

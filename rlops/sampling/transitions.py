@@ -8,7 +8,7 @@ T is a fragment's steps, A the agents, N the slots, and B one policy's batch: it
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from rlops.envs.info import concatenate_numbers
-from rlops.sampling.columns import Columns, concatenate, take
+from rlops.sampling.columns import Columns, clamp_size, concatenate, take
 
 _OF_DECISION = ("obs", "actions", "action_dist_inputs", "action_mask", "state", "global_index")
 _OF_CLOSING = ("next_obs", "next_action_mask", "next_global_index")
@@ -58,12 +58,17 @@ class Transitions:
     """[R] bool: the row ends its segment."""
     ends: Columns
     """[P, ...], what follows each segment: next_obs; any next_action_mask, next_state, next_global_index."""
+    steps: Tensor
+    """[R]: the step of the fragment at which each row closed."""
 
     def following(self, name: str, rows: Tensor) -> Tensor:
         """`obs`, `action_mask` or `global_index` as it is at the decision after each of `rows`."""
         everything = torch.cat([self.rows[name], self.ends[f"next_{name}"]])
         at_end = len(self.last) + self.last.cumsum(0)[rows] - 1
         return everything.index_select(0, at_end.where(self.last[rows], rows + 1))
+
+    def with_rewards_within(self, limit: float) -> "Transitions":
+        return replace(self, rows=self.rows | {"rewards": clamp_size(self.rows["rewards"], limit)})
 
     def positions(self) -> Tensor:
         """[R]: each row's place in its segment."""
@@ -108,7 +113,7 @@ class TransitionBuilder:
         last[-1:] = True
         ends = take(_only(flat, _OF_CLOSING), at_closing[last])
         ends |= take(_only(flat, ("next_state",)), at_opening[last])
-        return Transitions(rows, last, ends)
+        return Transitions(rows, last, ends, closed)
 
     def _carry(self, steps: Columns, unclosed: Tensor, earned_since: Tensor) -> None:
         """Keep each open transition as one step, which the next fragment starts with."""

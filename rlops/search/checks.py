@@ -88,6 +88,11 @@ def _check_search(study: Study) -> None:
     choice = f"search={config.search.name}"
     if not state.space:
         raise ConfigError(f"{choice} has nothing to vary. Give a range, as in algo.lr='interval(1e-4,1e-3)'.")
+    if config.self_play.is_on and config.score.metric in ("auto", "elo", "elo_low"):
+        raise ConfigError(
+            f"{choice} cannot rank by elo, which is relative to each run's own past selves. Set "
+            "score.metric=evaluation/points, with evaluation.opponent and evaluation.every_steps."
+        )
     for key, text in state.space.items():
         if key.partition(".")[0] in _NOT_SEARCHED:
             raise ConfigError(f"{choice} cannot vary {key}: all its trials must share it. Give one value.")

@@ -19,7 +19,7 @@ from rlops.errors import EXIT_FAILED, Failure
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, Plan
 from rlops.runs.folder import RunFolder
-from rlops.runs.output import SecretMasker
+from rlops.runs.output import SecretMasker, mask_logs
 from rlops.runtime.watchdog import Host, find_raylet, keeping_handler
 from rlops.search.orders import Surroundings
 from rlops.search.reports import describe_space, write_report
@@ -67,7 +67,8 @@ class SearchDriver:
             raise
         finally:
             if self._surroundings.is_on_cluster:
-                self._tracker.upload_logs(SecretMasker(self._study.config, *self._study.jobs))
+                mask_logs(self._folder.logs, SecretMasker(self._study.config, *self._study.jobs))
+                self._tracker.upload_logs()
             # A node's disk may be gone as soon as the job is.
             self._tracker.close(status, self._study.config.cluster.wait_s * self._surroundings.is_on_cluster)
 

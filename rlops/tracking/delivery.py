@@ -9,13 +9,16 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from rlops.runs.folder import RunFolder
+from rlops.runs.points import iter_points
 from rlops.tracking.client import MlflowStore, Point, Run, remove, upload
 from rlops.tracking.layout import DESCRIPTION_TAG, with_description, with_first_charts
 from rlops.tracking.spool import (
     CHANGED_PREFIX,
+    FORKED_TAG,
     HOST_TAG,
     OWNER_TAG,
     REPLACES_TAG,
@@ -30,7 +33,9 @@ from rlops.tracking.spool import (
 )
 
 BATCH_POINTS = 1000
+_HISTORY_POINTS = 500
 _STATUSES = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED", "killed": "KILLED"}
+_cached_key = cache(clean_key)
 
 
 def set_status(store: MlflowStore, run_id: str, status: str, time_ms: int | None = None) -> None:
@@ -161,12 +166,13 @@ class Delivery:
     def _send_status(self) -> None:
         if (end := self._progress.end) and not self._progress.end_sent:
             if self._taken_over_at is None:
+                self._correct_last_values(end["time"])
                 set_status(self._store, self._run.info.run_id, end["status"], end["time"])
             self._progress.end_sent = True
             self._save()
 
     def _begin(self, begin: Event) -> None:
-        self._run, self._taken_over_at = self._find_or_create(begin, begin["run_id"]), None
+        self._run, self._taken_over_at = self._find_or_create(begin, begin["run_id"], may_fork=True), None
         self._describe(begin)
         floors = {metric.key: metric.step for metric in self._run.data.to_proto().metrics}
         self._progress = replace(self._progress, begin=begin, end=None, end_sent=False, floors=floors)
@@ -180,27 +186,66 @@ class Delivery:
             self._describe(begin)
             self._progress.end_sent = False
 
-    def _find_or_create(self, begin: Event, run_id: str | None) -> Run:
-        store = self._store
+    def _find_or_create(self, begin: Event, run_id: str | None, may_fork: bool = False) -> Run:
+        store, may_fork = self._store, may_fork and not run_id
         run_id = run_id or (self._run and self._run.info.run_id) or self._spool.run().get("run_id")
-        if run_id and (run := store.run(run_id)):
-            return run
+        found = store.run(run_id) if run_id else None
+        if found and not (may_fork and self._has_moved_on(found, begin)):
+            return found
         self._progress.floors = {}
-        if run_id:
-            self._upload_again()
         experiment_id = store.ensure_experiment(begin["experiment"])
         identity = {SESSION_TAG: begin["session"]}
+        origin = (
+            {FORKED_TAG if found else REPLACES_TAG: run_id}
+            if run_id
+            else {FORKED_TAG: self._spool.forked_from()}
+        )
+        tags = identity | {name: value for name, value in origin.items() if value}
         # An earlier try may have created the run and never heard the answer.
-        if run := next(store.search([experiment_id], identity), None):
-            return run
-        tags = identity | ({REPLACES_TAG: run_id} if run_id else {})
-        return store.client.create_run(experiment_id, begin["time"], tags, begin["name"])
+        run = next(store.search([experiment_id], identity), None)
+        run = run or store.client.create_run(experiment_id, begin["time"], tags, begin["name"])
+        resumed_at = int(begin["tags"].get(RESUMED_TAG, 0))
+        if run_id or resumed_at:
+            self._send_history(run, resumed_at, begin["time"])
+        return store.client.get_run(run.info.run_id) if resumed_at else run
 
-    def _upload_again(self) -> None:
-        """The store has lost the run, or is another one, so the new run needs the folder's files."""
+    def _has_moved_on(self, run: Run, begin: Event) -> bool:
+        """Whether another copy of this folder has continued the run, which is then that copy's."""
+        own, earlier = self._spool.run(), self._progress.begin
+        known = own.get("session") or own.get("downloaded")
+        writers = (None, known, begin["session"], earlier and earlier["session"])
+        return bool(known) and run.data.tags.get(SESSION_TAG) not in writers
+
+    def _send_history(self, run: Run, env_steps: int, time_ms: int) -> None:
+        """A new run that continues a folder gets its files, and an even sample of its curves so far."""
         folder = self._folder
         for path in (folder.config, folder.plan, folder.metrics, folder.checkpoints):
             self._defer({"kind": "upload", "path": path.name})
+        sampled = {
+            (key, step * _HISTORY_POINTS // (env_steps + 1)): (key, value, time_ms, step)
+            for step, curves in iter_points(folder.metrics)
+            if step <= env_steps
+            for key, value in _as_logged(curves).items()
+        }
+        self._store.log_points(run.info.run_id, list(sampled.values()))
+
+    def _correct_last_values(self, time_ms: int) -> None:
+        """Where a lost attempt came further, its last step gets this one's last value, as MLflow's latest."""
+        begin, floors = self._progress.begin, self._progress.floors
+        resumed_at = int(begin["tags"].get(RESUMED_TAG, -1)) if begin else -1
+        if resumed_at < 0 or not any(
+            step > resumed_at for key, step in floors.items() if "system/" not in key
+        ):
+            return
+        last: dict[str, tuple[int, float]] = {}
+        for step, curves in iter_points(self._folder.metrics):
+            last |= {key: (step, value) for key, value in _as_logged(curves).items()}
+        points = [
+            (key, value, time_ms, floors[key])
+            for key, (step, value) in last.items()
+            if max(step, resumed_at + 1) <= floors.get(key, -1)
+        ]
+        self._store.log_points(self._run.info.run_id, points)
 
     def _describe(self, begin: Event) -> None:
         info, data = self._run.info, self._run.data
@@ -223,6 +268,10 @@ class Delivery:
         # On a full disk delivery goes on from memory, and at worst is repeated.
         with suppress(OSError):
             self._spool.save_progress(self._progress)
+
+
+def _as_logged(curves: dict[str, float]) -> dict[str, float]:
+    return with_first_charts({_cached_key(key): value for key, value in curves.items()})
 
 
 def _changes(run: Run, params: dict[str, str]) -> dict[str, str]:

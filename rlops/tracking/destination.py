@@ -37,6 +37,7 @@ _CLIENT_DEFAULTS = {
 }
 # Set in a job on a cluster: the store as its launcher reaches it, and what commands there need to find it.
 LAUNCHERS_URI, LAUNCHERS_SETTING = "RLOPS_LAUNCHERS_MLFLOW", "RLOPS_LAUNCHERS_SETTING"
+CREDENTIAL_VARIABLES = ("MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
 _SQLITE = "sqlite:///"
 _DATABASES = ("postgresql", "mysql", "mssql")
 _REMEDY = "Give a server (http://HOST:5000) or a database (sqlite:///PATH/mlflow.db)."

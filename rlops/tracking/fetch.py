@@ -4,6 +4,7 @@ MLflow is imported only when a store has to be asked.
 """
 
 import os
+import socket
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -16,6 +17,7 @@ from rlops.config.targets import RUN_ID
 from rlops.errors import ConfigError, Failure
 from rlops.runs.folder import RunFolder, cache_folder
 from rlops.tracking.destination import (
+    CREDENTIAL_VARIABLES,
     check_destination,
     is_missing,
     is_server,
@@ -83,6 +85,22 @@ def run_id_of(folder: RunFolder) -> str | None:
 def uri_of(folder: RunFolder) -> str | None:
     """The store that the folder was last tracked in, without credentials."""
     return Spool(folder).uri()
+
+
+def would_get_credentials(folder: RunFolder, uri: str) -> bool:
+    """Whether `uri`, which the folder names, is a server that this user's MLflow login may not be for."""
+    if not (is_server(uri) and any(map(os.environ.get, CREDENTIAL_VARIABLES))):
+        return False
+    if is_server(own := resolve_uri(None)):
+        return without_credentials(own) != without_credentials(uri).rstrip("/")
+    spool = Spool(folder)
+    begin = spool.open_session() or spool.progress().begin
+    is_from_here = (
+        begin["owner"]["host"] == socket.gethostname()
+        if begin
+        else folder.path.is_relative_to(cache_folder())
+    )
+    return not (is_from_here and uri_of(folder) == without_credentials(uri).rstrip("/"))
 
 
 def find_run(uri: str | None, experiment: str, tags: Mapping[str, str]) -> str | None:
@@ -191,7 +209,7 @@ def _download(store: "MlflowStore", record: "Run", into: Path, checkpoints: bool
     folder = RunFolder(into)
     spool = Spool(folder)
     spool.save_uri(without_credentials(store.uri))
-    spool.save_run(record.info.run_id, record.info.experiment_id, session="")
+    spool.save_download(record.info.run_id, record.info.experiment_id, record.data.tags.get(SESSION_TAG))
     download(store.artifacts(record), folder, checkpoints)
     return folder
 

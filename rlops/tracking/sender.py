@@ -22,6 +22,7 @@ import psutil
 
 from rlops.runs.folder import RunFolder
 from rlops.tracking.destination import is_missing, scrub
+from rlops.tracking.killed import record_killed
 from rlops.tracking.spool import Sample, Spool
 from rlops.utils import quick_imports, watch_parent
 
@@ -169,6 +170,9 @@ class Sender:
             deadline = time.monotonic() + RECOVERY_WAIT_S
             while self._folder.reserve.exists() and time.monotonic() < deadline:
                 time.sleep(0.1)
+            # A script has no supervisor.
+            if self._folder.reserve.exists():
+                record_killed(self._folder)
             self._attempt(self._job.status)
 
     def await_begin(self) -> None:

@@ -3,6 +3,7 @@
     events-NNNNNNNN.jsonl   appended by the job; each is deleted once it is delivered
     destination.json        the store, without credentials
     run.json                the MLflow run
+    fork.json               the run that this one is a copy of
     progress.json           how far delivery has come
 
 A session is one process's time with the run, from its `begin` event to its `end`.
@@ -38,6 +39,7 @@ HOST_TAG = "rlops.host"
 FOLDER_TAG = "rlops.folder"
 RESUMED_TAG = "rlops.resumed_from_step"
 REPLACES_TAG = "rlops.replaces"
+FORKED_TAG = "rlops.forked_from"
 CHANGED_PREFIX = "rlops.changed."
 
 Event = dict[str, Any]
@@ -148,6 +150,20 @@ class Spool:
 
     def save_run(self, run_id: str, experiment_id: str, session: str) -> None:
         self._save("run.json", {"run_id": run_id, "experiment_id": experiment_id, "session": session})
+
+    def save_download(self, run_id: str, experiment_id: str, session: str | None) -> None:
+        """`session` is the one that had last written the run."""
+        run = {"run_id": run_id, "experiment_id": experiment_id, "session": "", "downloaded": session}
+        self._save("run.json", run)
+
+    def start_fork(self, source: "Spool") -> None:
+        """Makes this the spool of a copy of a run, which gets an MLflow run of its own in the same store."""
+        if uri := source.uri():
+            self.save_uri(uri)
+        self._save("fork.json", {"run_id": source.run().get("run_id")})
+
+    def forked_from(self) -> str | None:
+        return self._load("fork.json").get("run_id")
 
     def progress(self) -> DeliveryProgress:
         return DeliveryProgress(**self._load("progress.json"))

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -134,12 +134,10 @@ class Tracker:
         """Mirror a file or folder of the run folder, as it is when the sender gets to it."""
         self._append("upload", path=self._relative(path))
 
-    def upload_logs(self, mask: Callable[[str], str]) -> None:
-        """For a folder that goes with its node. Ray's lines may quote a secret."""
+    def upload_logs(self) -> None:
+        """For a folder that goes with its node. Mask them first."""
         for path in self._folder.logs.glob("*.log"):
-            with suppress(OSError):
-                path.write_text(mask(path.read_text(errors="replace")))
-                self.log_artifact(path)
+            self.log_artifact(path)
 
     def remove_artifact(self, path: Path) -> None:
         self._append("remove", path=self._relative(path))

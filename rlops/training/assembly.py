@@ -6,10 +6,12 @@ from rlops.evaluation.periodic import PeriodicEvaluator
 from rlops.plan.model import Capacity
 from rlops.tracking.tracker import Tracker
 from rlops.training.callback import Callback
-from rlops.training.callbacks import Checkpointing, Diagnosing, Scoring, TaskScheduling, Tracking
+from rlops.training.callbacks import Diagnosing, Scoring, TaskScheduling
+from rlops.training.checkpointing import Checkpointing
 from rlops.training.evaluation import Evaluation, LastEvaluation, may_run_in_background
 from rlops.training.rllib_callbacks import RLlibCallbacks
 from rlops.training.self_play import SelfPlay
+from rlops.training.tracking import Tracking
 from rlops.training.trainer import Trainer
 
 

@@ -8,8 +8,9 @@ from typing import TypeVar
 from rlops.evaluation.periodic import Evaluated, PeriodicEvaluator, Scores
 from rlops.plan.model import Capacity, Plan
 from rlops.training.callback import Callback
-from rlops.training.callbacks import Checkpointing, Tracking
+from rlops.training.checkpointing import Checkpointing
 from rlops.training.progress import ranks_by_evaluation
+from rlops.training.tracking import Tracking
 from rlops.training.trainer import Trainer
 
 T = TypeVar("T")

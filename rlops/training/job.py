@@ -18,8 +18,9 @@ from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.planner import make_plan
 from rlops.runs import checkpoints, recovery
+from rlops.runs.checkpoints import Checkpoint
 from rlops.runs.folder import Result, write_result
-from rlops.runs.output import SecretMasker, masked_log
+from rlops.runs.output import SecretMasker, mask_logs, masked_log
 from rlops.runs.points import read_points
 from rlops.runtime.watchdog import RAYLET_DIED, Host, find_raylet
 from rlops.tracking.destination import check_destination
@@ -31,7 +32,8 @@ from rlops.training.workspace import claim_folder
 from rlops.utils import quick_imports, write_atomically
 
 if TYPE_CHECKING:
-    from rlops.training.callbacks import Checkpointing
+    from rlops.training.checkpointing import Checkpointing
+    from rlops.training.progress import Progress
     from rlops.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -104,6 +106,11 @@ class Job:
     def is_ending(self) -> bool:
         """Its own thread has left the training loop."""
         return bool(self.result or (self.trainer and self.trainer.is_ending))
+
+    def save_now(self) -> None:
+        """From the job's own thread, wherever its state is whole."""
+        if self.trainer and self._checkpointing and not self.is_ending:
+            self._checkpointing.save_now(self.trainer)
 
     def abandon(self, reason: str) -> Result:
         """Records the run's end from another thread, when its own cannot be got back."""
@@ -201,11 +208,12 @@ class Job:
         result.checkpoint = str(checkpoint.path) if checkpoint else None
         result.env_steps = checkpoint.env_steps if checkpoint else 0
         result.mlflow_run_id = self.tracker.run_id
-        if self.trainer and (progress := self.trainer.progress).seconds:
-            result.env_steps = progress.env_steps
+        if self.trainer and (progress := _progress_at(self.trainer, checkpoint)).seconds:
             result.env_steps_per_s = progress.env_steps / progress.seconds
             result.score = progress.score
-            result.elo = self.trainer.pool.elo if self.trainer.pool else None
+            result.elo = (
+                self.trainer.pool.elo if self.trainer.pool and progress is self.trainer.progress else None
+            )
             result.return_mean = progress.returns.mean
             result.agent_returns = progress.returns.by_agent
             result.task_returns = progress.returns.by_task
@@ -245,16 +253,18 @@ class Job:
     def _report(self, result: Result) -> None:
         self._reporting.acquire()
         self.tracker.hurry()
-        if result.mlflow_run_id is None:
-            result.mlflow_run_id = self.tracker.wait_for_run_id(_RUN_ID_WAIT_S)
+        # The store may have given a resumed run a new id.
+        if (run_id := self.tracker.wait_for_run_id(_RUN_ID_WAIT_S)) != result.mlflow_run_id:
+            result.mlflow_run_id = run_id
             self._write(result)
         self.tracker.set_tags({"rlops.reason": result.reason})
         self.tracker.describe(self._description(result))
         for path in (self.folder.metrics, self.folder.result):
             self.tracker.log_artifact(path)
+        mask_logs(self.folder.logs, self._masker)
         # A node's disk may be gone as soon as the job is.
         if is_remote := self.config.cluster.name != "local":
-            self.tracker.upload_logs(self._masker)
+            self.tracker.upload_logs()
         self.tracker.close(result.status, self.config.cluster.wait_s * is_remote)
 
     def _write(self, result: Result) -> None:
@@ -262,6 +272,19 @@ class Job:
             write_result(self.folder, result)
         except OSError as error:
             log.warning(f"{self.folder.result} could not be written: {error.strerror}.")
+
+
+def _progress_at(trainer: "Trainer", checkpoint: Checkpoint | None) -> "Progress":
+    """After a failed save, the result describes the weights that the run still has."""
+    from rlops.training.progress import Progress
+
+    if trainer.env_steps == (checkpoint.env_steps if checkpoint else 0):
+        return trainer.progress
+    progress = Progress(trainer.config, trainer.policies)
+    if checkpoint:
+        with suppress(OSError):
+            progress.read(checkpoint.path)
+    return progress
 
 
 def load_callbacks(config: Config) -> list[Callback]:

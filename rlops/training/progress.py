@@ -9,188 +9,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
-from typing import Any, NamedTuple
 
-import numpy as np
-
-from rlops.config.schema import Config, TasksConfig
+from rlops.config.resume import resume_marks
+from rlops.config.schema import Config
+from rlops.config.stored import load_saved_config
 from rlops.errors import Failure
+from rlops.games.pool import SUPPORTED_RATING
 from rlops.models.policy_set import PolicySet
 from rlops.runs.checkpoints import PROGRESS
 from rlops.runs.folder import require_format, write_json
 from rlops.sampling.tasks import TaskSchedule
-from rlops.sampling.transitions import Episodes, RecentMeans
+from rlops.sampling.transitions import Episodes
+from rlops.training.returns import Estimate, RecentReturns
 from rlops.training.score_check import ScoreCheck
-from rlops.utils import format_number
 
 log = logging.getLogger(__name__)
 
 # Version 1 holds the last episodes to end. Their mean is biased, so only its counters are read.
-FORMAT_VERSION = 2
-WINDOW = 100
-# One lucky episode must not end a run.
-FEWEST_EPISODES = 20
-_MOST_INFO_KEYS = 200
+# Version 3 adds `marks`, `env_changed_at`, and which info keys are no flags.
+FORMAT_VERSION = 3
 _MOST_EMPTY_ITERATIONS = 1000
-
-
-class Estimate(NamedTuple):
-    """A value of a curve, and what it is good for."""
-
-    value: float
-    may_stop: bool = True
-    """It rests on enough episodes."""
-    is_current: bool = True
-    """It is of the policies in training, and not kept from earlier."""
-
-
-class RecentReturns:
-    """The curves that are means over episodes. Each task weighs as the schedule says, however long it is."""
-
-    def __init__(self, assignment: Mapping[str, str], tasks: TasksConfig, multi_agent: bool) -> None:
-        self._assignment = assignment
-        self._multi_agent = multi_agent
-        self._task_counts = dict.fromkeys(tasks.pool, 0)
-        self._one_at_a_time = tasks.name in ("phases", "curriculum")
-        self._mix = np.array([(tasks.weights or {}).get(name, 1) for name in tasks.pool] or [1], float)
-        share = WINDOW if self._one_at_a_time else math.ceil(WINDOW / np.count_nonzero(self._mix))
-        self._recent = RecentMeans(len(self._mix), max(share, FEWEST_EPISODES))
-        """Its columns: each agent's return, the length, and for each info key its value and its presence."""
-        self.info_keys: list[str] = []
-        self.episodes = 0
-        self._ended, self._ended_return, self._has_warned = 0, 0.0, False
-
-    def add(self, episodes: Episodes, task: int = 0) -> None:
-        """`task` is the one in play, if the schedule has one at a time."""
-        self.episodes += len(episodes.lengths)
-        self._ended += len(episodes.lengths)
-        self._ended_return += float(episodes.returns.sum())
-        counts = np.bincount(episodes.tasks, minlength=len(self._mix)).tolist()
-        for name, count in zip(self._task_counts, counts, strict=False):
-            self._task_counts[name] += count
-        new = [k for k, each in episodes.infos.items() if k not in self.info_keys and np.isfinite(each).any()]
-        self.info_keys = (self.info_keys + new)[:_MOST_INFO_KEYS]
-        columns = [episodes.returns, episodes.lengths]
-        for key in self.info_keys:
-            values = episodes.infos.get(key, np.full(len(episodes.lengths), np.nan))
-            columns += [np.where(np.isfinite(values), values, 0), np.isfinite(values)]
-        if self._one_at_a_time:
-            self._mix = self._only(task)
-        self._recent.add(episodes, np.column_stack(columns), self._mix.nonzero()[0].tolist())
-        if self._recent.overdue and not self._has_warned:
-            self._has_warned = True
-            log.warning(f"there is no mean return for now. {self.why_absent()}")
-
-    @property
-    def mean(self) -> float | None:
-        """Summed over agents."""
-        return self._curves(self._mix).get("return_mean")
-
-    @property
-    def by_agent(self) -> dict[str, float]:
-        return dict(zip(self._assignment, self._means(self._mix), strict=False))
-
-    @property
-    def by_task(self) -> dict[str, float]:
-        totals = self._recent.means[:, : len(self._assignment)].sum(axis=1).tolist()
-        tasks = zip(self._task_counts, totals, self._recent.counts, strict=False)
-        return {task: total for task, total, count in tasks if count}
-
-    @property
-    def info_means(self) -> dict[str, float]:
-        curves = self._curves(self._mix)
-        return {key: curves[f"info/{key}"] for key in self.info_keys if f"info/{key}" in curves}
-
-    @property
-    def names(self) -> list[str]:
-        """Of the means that the run has, or will have once enough episodes have ended."""
-        names = ["return_mean", "episode_length_mean", *(f"task_return/{task}" for task in self._task_counts)]
-        for agent, policy in self._assignment.items() if self._multi_agent else ():
-            names += [f"agent_return/{agent}", f"policy_return/{policy}"]
-        return names + [f"info/{key}" for key in self.info_keys]
-
-    def metrics(self) -> dict[str, float]:
-        metrics = {"episodes": self.episodes} | self._curves(self._mix)
-        metrics |= {f"task_return/{task}": value for task, value in self.by_task.items()}
-        return metrics | {f"task_episodes/{task}": count for task, count in self._task_counts.items()}
-
-    def estimate(self, names: Sequence[str]) -> Estimate | None:
-        """The sum of some of `names`, as a goal: a good result on an earlier phase or level is none."""
-        mix = self._only(-1) if self._one_at_a_time else self._mix
-        kind, _, key = names[0].partition("/")
-        if kind == "task_return":
-            mix, names = self._only(list(self._task_counts).index(key)), ["return_mean"]
-        if names[0] not in (curves := self._curves(mix)):
-            return None
-        played = mix > 0
-        count = mix.sum() ** 2 / (mix[played] ** 2 / self._recent.counts[played]).sum()
-        if kind == "info":
-            count *= self._means(mix)[len(self._assignment) + 2 * self.info_keys.index(key) + 2]
-        is_current = bool(self._recent.is_current[played].all())
-        return Estimate(
-            sum(curves[name] for name in names), bool(round(count, 6) >= FEWEST_EPISODES), is_current
-        )
-
-    def why_absent(self) -> str:
-        """For a person, when there is no `mean`."""
-        recent = self._recent
-        if recent.overdue:
-            return (
-                "The episode in slot {} has lasted {:,} steps, far longer than any that ended. ".format(
-                    *recent.overdue
-                )
-                + "If episodes can go on for ever, set env.max_episode_steps."
-            )
-        if not self._ended:
-            return "No episode has ended since the launch."
-        tasks = zip(self._task_counts, self._mix, recent.counts, strict=False)
-        missing = ", ".join([task for task, weight, count in tasks if weight and not count][:5])
-        if recent.waiting:
-            cause = f"{recent.waiting:,} of {recent.slots:,} slots have yet to finish an episode"
-            cause += f" of {missing}" if missing else ""
-        else:
-            cause = f"No episode of {missing} has ended" if missing else "Restarts have cut episodes short"
-        return (
-            f"{cause}. Episodes that did end: {self._ended:,}, with a mean return of "
-            f"{format_number(self._ended_return / self._ended)}, which favours short ones."
-        )
-
-    def state(self) -> dict[str, Any]:
-        tasks = {task: {"episodes": count} for task, count in self._task_counts.items()}
-        means = self._recent.state() | {"info_keys": self.info_keys, "mix": self._mix.tolist()}
-        return {"episodes": self.episodes, "tasks": tasks, "estimate": means}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.episodes = state["episodes"]
-        self._task_counts |= {task: saved["episodes"] for task, saved in state["tasks"].items()}
-        if saved := state.get("estimate"):
-            self._recent.restore(saved)
-            self.info_keys = saved["info_keys"]
-            self._mix = np.array(saved["mix"]) if self._one_at_a_time else self._mix
-
-    def _only(self, task: int) -> np.ndarray:
-        mix = np.zeros(len(self._mix))
-        mix[task] = 1
-        return mix
-
-    def _means(self, mix: np.ndarray) -> list[float]:
-        """Of each column; none while a task of the mix has no mean."""
-        return (mix @ self._recent.means / mix.sum()).tolist() if self._recent.counts[mix > 0].all() else []
-
-    def _curves(self, mix: np.ndarray) -> dict[str, float]:
-        if not (means := self._means(mix)):
-            return {}
-        by_agent = dict(zip(self._assignment, means, strict=False))
-        length, *infos = means[len(by_agent) :]
-        curves = {"return_mean": sum(by_agent.values()), "episode_length_mean": length}
-        by_policy = defaultdict(list)
-        for agent, value in by_agent.items() if self._multi_agent else ():
-            curves[f"agent_return/{agent}"] = value
-            by_policy[self._assignment[agent]].append(value)
-        curves |= {f"policy_return/{policy}": fmean(values) for policy, values in by_policy.items()}
-        pairs = zip(self.info_keys, infos[::2], infos[1::2], strict=False)
-        return curves | {f"info/{key}": total / share for key, total, share in pairs if share}
 
 
 @dataclass
@@ -223,15 +61,21 @@ class Progress:
         self.iterations = 0
         self.seconds = 0.0
         """Of training, over all launches, without start-up and evaluation."""
+        self._marks = resume_marks(config)
+        self._env_changed_at = 0
+        """The step of the last resume that changed the env. Scores from before it compare with none since."""
         self.this_launch = Stopwatch()
         self.since_last_point = Stopwatch()
         agents = list(policies.assignment)
         learning = [agent for agent in agents if policies.assignment[agent] in policies.trained]
-        self.returns = RecentReturns(policies.assignment, config.tasks, policies.multi_agent)
+        self.returns = RecentReturns(
+            policies.assignment, config.tasks, policies.multi_agent, config.score.metric
+        )
         self.schedule = TaskSchedule(config.tasks, [agents.index(agent) for agent in learning])
         own = ["return_mean"] if learning == agents else [f"agent_return/{agent}" for agent in learning]
         is_auto = config.score.metric == "auto"
-        self._scored = [config.score.metric] if not is_auto else ["elo"] if config.self_play.is_on else own
+        is_rated = config.self_play.is_on and config.score.metric in ("auto", "elo")
+        self._scored = [SUPPORTED_RATING] if is_rated else own if is_auto else [config.score.metric]
         """The curves whose sum is the score."""
         evaluated = [f"evaluation/{name}" for name in (["points"] if config.evaluation.opponent else own)]
         self._ranked = evaluated if is_auto and ranks_by_evaluation(config) else self._scored
@@ -262,6 +106,12 @@ class Progress:
             self.seconds / (stop.minutes or math.inf),
         )
         return min(1, max(by_steps, by_time / 60))
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Until `stop.minutes`."""
+        minutes = self._config.stop.minutes
+        return minutes and minutes * 60 - self.seconds - (time.perf_counter() - self._clock)
 
     def start_clock(self) -> None:
         self._clock = time.perf_counter()
@@ -349,20 +199,30 @@ class Progress:
         score = {
             "score": {"name": self.score_name, "value": self.score, "has_appeared": not self._check},
             "ranked_by": f"{self._config.score.mode} {' + '.join(self._ranked)}",
+            "marks": self._marks,
+            "env_changed_at": self._env_changed_at,
         }
         write_json(folder / PROGRESS, {"format_version": FORMAT_VERSION, **counters, **parts, **score})
 
-    def read(self, folder: Path) -> None:
+    def read(self, folder: Path, saved_config: Path | None = None) -> set[str]:
+        """Returns the `resume_marks` that have changed. Before version 3, only the run's config tells."""
         saved = json.loads((folder / PROGRESS).read_bytes())
         require_format(folder / PROGRESS, saved.get("format_version"), FORMAT_VERSION)
         self.env_steps, self.iterations = saved["env_steps"], saved["iterations"]
         self.seconds = saved["seconds"]
-        self.returns.restore(saved["returns"])
+        marks = saved.get("marks")
+        if not marks and saved_config and saved_config.exists():
+            marks = resume_marks(load_saved_config(saved_config, needs=()))
+        changed = {key for key, mark in (marks or {}).items() if self._marks.get(key, mark) != mark}
+        is_same_env = "env" not in changed
+        self._env_changed_at = saved.get("env_changed_at", 0) if is_same_env else self.env_steps
+        self.returns.restore(saved["returns"], is_same_env)
         self.schedule.restore(saved["schedule"])
-        if (score := saved.get("score")) and score["name"] == self.score_name:
+        if is_same_env and (score := saved.get("score")) and score["name"] == self.score_name:
             self._score = None if score["value"] is None else Estimate(score["value"])
             self._check = None if score["has_appeared"] else self._check
         self.read_score({})
+        return changed
 
 
 def ranks_by_evaluation(config: Config) -> bool:

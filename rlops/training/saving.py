@@ -15,6 +15,7 @@ from ray import cloudpickle
 from rlops.algorithms.learner_state import LEARNER_FILE, blank_snapshot, is_finite
 from rlops.errors import user_traceback
 from rlops.models.policy_set import load_tensors, save_tensors, write_policy_set
+from rlops.runs.checkpoints import listed_file
 from rlops.runs.folder import require_format
 from rlops.training.callback import Callback
 from rlops.training.trainer import Trainer
@@ -39,7 +40,7 @@ class CallbackStates:
             seen[name] += 1
             if type(callback).state_dict is not Callback.state_dict:
                 self._stateful[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
-        if trainer.checkpoint and (file := trainer.checkpoint.path / _STATE_FILE).exists():
+        if trainer.checkpoint and (file := listed_file(trainer.checkpoint, _STATE_FILE)):
             self._read(file)
 
     def refresh(self, trainer: Trainer) -> str:
@@ -79,9 +80,10 @@ def write_checkpoint(trainer: Trainer, states: CallbackStates, folder: Path) -> 
 
 
 def _write_all_but_learner(trainer: Trainer, states: CallbackStates, folder: Path) -> None:
-    write_policy_set(trainer.policies, folder)
+    write_policy_set(trainer.policies, folder, trainer.config)
     trainer.progress.write(folder)
     states.write(folder)
+    trainer.env_calls.write(folder)
     if trainer.pool:
         trainer.pool.write(folder)
 

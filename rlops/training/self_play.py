@@ -2,7 +2,7 @@
 
 import logging
 
-from rlops.games.pool import OpponentPool
+from rlops.games.pool import SUPPORTED_RATING, OpponentPool
 from rlops.sampling.seats import OUTCOMES
 from rlops.training.callback import Callback
 from rlops.training.trainer import Trainer
@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 class SelfPlay(Callback):
-    """Logs `elo` and the `self_play/...` curves. Those by opponent get a point with each new self."""
+    """Logs `elo`, `elo_low` and the `self_play/...` curves. Those by opponent come with each new self."""
 
     def __init__(self, pool: OpponentPool) -> None:
         self._pool = pool
@@ -27,7 +27,7 @@ class SelfPlay(Callback):
     def on_iteration(self, trainer: Trainer, metrics: dict[str, float]) -> None:
         pool, games = self._pool, trainer.games
         pool.add_games(games)
-        trainer.log({"elo": pool.elo})
+        trainer.log({"elo": pool.elo, SUPPORTED_RATING: pool.supported_elo})
         for kind, outcome in OUTCOMES.items() if games else ():
             count = sum(count for (_, _, found), count in games.items() if found == outcome)
             trainer.log({f"self_play/{kind}": count / games.total()})

@@ -36,6 +36,7 @@ from rlops.sampling.self_play import Games
 from rlops.sampling.tasks import TaskRequest
 from rlops.tracking.fetch import open_run
 from rlops.training.callback import Callback
+from rlops.training.env_calls import SavedEnvCalls
 from rlops.training.progress import Progress
 
 T = TypeVar("T")
@@ -44,6 +45,8 @@ log = logging.getLogger(__name__)
 
 # A signal lets an update or a callback end by itself, unless it has been silent for this long.
 _STOP_AFTER_S = 5
+# A batch may take this long past stop.minutes, so that a quick env's last one is whole.
+_OVERTIME_S = 1
 
 
 class Trainer:
@@ -81,13 +84,15 @@ class Trainer:
         self.games = Games()
         """Those that self-play finished in this iteration."""
         self.diagnoses: list[str] = []
+        self.while_sampling: list[Callable[[int], None]] = []
+        """Each is called often, with about how many steps the batch under way has."""
         self.is_ending = False
-        self._modules_are_shared = False
+        self._modules_are_shared = self._is_starting = False
         (self._start_stock if config.sampler == "rllib" else self._start_array)(cleanup)
         self.progress = Progress(config, self.policies)
+        self.env_calls = SavedEnvCalls(lambda call: self.workers.call_envs(*call))
         if checkpoint:
-            self.learners.read_state(checkpoint.path, checkpoint.env_steps)
-            self.progress.read(checkpoint.path)
+            self._resume_from(checkpoint)
         self.stop_reason = self.progress.stop_reached()
         self._start_watch(cleanup)
 
@@ -95,11 +100,20 @@ class Trainer:
         """Returns the stop that was reached."""
         self.callbacks = callbacks
         try:
+            self._is_starting = True
             self.emit("on_start")
+            self._is_starting = False
             self.progress.start_clock()
             while self.stop_reason is None:
                 self.host.check()
-                samples = self.workers.sample(self.policies, self.env_steps, self.tasks, self.pool)
+                samples = self.workers.sample(
+                    self.policies,
+                    self.env_steps,
+                    self.tasks,
+                    self.pool,
+                    self._sampling_limit_s(),
+                    self._on_sampling,
+                )
                 sampled_at = time.perf_counter()
                 learn = partial(self.learners.learn, samples, self.env_steps)
                 self.policies, metrics = self.watched(learn, "The update", self._learner is not None, True)
@@ -159,7 +173,7 @@ class Trainer:
         """Calls a method of every training env, wherever it lives. The results are in the slots' order."""
         self._is_calling_envs = True
         try:
-            return self.workers.call_envs(name, args, kwargs)
+            return self.env_calls.call((name, args, kwargs), self._is_starting)
         finally:
             self._is_calling_envs = False
 
@@ -206,6 +220,25 @@ class Trainer:
 
     def adopt_edits(self) -> None:
         self.policies = self.learners.with_edits(self.policies, self.env_steps)
+
+    def _on_sampling(self, steps: int) -> None:
+        for function in self.while_sampling:
+            function(steps)
+
+    def _sampling_limit_s(self) -> float | None:
+        left = self.progress.seconds_left
+        return None if left is None else max(0, left) + _OVERTIME_S
+
+    def _resume_from(self, checkpoint: Checkpoint) -> None:
+        changed = self.progress.read(checkpoint.path, self.folder.config)
+        self.learners.read_state(checkpoint.path, checkpoint.env_steps, changed)
+        if "env" in changed:
+            log.info(
+                "The env has changed, so earlier scores neither stop the run nor choose its best checkpoint."
+            )
+            if self.pool:
+                self.pool.forget_games()
+        self.env_calls.replay(checkpoint)
 
     def _record(self, samples: Samples, metrics: dict[str, float], learning_s: float) -> None:
         seconds = samples.seconds and samples.seconds | {"learning": learning_s}
@@ -276,7 +309,7 @@ class Trainer:
         pool = OpponentPool(self.config, self.policies)
         if self.checkpoint:
             pool.read(self.checkpoint.path)
-        pool.set_opponents(partial(open_player, tracking_uri=self.config.tracking.uri))
+        pool.set_opponents(partial(open_player, config=self.config, tracking_uri=self.config.tracking.uri))
         for member in pool.members.values():
             require_playable(
                 member.player, agents, self.config, f"self_play.opponents has {member.name}, which"

@@ -16,6 +16,7 @@ from rlops.config.schema import Config
 from rlops.errors import ConfigError
 from rlops.runs.folder import RUNS_ROOT, RunFolder
 from rlops.tracking.fetch import await_sole_use, download_run, local_folder_of, require_no_other_writer
+from rlops.tracking.spool import Spool
 
 
 @contextmanager
@@ -89,6 +90,10 @@ def _fill(folder: RunFolder, config: Config, source: Path | None) -> None:
                 shutil.copytree(
                     source, folder.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(folder.lock.name)
                 )
+            # A cluster's job is given a folder of its own, and goes on with the run.
+            if config.cluster.name == "local":
+                shutil.rmtree(folder.spool, ignore_errors=True)
+                Spool(folder).start_fork(Spool(RunFolder(source)))
         except Timeout:
             raise ConfigError(f"resume={config.resume} is still running. Stop it first.") from None
         except OSError as error:

@@ -15,8 +15,8 @@ from rlops.algorithms.base import algorithm_of
 from rlops.config.loading import load_config
 from rlops.envs.contract import AgentSpec
 from rlops.models.assignment import new_policy_set
-from rlops.sampling.batches import reward_unit
-from rlops.sampling.policy import Moments
+from rlops.sampling.moments import Moments
+from rlops.sampling.reward_moments import reward_unit
 from tests.algorithms.rigs import job_of
 from tests.commands import ROOT, Command
 from tests.envs.quick_runs import QuickRun

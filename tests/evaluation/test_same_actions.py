@@ -11,7 +11,7 @@ import rlops
 from rlops.envs.build import EnvShard, build_env
 from rlops.evaluation.exporting import write_policies
 from rlops.models.network import make_policy
-from rlops.sampling.policy import Moments
+from rlops.sampling.moments import Moments
 from rlops.sampling.sampler import Sampler
 from rlops.sampling.tasks import TaskRequest
 from tests.evaluation.envs import Script

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlops.sampling.batches import BatchBuilder
-from rlops.sampling.policy import Moments, Normalizer
+from rlops.sampling.moments import Moments, Normalizer
 from rlops.sampling.transitions import estimate_advantages
 from tests.sampling.rigs import env_of, rows_of, rule_policy, sampler_of, zoo
 

@@ -124,6 +124,9 @@ def _build(
     """The RayJob, its ConfigMaps, and a line about them."""
     cluster = _section(config)
     validation.check_no_secrets(request)
+    # A command's request has no config, and its variables come with the submission.
+    if keys := [key for key in config.secrets.references if key.startswith("cluster.")]:
+        raise validation.secret_in(keys[0])
     archive = bundle.pack(code, request, _LIMIT)
     has_other_mlflow = "MLFLOW_TRACKING_URI" in request.environment
     job, parts = manifests.build(

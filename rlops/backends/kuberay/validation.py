@@ -59,10 +59,15 @@ def check_no_secrets(request: JobRequest) -> None:
 def _require_no_secret(data: Tree) -> None:
     masked = dict(leaves(redact(data)))
     if keys := [dotted(path) for path, value in leaves(data) if masked.get(path) != value]:
-        raise ConfigError(
-            f"{keys[0]} holds a secret, and cluster=kuberay keeps the config in a ConfigMap. Put it in a "
-            "Kubernetes Secret, name that in cluster.env_from, and read it from the environment."
-        )
+        raise secret_in(keys[0])
+
+
+def secret_in(key: str) -> ConfigError:
+    return ConfigError(
+        f"{key} holds a secret or an environment variable's value, and cluster=kuberay keeps the config in a "
+        "ConfigMap. Put it in a Kubernetes Secret, name that in cluster.env_from, and read it from the "
+        f"environment. If it is no secret, add 'secrets.keep=[{key}]'."
+    )
 
 
 def _check_names(cluster: KubeRayCluster) -> None:

@@ -12,6 +12,7 @@ from rlops.envs.layers import base_names, find_method, layers
 from rlops.envs.options import AgentSpaces
 from rlops.envs.own_rewards import RewardTap
 from rlops.envs.space_parts import as_gymnasium
+from rlops.envs.turn_rewards import TurnRewards
 from rlops.errors import ConfigError
 
 _ALL = "__all__"
@@ -210,20 +211,28 @@ class ParallelEnvAdapter(EnvAdapter):
 class AECEnvAdapter(EnvAdapter):
     """The adapter of a PettingZoo AECEnv. One step is one agent's move."""
 
+    def __init__(self, env: Any, tap: RewardTap | None = None) -> None:
+        super().__init__(env, tap)
+        self._rewards = TurnRewards(env)
+
     def reset(self, seed: int | None) -> StepResult:
         self.env.reset(seed=seed)
+        self._rewards.reset()
         agent = self.env.agent_selection
         return StepResult({agent: self.env.observe(agent)}, dict(self.env.infos), (agent,))
 
     def step(self, actions: dict[Any, Any], last: bool) -> StepResult:
         env = self.env
         env.step(actions[env.agent_selection])
-        rewards, terminated, truncated = dict(env.rewards), dict(env.terminations), dict(env.truncations)
+        rewards = self._rewards.after_step(is_cut=last)
+        terminated, truncated = dict(env.terminations), dict(env.truncations)
         infos = dict(env.infos)
         ended = {agent for agent in env.agents if terminated[agent] or truncated[agent]}
         observations = {agent: env.observe(agent) for agent in env.agents if last or agent in ended}
         while env.agents and env.agent_selection in ended:
             env.step(None)
+            for agent, reward in self._rewards.after_step(is_move=False, is_cut=last).items():
+                rewards[agent] = rewards.get(agent, 0) + reward
         acting = (env.agent_selection,) if env.agents else ()
         observations.update({agent: env.observe(agent) for agent in acting})
         return StepResult(observations, infos, acting, rewards, terminated, truncated, not acting)

@@ -12,7 +12,8 @@ from rlops.envs.contract import MISFITS, SINGLE_AGENT, Frame, LocalEnv, RawStep,
 from rlops.envs.info import Numbers, copy_numbers, numbers_of_batch
 from rlops.envs.layers import call_env, find_method, has_attribute
 from rlops.envs.options import AgentSpaces, EnvOptions
-from rlops.envs.own_rewards import RewardTap
+from rlops.envs.own_rewards import RewardTap, has_several_parts
+from rlops.envs.seeding import seed_spaces
 from rlops.envs.spaces import as_tensor
 from rlops.envs.tasks import TaskSetter
 from rlops.errors import ConfigError
@@ -203,6 +204,10 @@ class ArrayEnv(LocalEnv):
 
     def _write_own_rewards(self, ended: Tensor) -> None:
         own = [tap.take() for tap in self._taps]
+        count = 1 if self._taps[0].is_single else self.slots
+        if not self.multi_agent and any(has_several_parts(each, count) for each in own):
+            self.frame.own_reward.copy_(self.frame.reward)
+            return
         if self._taps[0].is_single:
             own = [[0.0 if each is None else float(each) for each in own]]
         self._fill(self.frame.own_reward, own[0], "rewards")
@@ -284,6 +289,7 @@ class ManualResetEnv(ArrayEnv):
         """Returns observations, rewards, terminated, truncated (or None) and info."""
 
     def restart(self, seeds: np.ndarray, tasks: np.ndarray | None) -> None:
+        seed_spaces(self.env, int(seeds[0]))
         observations, info = self._restart_env(seeds, tasks)
         self._match_array_type(observations)
         self._begin(np.arange(self.slots), observations, info, tasks)

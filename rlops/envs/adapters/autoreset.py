@@ -15,6 +15,7 @@ from rlops.envs.adapters.autoreset_check import DECLARE_MODE, AutoresetCheck
 from rlops.envs.contract import RawStep
 from rlops.envs.options import AgentSpaces, EnvOptions
 from rlops.envs.own_rewards import RewardTap
+from rlops.envs.seeding import seed_spaces
 from rlops.envs.space_parts import stack
 from rlops.errors import ConfigError
 
@@ -73,6 +74,7 @@ class AutoresetEnv(ArrayEnv):
         self._set_tasks(slots, tasks)
         for tap in self._taps:
             tap.before_restart()
+        seed_spaces(self.env, int(seeds[0]))
         observations, info = self._restart_env(seeds)
         self._match_array_type(observations)
         self._resetting = slots[:0]

@@ -13,6 +13,8 @@ from rlops.envs.contract import MISFITS, SINGLE_AGENT, Frame, LocalEnv, RawStep,
 from rlops.envs.info import Numbers, numbers_of_each
 from rlops.envs.layers import call_env
 from rlops.envs.options import EnvOptions
+from rlops.envs.own_rewards import has_several_parts
+from rlops.envs.seeding import seed_spaces
 from rlops.envs.spaces import MASK_KEY
 from rlops.envs.tasks import ENV_ID, Pool, TaskSetter, next_task_method
 from rlops.errors import ConfigError
@@ -45,6 +47,8 @@ class EnvSlot:
     def reset(self, seed: int | None, task: int | None) -> StepResult:
         if seed is not None:
             self._seeds = dict.fromkeys(self.adapters.values(), seed)
+            for adapter in self.adapters.values():
+                seed_spaces(adapter.env, seed)
         elif self._switch_task:
             self._switch_task()
         if task is not None and self._tasks:
@@ -210,8 +214,10 @@ class CopiesEnv(LocalEnv):
     def _write_own_rewards(self, slot: int, result: StepResult) -> None:
         tap = self._slots[slot].current.tap
         own = tap.take() if tap else result.rewards
-        if own is not None and not isinstance(own, Mapping):
+        if tap and own is not None and not self.multi_agent:
             own = {SINGLE_AGENT: own}
+        if any(map(has_several_parts, (own or {}).values())):
+            own = result.rewards
         self._own_reward[:, slot] = 0
         self._write_rewards(slot, own or {}, self._own_reward)
 

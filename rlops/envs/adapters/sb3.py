@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from rlops.envs import messages
 from rlops.envs.adapters.autoreset import AutoresetEnv
 from rlops.envs.contract import SINGLE_AGENT, RawStep
 from rlops.envs.layers import base_names, has_attribute, layers
@@ -28,11 +27,6 @@ class Sb3Env(AutoresetEnv):
         self._inner = list(layers(env))[-1]
         # These two give slot i the seed + i.
         self.seeds_per_slot = bool(base_names(self._inner) & {"DummyVecEnv", "SubprocVecEnv"})
-        if any("VecNormalize" in base_names(each) and each.norm_obs for each in layers(env)):
-            messages.note(
-                "VecNormalize's statistics are not saved, so evaluation and a resumed run start without "
-                "them. Give it norm_obs=False, and set env.normalize_obs=true."
-            )
 
     def raw_step(self, slot: int) -> RawStep:
         info = self._raw[1]["final_info"][slot]

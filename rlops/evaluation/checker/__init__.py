@@ -11,6 +11,7 @@ from rlops.config.policies import map_agents, network_of
 from rlops.config.schema import Config
 from rlops.envs import messages
 from rlops.envs.contract import AgentSpec, LocalEnv
+from rlops.envs.global_state import require_declared_state
 from rlops.envs.isolation import SecondStart, no_arguments
 from rlops.envs.messages import capture_env_metrics
 from rlops.envs.row_parts import parts_of_row, require_image
@@ -109,6 +110,7 @@ def _inspect_steps(target: EnvUnderTest, env: LocalEnv, task: int | None, report
 
     runner.restart(target.config.seed)
     inspect_start(np.arange(env.slots))
+    require_declared_state(env)
     any_ended = False
     for count, step in enumerate(runner.steps(_INSPECTED_STEPS, reset), 1):
         # Inspecting every slot of a wide batch would leave no time for long episodes.

@@ -1,4 +1,4 @@
-"""Records the end of a job whose process has died. It runs in the job's supervisor."""
+"""Records the end of a job whose process has died. It runs in the job's supervisor, or else in its sender."""
 
 import time
 from contextlib import suppress
@@ -10,8 +10,13 @@ from rlops.runs import checkpoints, recovery
 from rlops.runs.folder import Result, RunFolder, write_result
 from rlops.tracking.spool import Spool, SpoolWriter
 
+DIED = (
+    "The job's process died without a word: it was killed, as when memory runs out, it crashed in native "
+    "code, or Ray ended it on losing its raylet. With parallel=workers, an env that crashes is replaced."
+)
 
-def record_killed(folder: RunFolder, reason: str) -> None:
+
+def record_killed(folder: RunFolder, reason: str = DIED) -> None:
     """Publishes its last weights and writes its result, unless it has one, or has been resumed already."""
     if not folder.config.exists():
         return

@@ -1,0 +1,40 @@
+"""The rewards of a PettingZoo AECEnv, step by step, so that they add up to what its `last()` pays."""
+
+from typing import Any
+
+import numpy as np
+
+
+class TurnRewards:
+    """Reads `rewards` at each move, and adds whatever else `last()` shows when an agent's turn comes."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+        self.reset()
+
+    def reset(self) -> None:
+        self._since_turn: dict[Any, Any] = {}
+        self._in_episode: dict[Any, Any] = {}
+        self._ended: set[Any] = set()
+
+    def after_step(self, is_move: bool = True, is_cut: bool = False) -> dict[Any, Any]:
+        """Returns the step's rewards. An ended agent's step is no move. `is_cut`: no turn will follow."""
+        env = self._env
+        rewards = dict(env.rewards) if is_move else {}
+        for agent, reward in rewards.items():
+            self._since_turn[agent] = self._since_turn.get(agent, 0) + reward
+            self._in_episode[agent] = self._in_episode.get(agent, 0) + reward
+        selected, terminated, truncated = env.agent_selection, env.terminations, env.truncations
+        for agent in env.agents:
+            has_ended = is_cut or terminated[agent] or truncated[agent]
+            if (has_ended or agent == selected) and agent not in self._ended:
+                shown = env.last(False)[1] if agent == selected else env._cumulative_rewards.get(agent, 0)
+                rewards[agent] = rewards.get(agent, 0) + self._unseen(agent, shown)
+            (self._ended.add if has_ended else self._ended.discard)(agent)
+        return rewards
+
+    def _unseen(self, agent: Any, shown: Any) -> Any:
+        """An env that never adds up its rewards, or never clears the sum, has paid in `rewards` alone."""
+        seen = self._since_turn.pop(agent, 0)
+        known = (seen, 0, self._in_episode.get(agent, 0))
+        return 0 if any(np.array_equal(shown, each) for each in known) else shown - seen
