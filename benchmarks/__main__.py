@@ -13,6 +13,7 @@ from benchmarks.learning import learning, spread, units
 from benchmarks.parallel import copies, evaluation, shared, strategies
 from benchmarks.scores import scores
 from benchmarks.search import search
+from benchmarks.signals import signals
 from benchmarks.startup import solve, startup
 from benchmarks.throughput import overlap, returns, scale, throughput
 from benchmarks.tracking import outage, sender
@@ -48,6 +49,7 @@ SUITES = {
         returns,
         scores,
         search,
+        signals,
         spread,
         units,
     )

@@ -42,7 +42,7 @@ def _main(module, args, folder, log, environment):
 
 
 class Command:
-    """`python -m rlops.NAME ARGS` in `folder`, tracked in that folder's own store."""
+    """`python -m rlops.NAME ARGS`, or a test's `main`, in `folder`, tracked in that folder's own store."""
 
     def __init__(self, name, folder, *args, environment=None):
         self.folder = Path(folder)
@@ -56,7 +56,12 @@ class Command:
         for suffix in (".out", ".err"):
             Path(self._log + suffix).touch()
         own = {"MLFLOW_TRACKING_URI": self.uri, "PYTHONPATH": str(ROOT), _MARK: self._id}
-        arguments = (f"rlops.{name}", [str(each) for each in args], str(folder), self._log)
+        arguments = (
+            name if name.startswith("tests.") else f"rlops.{name}",
+            [str(each) for each in args],
+            str(folder),
+            self._log,
+        )
         self._process = _FORKS.Process(
             target=_main, args=(*arguments, {**os.environ, **own, **(environment or {})})
         )

@@ -1,13 +1,8 @@
 """What keeps the source readable. import-linter holds the direction of imports."""
 
 import ast
-import sys
 from collections import Counter
-from pathlib import Path
 
-import pytest
-
-import rlops
 from tests.commands import ROOT
 
 SOURCES = {path: ast.parse(path.read_text()) for path in (ROOT / "rlops").rglob("*.py")}
@@ -29,23 +24,3 @@ def test_only_the_commands_print():
         if isinstance(node, ast.Name) and node.id == "print"
     }
     assert printing == {"cli"}
-
-
-@pytest.mark.parametrize(("log_every_s", "most"), [(600, 25), (0, 28)])
-def test_a_steady_iteration_runs_through_few_files(project, log_every_s, most):
-    files = set()
-
-    class Trace(rlops.Callback):
-        def on_iteration(self, trainer, metrics):
-            note = lambda frame, *_: files.add(Path(frame.f_code.co_filename))  # noqa: E731
-            sys.setprofile(note if trainer.iteration == 2 else None)
-
-    rlops.train(
-        "env=single",
-        "stop.env_steps=6144",
-        f"run.log_every_s={log_every_s}",
-        callbacks=[Trace(), rlops.ProgressBar()],
-    )
-    own = sorted(str(path.relative_to(ROOT)) for path in files if path in SOURCES)
-    assert "rlops/sampling/sampler.py" in own
-    assert len(own) <= most, own

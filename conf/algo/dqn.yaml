@@ -7,7 +7,8 @@ name: dqn  # deep Q-learning, for Discrete actions
 train_batch_size: 128  # replayed rows per gradient step
 steps_per_round: 256  # env steps, over all workers, between two bursts of updates
 training_intensity: 16  # replayed rows per env step, whatever the parallelism
-lr: 0.001  # a constant, or [[env step, value], ...]
+n_step: 3  # rewards summed before bootstrapping; at most a slot's steps per round
+lr: 0.0003  # a constant, or [[env step, value], ...]
 epsilon: [[0, 1.0], [15000, 0.02]]  # chance of a random action; a constant or a schedule
 double_q: true  # the online network picks the next action, the target network scores it
 dueling: true  # separate value and advantage heads

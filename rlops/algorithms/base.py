@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 from rlops.config.algos import AlgoConfig
 from rlops.config.policies import recurrent_choices
@@ -76,8 +76,8 @@ class Algorithm(AlgoConfig):
         common = self.pick("lr", "gamma", "grad_clip", "num_learners")
         return common | {"train_batch_size_per_learner": per_learner}
 
-    def reward_size(self, moments: Moments) -> float:
-        """The root mean square of the rewards that are not 0, so that rare ones stay near 1."""
+    def reward_size(self, moments: Moments, shares_layers: bool = False) -> float:
+        """Returns what rewards are divided by: the RMS of nonzero ones, so that sparse ones stay near 1."""
         mean, nonzero, _ = moments.mean
         return math.sqrt((mean**2 + moments.variance[0]) / nonzero)
 
@@ -170,6 +170,7 @@ class ReplayAlgorithm(Algorithm):
     n_step: Count
     tau: PositiveFraction
     target_network_update_freq: Whole
+    q_loss: Literal["auto", "mse", "huber"] = "huber"
 
     on_policy = False
     has_lean_loss = True

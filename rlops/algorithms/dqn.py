@@ -72,6 +72,7 @@ class DQN(ReplayAlgorithm):
 
     def rllib_settings(self, stock_sampler: bool) -> dict[str, Any]:
         settings = super().rllib_settings(stock_sampler) | self.pick("double_q", "dueling", "epsilon")
+        settings["td_error_loss_fn"] = "huber" if self.q_loss == "huber" else "mse"
         if stock_sampler and self.prioritized_alpha:
             exponents = {"alpha": self.prioritized_alpha, "beta": self.prioritized_beta}
             settings["replay_buffer_config"] |= {"type": "PrioritizedEpisodeReplayBuffer", **exponents}

@@ -6,11 +6,11 @@ gradients that RLlib gets from four. Tests hold the two equal.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from rlops.algorithms.base import ReplayAlgorithm
-from rlops.config.schema import PolicyConfig
+from rlops.config.schema import Config, PolicyConfig
 from rlops.config.types import Positive
 from rlops.errors import ConfigError
 
@@ -49,6 +49,16 @@ class SAC(ReplayAlgorithm):
     }
     fixed_on_resume = ("twin_q",)
 
+    def limits(self, config: Config) -> Iterator[str]:
+        yield from super().limits(config)
+        if self.q_loss == "mse" and (
+            self.runs_user_code or config.policy.target or config.sampler == "rllib"
+        ):
+            yield (
+                "algo.q_loss=mse does not work with sampler=rllib, or with a loss, learner or module of your "
+                "own: RLlib's SAC loss is then used, and has Huber's. Set algo.q_loss=auto."
+            )
+
     def model_config(self, agent: AgentSpec, network: PolicyConfig) -> dict[str, Any]:
         action = agent.action
         if action.choices or not action.bounded:
@@ -68,7 +78,7 @@ class SAC(ReplayAlgorithm):
         self, learner: ColumnLearner, module_id: str, batch: Columns, report: bool
     ) -> tuple[Tensor, Columns]:
         import torch
-        from torch.nn.functional import huber_loss
+        from torch.nn.functional import huber_loss, mse_loss
 
         network, log_alpha = learner.networks[module_id], learner.curr_log_alpha[module_id]
         alpha, module = log_alpha.detach().exp(), network.module
@@ -82,7 +92,8 @@ class SAC(ReplayAlgorithm):
         critics = [(module.qf_encoder, module.qf)]
         critics += [(module.qf_twin_encoder, module.qf_twin)] if self.twin_q else []
         taken = [_q_values(*each, {"obs": obs, "actions": batch["actions"]}) for each in critics]
-        q_losses = [(batch["weights"] * huber_loss(each, targets, reduction="none")).mean() for each in taken]
+        error = huber_loss if self.q_loss == "huber" else mse_loss
+        q_losses = [(batch["weights"] * error(each, targets, reduction="none")).mean() for each in taken]
         frozen = [(_frozen(encoder), _frozen(head)) for encoder, head in critics]
         chosen = [_q_values(*each, {"obs": obs, "actions": actions}) for each in frozen]
         values = chosen[0].minimum(chosen[1]) if self.twin_q else chosen[0]

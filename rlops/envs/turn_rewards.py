@@ -10,6 +10,7 @@ class TurnRewards:
 
     def __init__(self, env: Any) -> None:
         self._env = env
+        self._pays_by_last = False
         self.reset()
 
     def reset(self) -> None:
@@ -37,4 +38,5 @@ class TurnRewards:
         """An env that never adds up its rewards, or never clears the sum, has paid in `rewards` alone."""
         seen = self._since_turn.pop(agent, 0)
         known = (seen, 0, self._in_episode.get(agent, 0))
-        return 0 if any(np.array_equal(shown, each) for each in known) else shown - seen
+        self._pays_by_last = self._pays_by_last or not any(np.array_equal(shown, each) for each in known)
+        return shown - seen if self._pays_by_last else 0

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from time import perf_counter
 from typing import Any, NamedTuple, TypeVar
 
@@ -336,8 +337,8 @@ class Worker:
             if not len(transitions.last):
                 continue
             gauges |= self._gauges(name, transitions)
-            codec = self._policy_set.policies[name].spec.agent.observation
-            measured.add_observations(name, policy, transitions, codec)
+            spec = self._policy_set.policies[name].spec
+            measured.add_observations(name, policy, transitions, spec.agent.observation)
             if before := request.global_moments.get(name):
                 assert table is not None
                 measured.add_global_states(name, policy, before, table)
@@ -347,7 +348,11 @@ class Worker:
                 # A replay buffer's rewards are limited and divided when they are drawn.
                 if self._algorithm.on_policy:
                     transitions = transitions.with_rewards_within(reward_limit(after))
-                    scale /= reward_unit(self._algorithm.reward_size, before, after)
+                    size = partial(
+                        self._algorithm.reward_size,
+                        shares_layers=spec.model_config.get("vf_share_layers", False),
+                    )
+                    scale /= reward_unit(size, before, after)
             with torch.no_grad():
                 batch = self._algorithm.batch(self._batch_builder(name, transitions, scale, table))
             batches[name] = self._for_reply(batch)

@@ -98,7 +98,7 @@ def _highest_level(levels: np.ndarray, rows: int) -> int:
     typical = int(below.searchsorted(below[-1] / 2))
     ratios = 2.0 ** (np.arange(_LEVELS) - typical)
     needed = _FEWEST_OCCASIONS * np.sqrt(ratios / _PLAUSIBLE_RATIO)
-    recurs = occasions >= np.maximum(_FEWEST_OCCASIONS, needed)
+    recurs = (counts > 0) & (occasions >= np.maximum(_FEWEST_OCCASIONS, needed))
     # A long run collects glitches, so the count must also keep pace with its length.
     recurs &= below[-1] - below + counts >= needed * rows / _ROWS_FOR_OCCASIONS
     return int(np.flatnonzero(recurs).max(initial=typical)) + _HEADROOM

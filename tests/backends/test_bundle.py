@@ -43,6 +43,16 @@ def test_a_built_in_example_uploads_none_of_the_working_folder(user):
     assert portable("env.target=gymnasium.envs.classic_control:CartPoleEnv")[1].files == {}
 
 
+def test_credentials_are_left_out_and_named_unless_they_are_included(user, capsys):
+    names = ["id_rsa", "tls/server.pem", "kubeconfig", "gcp-credentials.json", "prod.env", "secrets/db.yaml"]
+    write(user, *names, "secrets.py", "tokens.txt", "deploy")
+    (user / "deploy").write_text("-----BEGIN OPENSSH " + "PRIVATE KEY-----")
+    code = portable(*TINY, "cluster.include=[prod.env,tls]")[1]
+    assert set(code.files) == {*PROJECT, "secrets.py", "tokens.txt", "prod.env"}
+    bundle.pack(code, JobRequest("key"), LIMIT)
+    assert ", ".join(sorted({*names, "deploy"} - {"prod.env"})) in capsys.readouterr().err
+
+
 def test_the_project_goes_without_secrets_environments_runs_or_what_git_ignores(user):
     write(user, ".env", ".git-like/x", "venv/pyvenv.cfg", "venv/big", "runs/a/x", "envs/__pycache__/x.pyc")
     write(user, "out/config.yaml", "out/plan.txt", "weights.pt", "cache/x", "videos/a.mp4")

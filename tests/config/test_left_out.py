@@ -143,7 +143,7 @@ def test_a_return_that_the_user_set_outlasts_a_new_goal(saved):
         ("algo=dqn", CLIP, True),
         ("algo=dqn algo.n_step=3", "algo.gamma=0.5", True),
         ("algo=dqn algo.n_step=3", "algo.gamma=0.5 algo.n_step=1", True),
-        ("algo=dqn", "algo.gamma=0.5 algo.n_step=3 algo.replay_capacity=500", False),
+        ("algo=dqn algo.n_step=1", "algo.gamma=0.5 algo.n_step=3 algo.replay_capacity=500", False),
         (f"algo=dqn algo.reward_scale=0.1 {CLIP}", f"algo=dqn algo.reward_scale=0.1 {CLIP}", False),
         ("algo=dqn sampler=rllib", "algo.gamma=0.5", False),
         ("algo=ppo", f"algo.reward_scale=0.01 algo.gamma=0.5 {CLIP}", False),

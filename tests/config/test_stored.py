@@ -46,9 +46,9 @@ def test_any_kwargs_survive_both_formats(tmp_path_factory, value):
 
 
 def test_a_newer_format_is_refused(saved):
-    assert "Upgrade rlops" in refusal(from_dict, to_dict(load()) | {"format_version": 6})
+    assert "Upgrade rlops" in refusal(from_dict, to_dict(load()) | {"format_version": 7})
     path = saved("")
-    path.write_text(path.read_text().replace("format_version: 5", "format_version: 6"))
+    path.write_text(path.read_text().replace("format_version: 6", "format_version: 7"))
     assert "Upgrade rlops" in refusal(load_saved_config, path)
 
 

@@ -1,9 +1,14 @@
 import json
+import math
 import shutil
 
+import pytest
+
 import rlops
+from rlops.games.pool import OpponentPool
 from rlops.models.policy_set import read_policy_set
 from tests.commands import ROOT
+from tests.evaluation.support import random_policies
 
 
 def test_a_stored_run_with_a_central_critic_and_a_pool_evaluates_and_resumes(project):
@@ -17,3 +22,10 @@ def test_a_stored_run_with_a_central_critic_and_a_pool_evaluates_and_resumes(pro
     assert read_policy_set(last).policies["player"].global_moments.count > steps
     members = json.loads((last / "pool.json").read_text())["members"]
     assert [each["name"] or each["env_steps"] for each in members] == [0, "random", 2048, 4096]
+
+
+def test_a_stored_pool_keeps_the_margins_of_its_ratings():
+    pool = OpponentPool(*random_policies("env=multi_agent self_play=latest policy.hidden=[2]"))
+    pool.read(ROOT / "tests/fixtures/pool-format-2")
+    # Four links of 64 even games each.
+    assert (pool.elo, pool.supported_elo) == pytest.approx((0, -2 * 3 * 400 / math.log(10) / 4), abs=15)

@@ -3,6 +3,7 @@
 import time
 
 import psutil
+import pytest
 
 import rlops
 from rlops.runtime.watchdog import find_raylet
@@ -23,14 +24,15 @@ class EndRaylet(rlops.Callback):
 ARGS = ("parallel=workers", "parallel.workers=1", f"callbacks=[{__name__}:EndRaylet]")
 
 
-def test_a_small_network_is_saved_by_the_job_itself(drill):
-    drill.start(*ARGS)
+@pytest.mark.parametrize("width", [64, 512])
+def test_the_job_saves_its_last_iteration(drill, width):
+    drill.start(*ARGS, f"policy.hidden=[{width},{width}]")
     drill.ends(1, "failed", "raylet on this machine has died")
     assert drill.checkpoint.env_steps == drill.result["env_steps"] == 128
 
 
-def test_a_large_network_is_left_to_the_standby_and_the_reason_names_the_raylet(drill):
-    drill.start(*ARGS, "policy.hidden=[256,256]").wait(1)
+def test_weights_that_need_the_object_store_are_left_to_the_standby(drill):
+    drill.start(*ARGS, "policy.hidden=[2700,2700]").wait(1)
     wait_until(lambda: drill.run.result.exists() and drill.has_status("killed"))
     assert drill.result["status"] == "killed" and "raylet" in drill.result["reason"]
     assert drill.checkpoint.env_steps == drill.result["env_steps"] >= 64

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rlops.config.schema import TasksConfig
 from rlops.sampling.transitions import merge_episodes
-from rlops.training.progress import WINDOW, RecentReturns
+from rlops.training.returns import WINDOW, RecentReturns
 from tests.training.episodes import SimulatedWorker, episodes_of, sample_all
 
 

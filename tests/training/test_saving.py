@@ -21,8 +21,8 @@ from rlops.plan.planner import make_plan
 from rlops.runs import checkpoints, recovery
 from rlops.runs.folder import RunFolder, read_result
 from rlops.runs.points import read_points
+from rlops.tracking.killed import record_killed
 from rlops.training.evaluation import has_free_core
-from rlops.training.killed import record_killed
 from tests.commands import TINY
 from tests.tracking.jobs import run_folder, save_checkpoint
 from tests.tracking.stores import client_for, history
