@@ -28,7 +28,7 @@ stop:  # the first one reached ends the run; null turns one off
   score: null  # at least this score, or at most with score.mode=min
 
 score:  # the one number that stops a run, picks its best checkpoint and ranks it
-  metric: auto  # any curve; auto: the return of the policies that learn, or elo under self-play
+  metric: auto  # any curve; auto: the return of the policies that learn, or elo_low under self-play
   mode: max  # max or min
 
 run:
@@ -54,7 +54,7 @@ evaluation:  # during training; its score then chooses the best checkpoint
   opponent: null  # in a two-sided game, play against random, a function as path/file.py:name, or a run
   video: false  # film the first episode of each, which MLflow shows by step
 
-secrets:  # dotted keys, which may hold *; the rest is guessed from names
+secrets:  # dotted keys, which may hold *; the rest goes by where a value came from, and by its name
   mask: []  # never stored or printed, such as [env.kwargs.pin]
   keep: []  # no secrets, whatever their names, such as [env.kwargs.secret]
 

@@ -32,7 +32,7 @@ def test_the_job_saves_its_last_iteration(drill, width):
 
 
 def test_weights_that_need_the_object_store_are_left_to_the_standby(drill):
-    drill.start(*ARGS, "policy.hidden=[2700,2700]").wait(1)
+    drill.start(*ARGS, "policy.hidden=[2600,2600]").wait(1)
     wait_until(lambda: drill.run.result.exists() and drill.has_status("killed"))
     assert drill.result["status"] == "killed" and "raylet" in drill.result["reason"]
     assert drill.checkpoint.env_steps == drill.result["env_steps"] >= 64
