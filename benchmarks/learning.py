@@ -13,6 +13,7 @@ RUNS = {
     "lunarlander_ppo": (["experiment=lunarlander_ppo"], 242, 230),
     "pendulum_sac": (["experiment=pendulum_sac"], -157, -180),
     "cartpole_dqn": (["experiment=cartpole_dqn"], "-", 450),
+    "algo=dqn": (["algo=dqn"], "-", 450),
     "cartpole_appo": (["experiment=cartpole_appo"], "-", 450),
 }
 # The factor on the rewards, and the shift of the observations.

@@ -93,6 +93,17 @@ class Algorithm(AlgoConfig):
         """Of one minibatch; the terms of a dict are added up. By default it is `rllib_learner`'s."""
         raise NotImplementedError
 
+    def amended_loss(
+        self,
+        learner: ColumnLearner,
+        module_id: str,
+        loss: Tensor,
+        batch: dict[str, Any],
+        outputs: dict[str, Any],
+    ) -> Tensor:
+        """Returns the `loss` of `rllib_learner`, changed where that learner lacks one of the settings."""
+        return loss
+
     def mask_outputs(self, batch: dict[str, Any], outputs: dict[str, Any]) -> dict[str, Any]:
         """The module's outputs as the loss takes them, with illegal actions ruled out."""
         if "action_mask" not in batch:

@@ -26,6 +26,16 @@ class _AlgorithmLoss(TorchLearner):
         return sum(self.add_term(module_id, name, value, batch) for name, value in terms.items())
 
 
+class _AmendedLoss(TorchLearner):
+    """The base of a learner whose loss is RLlib's."""
+
+    def compute_loss_for_module(self, *, module_id: str, config: Any, batch: Any, fwd_out: Any) -> Any:
+        loss = super().compute_loss_for_module(
+            module_id=module_id, config=config, batch=batch, fwd_out=fwd_out
+        )
+        return self.algorithm.amended_loss(self, module_id, loss, batch, fwd_out)
+
+
 def learner_class(
     algorithm: Algorithm, users: type | None, specs: dict[str, PolicySpec], overlap: bool, device: str | None
 ) -> type[ColumnLearner]:
@@ -38,7 +48,7 @@ def learner_class(
                 "calls. Override compute_loss_for_module, or set sampler=rllib."
             )
     has_loss = type(algorithm).loss is not Algorithm.loss
-    bases = (ColumnLearner, *([users] if users else []), *([_AlgorithmLoss] if has_loss else []), stock)
+    bases = (ColumnLearner, *([users] if users else []), _AlgorithmLoss if has_loss else _AmendedLoss, stock)
     attributes = {"algorithm": algorithm, "specs": specs, "overlap": overlap, "is_subclassed": bool(users)}
     attributes["own_device"] = device
     return type(f"{type(algorithm).__name__}Learner", tuple(dict.fromkeys(bases)), attributes)

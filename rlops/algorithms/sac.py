@@ -51,13 +51,8 @@ class SAC(ReplayAlgorithm):
 
     def limits(self, config: Config) -> Iterator[str]:
         yield from super().limits(config)
-        if self.q_loss == "mse" and (
-            self.runs_user_code or config.policy.target or config.sampler == "rllib"
-        ):
-            yield (
-                "algo.q_loss=mse does not work with sampler=rllib, or with a loss, learner or module of your "
-                "own: RLlib's SAC loss is then used, and has Huber's. Set algo.q_loss=auto."
-            )
+        if self.q_loss == "mse" and config.sampler == "rllib":
+            yield "sampler=rllib does not work with algo.q_loss=mse: RLlib's SAC has Huber's. Set it to auto."
 
     def model_config(self, agent: AgentSpec, network: PolicyConfig) -> dict[str, Any]:
         action = agent.action
@@ -73,6 +68,27 @@ class SAC(ReplayAlgorithm):
     def rllib_settings(self, stock_sampler: bool) -> dict[str, Any]:
         rates = dict.fromkeys(_LEARNING_RATES, self.lr) | {"lr": None}
         return super().rllib_settings(stock_sampler) | self.pick("initial_alpha", "twin_q") | rates
+
+    def amended_loss(
+        self,
+        learner: ColumnLearner,
+        module_id: str,
+        loss: Tensor,
+        batch: dict[str, Any],
+        outputs: dict[str, Any],
+    ) -> Tensor:
+        """RLlib's critics always have Huber's loss, so this adds the difference to the squared error."""
+        if self.q_loss == "huber":
+            return loss
+        from torch.nn.functional import huber_loss
+
+        entropy_term = learner.curr_log_alpha[module_id].exp() * outputs["logp_next_resampled"]
+        targets = self.td_target(batch, outputs["q_target_next"] - entropy_term).detach()
+        taken = [outputs[key] for key in ("qf_preds", "qf_twin_preds")[: 1 + self.twin_q]]
+        squared = [(batch["weights"] * (each - targets).square()).mean() for each in taken]
+        hubers = [(batch["weights"] * huber_loss(each, targets, reduction="none")).mean() for each in taken]
+        learner.metrics.log_value((module_id, self.curves["q_loss"]), squared[0].detach(), window=1)
+        return loss + sum(squared) - sum(hubers)
 
     def lean_loss(
         self, learner: ColumnLearner, module_id: str, batch: Columns, report: bool

@@ -123,6 +123,9 @@ class ScriptHost(BorrowedHost):
                     signal.signal(number, handler)
             for number in self._pending:
                 signal.raise_signal(number)
+                # The first process of a container outlives a signal that it has no handler for.
+                if signal.getsignal(number) is signal.SIG_DFL:
+                    raise SystemExit(128 + number)
             if self._raised:
                 raise self._raised
 

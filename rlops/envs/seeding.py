@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from rlops.envs.contract import derive_seed
-from rlops.envs.layers import layers, local_sub_envs
+from rlops.envs.layers import base_names, layers, local_sub_envs
 
 # A larger dict is the env's data, and not its spaces by agent.
 _MOST_AGENTS = 10_000
@@ -35,6 +35,11 @@ def seed_spaces(env: Any, seed: int) -> None:
             for value in getattr(holder, "__dict__", {}).values():
                 values = value.values() if type(value) is dict and len(value) <= _MOST_AGENTS else [value]
                 found |= {id(each): each for each in values if _is_space(each.__class__)}
+    if base_names(env) & {"AECEnv", "ParallelEnv"}:
+        # PettingZoo's envs often keep their spaces in the cache of a method.
+        methods = (env.observation_space, env.action_space)
+        own = [method(agent) for agent in getattr(env, "possible_agents", ()) for method in methods]
+        found |= {id(each): each for each in own if _is_space(each.__class__)}
     for index, space in enumerate(found.values()):
         space.seed(derive_seed(seed, index))
 

@@ -1,5 +1,6 @@
 """The rewards of a PettingZoo AECEnv, step by step, so that they add up to what its `last()` pays."""
 
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -29,8 +30,10 @@ class TurnRewards:
         for agent in env.agents:
             has_ended = is_cut or terminated[agent] or truncated[agent]
             if (has_ended or agent == selected) and agent not in self._ended:
-                shown = env.last(False)[1] if agent == selected else env._cumulative_rewards.get(agent, 0)
-                rewards[agent] = rewards.get(agent, 0) + self._unseen(agent, shown)
+                # Some envs keep no sums, and could not run in PettingZoo's own loop.
+                with suppress(AttributeError, KeyError):
+                    shown = env.last(False)[1] if agent == selected else env._cumulative_rewards[agent]
+                    rewards[agent] = rewards.get(agent, 0) + self._unseen(agent, shown)
             (self._ended.add if has_ended else self._ended.discard)(agent)
         return rewards
 

@@ -25,7 +25,7 @@ class Measured(NamedTuple):
     moments: "Moments"
     outlier: Outlier | None = None
     distinct_outliers: int = 0
-    """The most different values that were left out of one column."""
+    """The most different values that were left out of one column, less the one that a sentinel has."""
 
 
 @dataclass(frozen=True)

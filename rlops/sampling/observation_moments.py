@@ -36,7 +36,7 @@ class ObservationMoments(Moments):
 
     steady_mean: np.ndarray
     steady_variance: np.ndarray
-    """From before a jump that may yet be undone. NaN where there is none."""
+    """From before a jump that may yet be undone. 0 where there is none."""
     jumped_at: np.ndarray
     """The count at that time."""
     undone: np.ndarray
@@ -46,7 +46,7 @@ class ObservationMoments(Moments):
     @classmethod
     def empty(cls, size: int) -> "ObservationMoments":
         zeros = np.zeros(size)
-        return cls(0, zeros, np.ones(size), zeros, np.full(size, np.nan), zeros, zeros, 0)
+        return cls(0, zeros, np.ones(size), zeros, zeros, zeros, zeros, 0)
 
     @property
     def scaling_variance(self) -> np.ndarray:
@@ -74,7 +74,7 @@ class ObservationMoments(Moments):
             if usual.any():
                 mean, spread = values[usual].mean(), (values[usual] - values[usual][0]).std()
             whole.mean[column], whole.variance[column] = mean, spread**2
-            distinct = max(distinct, len(np.unique(values[~usual])))
+            distinct = max(distinct, len(np.unique(values[~usual])) - 1)
             sizes = np.abs(values - mean) * ~usual / (max(spread, spreads[column]) or max(1, abs(mean)))
             if sizes.max() > worst:
                 row = int(sizes.argmax())
@@ -92,7 +92,7 @@ class ObservationMoments(Moments):
 
     def _without_bursts(self, merged: "ObservationMoments", new: Moments) -> "ObservationMoments":
         """Returns `merged`, which is this plus `new`, less the bursts that `new` shows to be over."""
-        is_open, length = ~np.isnan(self.steady_variance), self.count - self.jumped_at
+        is_open, length = self.steady_variance > 0, self.count - self.jumped_at
         is_over = _mean_square(new, self.steady_mean) < _JUMP**2 * self.steady_variance
         # A column that jumps again and again, as with each episode's phases, really has that range.
         is_rare = (self.undone == 0) | (self.undone + length < _MOST_UNDONE_SHARE * self.count)
@@ -106,7 +106,7 @@ class ObservationMoments(Moments):
             mean=np.select([undoes, restarts], [self.steady_mean, new.mean], merged.mean),
             variance=np.select([undoes, restarts], [self.steady_variance, new.variance], merged.variance),
             steady_mean=np.where(jumps, self.mean, self.steady_mean),
-            steady_variance=np.select([jumps, stays_open], [self.variance, self.steady_variance], np.nan),
+            steady_variance=np.select([jumps, stays_open], [self.variance, self.steady_variance], 0),
             jumped_at=np.where(jumps, self.count, self.jumped_at),
             undone=self.undone + undoes * length + restarts * self.count,
         )
@@ -130,6 +130,9 @@ def _usual(values: np.ndarray, mean: float, spread: float, has_history: bool) ->
     elif not spread:
         centre = mean if has_history else centre
         usual |= np.abs(values - centre) <= _FENCE * max(1, abs(centre))
+    elif (values == values.round()).all():
+        # A rare flag or count has a tiny spread, and its steps are 1 all the same.
+        usual |= np.abs(values - mean) <= _FENCE
     far = np.unique(values[~usual])
     if len(far) >= max(_SIGNAL_COUNT, _SIGNAL_SHARE * len(values)):
         usual |= np.abs(values - centre) <= _FENCE * np.median(np.abs(far - centre))

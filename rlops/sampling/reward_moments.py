@@ -96,7 +96,8 @@ def _highest_level(levels: np.ndarray, rows: int) -> int:
     counts, _, _, occasions = levels
     below = counts.cumsum()
     typical = int(below.searchsorted(below[-1] / 2))
-    ratios = 2.0 ** (np.arange(_LEVELS) - typical)
+    # The typical reward may be only rounding, so a ratio counts from 1 at least.
+    ratios = 2.0 ** (np.arange(_LEVELS) - max(typical, _LOWEST))
     needed = _FEWEST_OCCASIONS * np.sqrt(ratios / _PLAUSIBLE_RATIO)
     recurs = (counts > 0) & (occasions >= np.maximum(_FEWEST_OCCASIONS, needed))
     # A long run collects glitches, so the count must also keep pace with its length.

@@ -45,7 +45,7 @@ class ScoreCheck:
         elif self._kind == "info":
             is_due, advice = (
                 has_episodes,
-                " The env must put the key in an episode's last info, as 0 if need be.",
+                " The env must put the key in the last info of every episode, as 0 if need be.",
             )
         elif self._kind == "self_play":
             is_due, advice = any(name.startswith("self_play/wins/") for name in curves) or is_last, ""

@@ -172,7 +172,7 @@ def test_a_loss_per_row_leaves_out_the_padding_of_sequences(tmp_path):
 
 
 def test_sacs_one_backward_pass_gives_the_gradients_of_rllibs_four(tmp_path):
-    with job_of(tmp_path, "algo=sac", "env.id=Pendulum-v1") as job:
+    with job_of(tmp_path, "algo=sac", "env.id=Pendulum-v1", "algo.q_loss=huber") as job:
         learner, batch = job.learner, job.batch()
         loss = learner.loss("policy_0", batch | {"weights": torch.ones_like(batch["rewards"])})
         optimizers = [each for _, each in learner.get_optimizers_for_module("policy_0")]

@@ -70,7 +70,9 @@ def test_dqn_replays_most_what_it_predicts_worst(tmp_path, monkeypatch):
 
     def terminal_share(alpha):
         args = ("algo=dqn", "algo.num_steps_sampled_before_learning_starts=512", "stop.env_steps=2048")
-        with job_of(tmp_path, *args, "algo.tau=1", f"algo.prioritized_alpha={alpha}") as job:
+        with job_of(
+            tmp_path, *args, "algo.n_step=1", "algo.lr=0.001", f"algo.prioritized_alpha={alpha}"
+        ) as job:
             job.train()
         return np.mean(shares[-4:])
 

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from functools import cache
 
 import gymnasium
 import numpy as np
@@ -142,6 +143,29 @@ def test_an_id_that_the_script_registered_reaches_other_processes(project, monke
     monkeypatch.setitem(gymnasium.registry, "Short-v0", spec)
     run = rlops.train("env.id=Short-v0", *TINY, "evaluation.every_steps=512", "evaluation.episodes=2")
     assert run.metrics["evaluation/length_mean"].iloc[-1] == 7
+
+
+class Rivals(ParallelEnv):
+    possible_agents = ("left", "right")
+
+    @cache  # noqa: B019
+    def observation_space(self, agent):
+        return spaces.Discrete(10**3)
+
+    action_space = observation_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = self.possible_agents
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        rewards = {agent: self.action_space(agent).sample() for agent in self.agents}
+        return dict.fromkeys(self.agents, 0), rewards, dict.fromkeys(self.agents, True), {}, {}
+
+
+def test_and_the_spaces_that_a_pettingzoo_env_caches():
+    line = f"env=multi_agent env.target={__name__}:Rivals"
+    assert returns(line) == returns(line)
 
 
 class Pair(ParallelEnv):

@@ -208,7 +208,8 @@ def test_the_rating_rises_as_it_learns_and_is_the_score(project):
         *game("Bidding"), *POOL, "self_play.every_steps=1024", "algo.num_epochs=4", "stop.score=250"
     )
     assert run.result["reason"] == "stop.score=250"
-    assert run.result["elo"] == run.result["score"] == run.metrics["elo"].iloc[-1] >= 250
+    assert run.result["elo"] == run.metrics["elo"].iloc[-1] > run.result["score"]
+    assert run.result["score"] == run.metrics["elo_low"].iloc[-1] >= 250
     assert run.policy().act({"player_1": np.float32([1, 0])}) == {"player_1": 3}
 
 

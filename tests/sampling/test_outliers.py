@@ -73,7 +73,9 @@ def test_one_glitch_anywhere_changes_nothing(kind, at, value, batch):
 )
 def test_a_sentinel_is_left_out(kind, share, batch):
     lost = np.random.default_rng(1).random(ROWS) < share
-    assert_describes(statistics(np.where(lost, -9999, signal(kind)), batch), signal(kind))
+    moments = statistics(np.where(lost, -9999, signal(kind)), batch)
+    assert_describes(moments, signal(kind))
+    assert not moments.has_long_tails
 
 
 @batch_sizes
@@ -92,6 +94,11 @@ def test_a_column_that_starts_late_or_grows_is_followed_at_once(kind, before, ba
     values = (1 + signal(kind))[: 4096 + batch] * 1000
     values[:4096] *= before
     assert_describes(statistics(values, batch), values, rel=0.15)
+
+
+def test_a_rare_flag_is_no_glitch():
+    flags = np.resize(np.eye(1, 2000, 10)[0], ROWS)
+    assert_describes(statistics(flags, 64), flags, rel=1e-6)
 
 
 def test_a_range_that_comes_with_every_episode_is_kept():
@@ -146,6 +153,11 @@ def test_a_large_reward_that_recurs_keeps_its_weight(prize, chance, batch):
     moments, _ = reward_statistics(rewards, batch)
     assert_describes(moments, rewards, rel=1e-6)
     assert moments.limit > abs(prize)
+
+
+def test_rewards_beside_mere_rounding_keep_their_weight():
+    rewards = np.where(np.random.default_rng(0).random(ROWS) < 0.002, 1, 1e-17)
+    assert_describes(reward_statistics(rewards)[0], rewards, rel=1e-6)
 
 
 def test_the_only_reward_of_a_sparse_env_is_no_glitch():

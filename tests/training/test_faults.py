@@ -42,7 +42,7 @@ def test_passing_faults_cost_a_restart_and_an_env_that_keeps_raising_ends_the_ru
 
 
 def test_values_that_are_not_finite_end_the_run_and_never_reach_a_checkpoint(drill):
-    drill.start()
+    drill.start("algo.normalize_rewards=false")
     for order, words in (
         ("nan_observation", "observation nan in column 0 in slot 0, at that slot's step"),
         ("nan_reward", "reward nan in slot 0, at that slot's step"),
