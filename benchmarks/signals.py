@@ -82,14 +82,14 @@ class Lottery(gymnasium.Env):
 
 def _train(env, algo, seed, **kwargs):
     settings = {"env": {"target": env, "kwargs": kwargs | {"continuous": algo == "sac"}}, "seed": seed}
-    return rlops.train(f"algo={algo}", settings, f"stop.env_steps={STEPS[algo]}")
+    return rlops.train(f"algo={algo}", settings, f"stop.env_steps={STEPS[algo]}", "run.log_every_s=0")
 
 
 def _cell(algo, fault):
     if fault == "lottery":
-        runs = [_train(Lottery, algo, seed) for seed in range(3)]
-        gambles = sum(bool(np.all(run.policy().act(np.zeros(1)) > 0)) for run in runs)
-        return f"gambles on {gambles} of 3"
+        curves = [_train(Lottery, algo, seed).metrics["info/gambled"] for seed in range(3)]
+        shares = [each[len(each) * 3 // 4 :].mean() for each in curves]
+        return f"{fmean(shares):.0%} ({min(shares):.0%})"
     at = STEPS[algo] // 10 if fault in ("late", "growth") else 1000
     returns = [_train(Gauges, algo, seed, fault=fault, at=at).result["return_mean"] for seed in range(3)]
     return f"{fmean(returns):.2f} ({min(returns):.2f})"
@@ -97,10 +97,13 @@ def _cell(algo, fault):
 
 def signals(options):
     """Default settings. The training return of a possible 10, as the mean and the least of three seeds."""
-    algos = [each for each in STEPS if not options.only or each in options.only]
+    titles = FAULTS | {"lottery": "a 1% chance of 1,000, or a sure 5: the share that gambles"}
+    algos, faults = (
+        [each for each in known if each in (options.only or ())] or list(known) for known in (STEPS, titles)
+    )
     rows = []
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
-        for fault, title in (FAULTS | {"lottery": "a 1% chance of 1,000, or a sure 5"}).items():
-            rows.append([title, *(_cell(algo, fault) for algo in algos)])
+        for fault in faults:
+            rows.append([titles[fault], *(_cell(algo, fault) for algo in algos)])
             print(*rows[-1], flush=True)
     table("Training return", ["Signal", *(f"{each}, {STEPS[each]:,} steps" for each in algos)], rows)

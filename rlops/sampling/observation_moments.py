@@ -75,7 +75,8 @@ class ObservationMoments(Moments):
                 mean, spread = values[usual].mean(), (values[usual] - values[usual][0]).std()
             whole.mean[column], whole.variance[column] = mean, spread**2
             distinct = max(distinct, len(np.unique(values[~usual])) - 1)
-            sizes = np.abs(values - mean) * ~usual / (max(spread, spreads[column]) or max(1, abs(mean)))
+            # A column that was constant, such as a contact force, may only be showing its first value.
+            sizes = np.abs(values - mean) * ~usual / (max(spread, spreads[column]) or 10 * max(1, abs(mean)))
             if sizes.max() > worst:
                 row = int(sizes.argmax())
                 outlier, worst = Outlier(row, column, values[row]), sizes[row]

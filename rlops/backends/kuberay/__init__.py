@@ -132,7 +132,10 @@ def _build(
     job, parts = manifests.build(
         cluster, bundle.job_name(config, cluster), workload, archive, has_other_mlflow
     )
-    return job, parts, bundle.describe_upload(code, archive)
+    values = (
+        f", with the values of {', '.join(cluster.env_vars)} in its ConfigMap" if cluster.env_vars else ""
+    )
+    return job, parts, bundle.describe_upload(code, archive) + values
 
 
 def _create(
