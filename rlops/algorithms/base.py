@@ -76,7 +76,7 @@ class Algorithm(AlgoConfig):
         common = self.pick("lr", "gamma", "grad_clip", "num_learners")
         return common | {"train_batch_size_per_learner": per_learner}
 
-    def reward_size(self, moments: Moments, shares_layers: bool = False) -> float:
+    def reward_size(self, moments: Moments, dense_critic: bool = True) -> float:
         """Returns what rewards are divided by: the RMS of nonzero ones, so that sparse ones stay near 1."""
         mean, nonzero, _ = moments.mean
         return math.sqrt((mean**2 + moments.variance[0]) / nonzero)

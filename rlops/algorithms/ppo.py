@@ -121,16 +121,17 @@ class PPO(OnPolicyAlgorithm):
             learner.log(module_id, curves)
         learner.after_gradient_based_update(timesteps=learner.timesteps())
 
-    def reward_size(self, moments: Moments, shares_layers: bool = False) -> float:
+    def reward_size(self, moments: Moments, dense_critic: bool = True) -> float:
         """Returns the geometric mean of the sizes of a reward and of a discounted return.
 
         In the return's own unit, one step's advantage is lost in the noise of the critic's updates. That unit
-        stays where the critic's loss would then drown the actor's, and for a policy that was saved with it.
+        stays for a shared or recurrent critic, whose gradient would then drown the actor's, and for a policy
+        that was saved with it.
         """
         from rlops.sampling.reward_moments import RewardMoments
 
         size = self._return_size(moments)
-        if shares_layers or not isinstance(moments, RewardMoments):
+        if not dense_critic or not isinstance(moments, RewardMoments):
             return size
         return math.sqrt(size * min(size, super().reward_size(moments)))
 

@@ -348,10 +348,8 @@ class Worker:
                 # A replay buffer's rewards are limited and divided when they are drawn.
                 if self._algorithm.on_policy:
                     transitions = transitions.with_rewards_within(reward_limit(after))
-                    size = partial(
-                        self._algorithm.reward_size,
-                        shares_layers=spec.model_config.get("vf_share_layers", False),
-                    )
+                    is_dense = not any(map(spec.model_config.get, ("vf_share_layers", "use_lstm")))
+                    size = partial(self._algorithm.reward_size, dense_critic=is_dense)
                     scale /= reward_unit(size, before, after)
             with torch.no_grad():
                 batch = self._algorithm.batch(self._batch_builder(name, transitions, scale, table))

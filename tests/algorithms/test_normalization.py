@@ -15,6 +15,7 @@ from rlops.algorithms.base import algorithm_of
 from rlops.config.loading import load_config
 from rlops.envs.contract import AgentSpec
 from rlops.models.assignment import new_policy_set
+from rlops.sampling.batches import BatchBuilder
 from rlops.sampling.moments import Moments
 from rlops.sampling.reward_moments import reward_unit
 from tests.algorithms.rigs import job_of
@@ -103,6 +104,22 @@ def test_the_unit_of_reward(algo, rewards, ends, unit):
     rows = torch.tensor([rewards, [each != 0 for each in rewards], ends]).T
     algorithm = algorithm_of(load_config([f"algo={algo}", "algo.gamma=0.9"]))
     assert reward_unit(algorithm.reward_size, Moments.empty(3), Moments.of(rows)) == pytest.approx(unit)
+
+
+@pytest.mark.parametrize(("line", "unit"), [("", 10**0.5), ("policy.critic=shared", 10), ("policy=lstm", 10)])
+def test_ppos_unit_for_a_steady_reward_of_1_depends_on_its_critic(tmp_path, monkeypatch, line, unit):
+    scales = []
+
+    def build(transitions, policy, reward_scale, *rest):
+        scales.append(reward_scale)
+        return BatchBuilder(transitions, policy, reward_scale, *rest)
+
+    monkeypatch.setattr("rlops.runtime.worker.BatchBuilder", build)
+    with job_of(
+        tmp_path, "env.id=MountainCar-v0", "algo.gamma=0.9", *ON_POLICY.split(), *line.split()
+    ) as job:
+        job.iterate()
+    assert scales == [pytest.approx(1 / unit)]
 
 
 @pytest.mark.parametrize(
