@@ -25,6 +25,8 @@ _LARGE_BATCH_BYTES = 4 * 2**20
 # A column of the buffer: the size of the row's last TD error, or 0 until it has been replayed.
 _PRIORITY = "priority"
 _LEAST_PRIORITY = 1e-6
+# A positive reward up to this many times the limit counts in full from its first occasion.
+_PLAUSIBLE_PRIZE = 16
 
 
 class ReplayBuffers:
@@ -82,7 +84,10 @@ class ReplayBuffers:
         """The buffer keeps them whole, so a large one gets its weight back once it has recurred."""
         algorithm = self._algorithm
         limit = reward_limit(moments) * algorithm.n_step * algorithm.reward_scale
-        return clamp_size(rewards, limit) / reward_unit(algorithm.reward_size, moments)
+        # A policy that underrates a prize stops trying for it, and the prize then never recurs.
+        is_prize = (rewards > 0) & (rewards / _PLAUSIBLE_PRIZE <= limit)
+        limited = rewards.where(is_prize, clamp_size(rewards, limit))
+        return limited / reward_unit(algorithm.reward_size, moments)
 
     def _sample(self, name: str, count: int, random: np.random.Generator) -> Arrays:
         """With replacement."""

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 _REMEDIES = {
     "moments": "Such values are clipped, and left out of the normalisation.",
     "global_moments": "Such values are clipped, and left out of the normalisation.",
-    "reward_moments": "It is learned as a smaller one unless it recurs. Reported returns keep it in full.",
+    "reward_moments": "It may be learned as a smaller one until it recurs. Reported returns keep it in full.",
 }
 
 

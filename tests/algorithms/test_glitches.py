@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+import rlops
 from benchmarks.signals import Gauges
 from rlops.envs.contract import AgentSpec
 from rlops.envs.frame_stack import stacked_space
@@ -37,6 +38,12 @@ def test_a_glitch_gets_one_warning_and_spoils_nothing(tmp_path, capsys, algo, fa
 def test_a_small_chance_of_a_large_prize_beats_a_sure_small_one(tmp_path, algo):
     run = QuickRun(tmp_path, "env.target=benchmarks.signals:Lottery", f"algo={algo}", "stop.env_steps=10240")
     assert run.policy().act(np.zeros(1)) == 1
+
+
+def test_sac_keeps_trying_for_a_prize_that_it_has_won_only_once(project):
+    lottery = ("env.target=benchmarks.signals:Lottery", "+env.kwargs.continuous=true")
+    run = rlops.train("algo=sac", *lottery, "seed=0", "stop.env_steps=2816")
+    assert run.metrics["info/gambled"].iloc[-1] > 0.3
 
 
 class Panel(Gauges):
