@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rlops.backends.local import backend_for_caller
-from rlops.cli.borrowed import borrowed_process
+from rlops.cli.caller_settings import borrowed_process
 from rlops.cli.host import ScriptHost
 from rlops.cli.launch import config_for
 from rlops.config.composition import group_options
@@ -150,7 +150,7 @@ def train(*overrides: Overrides, env: Any = None, callbacks: Sequence[Callback |
     with _training, settings.applied() as args:
         config = config_for(args)
         _require_one_run(config, args, instances)
-        if config.cluster.name != "local":
+        if config.cluster.is_remote:
             return _train_on_cluster(config, for_run)
         host = ScriptHost()
         job = Job(config, backend_for_caller(config), host, instances)
@@ -232,9 +232,9 @@ def _require_one_run(config: Config, args: list[str], callbacks: Sequence[Callba
             "for a search, or use python -m rlops.launch."
         )
     _require_result(config, "rlops.train")
-    if config.cluster.name == "local" and config.cluster.nodes:
+    if not config.cluster.is_remote and config.cluster.nodes:
         raise ConfigError("cluster.nodes describes a cluster, and cluster=local runs here. Drop it.")
-    if config.cluster.name != "local" and callbacks:
+    if config.cluster.is_remote and callbacks:
         raise ConfigError(
             f"cluster={config.cluster.name} cannot be sent callback objects. Put the classes in a file, and "
             "set callbacks=[path/file.py:Name]."

@@ -65,7 +65,7 @@ def require_memory(config: Config, plan: Plan, agents: Mapping[str, list[AgentSp
 
 def memory_needs(config: Config, plan: Plan, agents: Mapping[str, list[AgentSpec]]) -> list[MemoryNeed]:
     """In the driver. Agents that share a policy may all act at each step, or take turns."""
-    if learns_in_workers(config) and config.cluster.name != "local":
+    if learns_in_workers(config) and config.cluster.is_remote:
         return []
     algo, steps, stack = config.algo, plan.steps_per_iteration, config.env.frame_stack
     rows = {name: each[0].size * row_dtype(each[0]).itemsize for name, each in agents.items()}

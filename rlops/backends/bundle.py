@@ -39,10 +39,10 @@ from rlops.errors import ConfigError
 from rlops.plan.model import Capacity, Plan
 from rlops.runs import checkpoints
 from rlops.runs.folder import RUNS_ROOT, RunFolder
-from rlops.runtime.inline_objects import INLINE_SETTINGS
 from rlops.tracking.destination import without_credentials
 from rlops.tracking.fetch import run_id_of, uri_of
 from rlops.tracking.provenance import provenance_tags
+from rlops.workers.inline_objects import INLINE_SETTINGS
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from rlops.config.stored import from_dict
 from rlops.config.targets import RUN_ID
 from rlops.runs.folder import RunFolder
 from rlops.tracking import fetch
+from rlops.tracking.artifact_location import require_lasting_artifacts
 from rlops.tracking.destination import is_down, without_credentials
-from rlops.tracking.lasting import require_lasting_artifacts
 
 log = logging.getLogger(__name__)
 

@@ -20,8 +20,8 @@ from rlops.backends.ray_cluster import ClusterBackend, start_ray
 from rlops.config.schema import Config
 from rlops.plan.machine import machine_memory, usable_gpus
 from rlops.plan.model import Capacity, Node, Plan
-from rlops.runtime.inline_objects import INLINE_SETTINGS
 from rlops.utils import temporary_environment
+from rlops.workers.inline_objects import INLINE_SETTINGS
 
 # Ray reads some of these on import. RLlib asks for the node's address even when no Ray is running.
 QUIET_RAY = {

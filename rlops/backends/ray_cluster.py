@@ -82,7 +82,7 @@ class TrialBackend(ClusterBackend):
 
     @contextmanager
     def ray(self, plan: Plan, logs: Path) -> Iterator[None]:
-        from rlops.runtime.reservation import given_group
+        from rlops.workers.reservation import given_group
 
         with super().ray(plan, logs), given_group(self._placement_group):
             yield

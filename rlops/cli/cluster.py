@@ -68,7 +68,7 @@ def run_until_signal(work: Callable[[], int]) -> int:
 
 def _job_command(command: str, name: str, settings: list[str]) -> int:
     config = load_config(["cluster=ray", *settings])
-    if config.cluster.name == "local":
+    if not config.cluster.is_remote:
         raise ConfigError("cluster=local keeps no list of jobs. Use cluster=ray or cluster=kuberay.")
     backend = REMOTE_BACKENDS[config.cluster.name]
     if command == "jobs":

@@ -16,7 +16,7 @@ from types import FrameType
 from typing import Any
 
 from rlops.cli.supervisor import RESCUE_SIGNAL, Supervisor, gil_hang
-from rlops.runtime.watchdog import Due, Host, keeping_handler, stack_text
+from rlops.workers.watchdog import Due, Host, keeping_handler, stack_text
 
 _GRACE_S = 120
 # Of the 30 s that a pod has, the rest is for the save and its upload.

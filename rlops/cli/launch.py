@@ -92,7 +92,7 @@ def config_for(args: list[str]) -> Config:
 
 
 def launch(config: Config) -> int:
-    if config.cluster.name != "local":
+    if config.cluster.is_remote:
         from rlops.cli.cluster import run_remote
 
         return run_remote(config)

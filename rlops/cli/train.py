@@ -69,7 +69,7 @@ def run_job(
             host,
             [ProgressBar(), *callbacks],
         )
-        host.listen(give_up, lambda: config.cluster.name != "local" and not job.is_ending)
+        host.listen(give_up, lambda: config.cluster.is_remote and not job.is_ending)
         result = job.run()
         _print_summary(job, result)
     _bound_exit(_exit_code(result, host))

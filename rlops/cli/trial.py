@@ -68,7 +68,7 @@ def main(pickled: bytes, placement_group: Any, connection: Connection) -> None:
             watch_for_notice(evicted.set)
             backend = TrialBackend(order.capacity, placement_group)
             return run_job(prepare_run(order, folder), backend, callbacks, before_exit=exit_code)
-        if order.config.cluster.name != "local":
+        if order.config.cluster.is_remote:
             return run_remote(order.config)
         return run_local(prepare_run(order, folder), callbacks)
 

@@ -112,7 +112,7 @@ def _warn_of_ignored(saved: Config, config: Config) -> None:
         for name in config.policies
         for key in ("load", "load_policy")
     }
-    if config.run.dir is None or config.cluster.name != "local":
+    if config.run.dir is None or config.cluster.is_remote:
         reason = "the MLflow run exists already. A local copy, with run.dir=NEW, gets a new one"
         reasons |= dict.fromkeys(("run.name", "tracking.experiment"), reason)
     before, after = asdict(saved), asdict(config)

@@ -73,6 +73,11 @@ class _ClusterBase:
     wait_s: NonNegative
     max_jobs: Count | None = None
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether the job is submitted to other machines."""
+        return isinstance(self, RemoteCluster)
+
 
 @section
 class LocalCluster(_ClusterBase):

@@ -33,7 +33,7 @@ from rlops.models.assignment import require_fit, require_same_tasks
 from rlops.models.network import restore_policy
 from rlops.models.policy_set import PolicySet
 from rlops.plan.traits import is_batched
-from rlops.runtime.blame import fault_outside_env
+from rlops.processes.fault_origin import fault_outside_env
 from rlops.sampling.policy import MultiAgentPolicy, PolicyInput
 from rlops.sampling.sampler import EnvStep, EnvStepper, empty_mask, no_legal_action
 from rlops.sampling.seats import MatchPolicy

@@ -27,8 +27,7 @@ from rlops.evaluation.summary import metrics_of, summarise
 from rlops.evaluation.video import render_offscreen
 from rlops.games.players import Player, open_player
 from rlops.models.policy_set import PolicySet
-from rlops.runs.output import SecretMasker, guard_output
-from rlops.runtime.pool import (
+from rlops.processes.pool import (
     ChildDied,
     ProcessFault,
     ProcessPool,
@@ -39,9 +38,10 @@ from rlops.runtime.pool import (
     encode_result,
     run_until_terminated,
 )
-from rlops.runtime.services import unplanned_env_device
-from rlops.runtime.watchdog import RestartBudget, Timeouts, stack_text
+from rlops.runs.output import SecretMasker, guard_output
 from rlops.utils import in_thread
+from rlops.workers.services import unplanned_env_device
+from rlops.workers.watchdog import RestartBudget, Timeouts, stack_text
 
 log = logging.getLogger(__name__)
 

@@ -24,8 +24,7 @@ from rlops.evaluation.evaluator import (
     SlotLayout,
 )
 from rlops.games.players import Player
-from rlops.runs.output import SecretMasker, guard_output
-from rlops.runtime.pool import (
+from rlops.processes.pool import (
     ChildDied,
     ProcessFault,
     ProcessPool,
@@ -34,6 +33,7 @@ from rlops.runtime.pool import (
     encode_result,
     run_until_terminated,
 )
+from rlops.runs.output import SecretMasker, guard_output
 
 _POLL_S = 1
 _GRACE_S = 5

@@ -24,8 +24,8 @@ from rlops.games.players import Player, open_player, player_names, require_same_
 from rlops.models.policy_set import PolicySet, read_policy_set
 from rlops.plan.model import device_for
 from rlops.runs.checkpoints import run_and_step
-from rlops.runtime.services import unplanned_env_device
 from rlops.tracking.fetch import open_run
+from rlops.workers.services import unplanned_env_device
 
 log = logging.getLogger(__name__)
 

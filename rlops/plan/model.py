@@ -122,6 +122,6 @@ def described_capacity(config: Config) -> Capacity | None:
 
 def is_one_machine(config: Config, capacity: Capacity) -> bool:
     """There, processes may outnumber cores; a cluster would leave them waiting for ever."""
-    return config.cluster.name == "local" and not (
+    return not config.cluster.is_remote and not (
         config.cluster.nodes or capacity.elastic or capacity.running_ray
     )

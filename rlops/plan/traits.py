@@ -7,6 +7,9 @@ from rlops.config.schema import EXAMPLES, Config, Example, PolicyConfig
 ENV_PROCESS_STRATEGIES = ("subprocess", "remote_envs")
 WORKER_STRATEGIES = ("workers", "data_parallel")
 
+# An env that keeps less than this fraction of a core busy is waiting, as on a simulator or a service.
+MOSTLY_WAITS = 0.2
+
 
 def _example(config: Config) -> Example:
     return EXAMPLES.get(config.env.example or "", Example())

@@ -39,7 +39,7 @@ def check_study(study: Study) -> None:
     for key in _SHARED:
         if len({lookup(tree, key) for tree in trees}) > 1:
             raise ConfigError(f"{key.removesuffix('.name')} cannot be swept. Run one sweep for each value.")
-    if config.cluster.name == "local" and config.cluster.nodes and not config.dry_run:
+    if not config.cluster.is_remote and config.cluster.nodes and not config.dry_run:
         raise ConfigError(
             "cluster.nodes describes a cluster, and this sweep runs here. Add dry_run=true, or drop it."
         )
@@ -58,7 +58,7 @@ def check_study(study: Study) -> None:
 def needs_own_jobs(study: Study) -> bool:
     """Whether its runs cannot share one job on a cluster, and are each submitted from this machine."""
     configs = study.jobs or [study.config]
-    return study.config.cluster.name != "local" and any(
+    return study.config.cluster.is_remote and any(
         job.cluster != configs[0].cluster or _reserves_for_itself(job) for job in configs
     )
 

@@ -20,7 +20,6 @@ from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, Plan
 from rlops.runs.folder import RunFolder
 from rlops.runs.output import SecretMasker, mask_logs
-from rlops.runtime.watchdog import Host, find_raylet, keeping_handler
 from rlops.search.orders import Surroundings
 from rlops.search.reports import describe_space, write_report
 from rlops.search.state import Trial
@@ -30,6 +29,7 @@ from rlops.tracking.provenance import provenance_tags
 from rlops.tracking.tracker import Tracker
 from rlops.training.job import Backend
 from rlops.utils import in_thread, write_atomically
+from rlops.workers.watchdog import Host, find_raylet, keeping_handler
 
 log = logging.getLogger(__name__)
 

@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 def capacity_for(study: Study) -> Capacity:
     config = study.config
-    if config.cluster.name != "local":
+    if config.cluster.is_remote:
         return REMOTE_BACKENDS[config.cluster.name].capacity(config)
     return described_capacity(config) or local_capacity(config, *study.jobs)
 
@@ -45,13 +45,13 @@ def run_study(study: Study, before_ray: Callable[[], None] = lambda: None) -> in
     """The exit code of a study that `check_study` has passed. Trials inherit nothing from `before_ray`."""
     config, capacity = study.config, capacity_for(study)
     plans = trial_plans(study, capacity)
-    if config.cluster.name != "local" and not needs_own_jobs(study):
+    if config.cluster.is_remote and not needs_own_jobs(study):
         return _submit(study, SearchUpload(study.state.to_dict(), study.jobs, capacity, plans))
     uri = _launchers_mlflow(config)
     check_destination(uri, config.tracking.experiment)
     backend = backend_for_caller(config, *study.jobs)
     # A search that is resumed from another working folder keeps its store.
-    has_moved = config.cluster.name == "local" and uri != resolve_uri(config.tracking.uri)
+    has_moved = not config.cluster.is_remote and uri != resolve_uri(config.tracking.uri)
     environment = dict(os.environ) | ({"MLFLOW_TRACKING_URI": uri} if has_moved else {})
     surroundings = Surroundings(environment, os.getcwd(), list(sys.path))
     before_ray()
@@ -82,7 +82,7 @@ def _as_saved(study: Study, folder: RunFolder) -> Study:
 
 
 def _launchers_mlflow(config: Config) -> str:
-    if config.cluster.name == "local":
+    if not config.cluster.is_remote:
         return uri_for(RunFolder(Path(str(config.resume or config.run.dir))), config.tracking.uri)
     if not (uri := REMOTE_BACKENDS[config.cluster.name].route(config).launcher):
         raise ConfigError(

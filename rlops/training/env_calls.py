@@ -9,7 +9,7 @@ from typing import Any
 
 from rlops.runs.checkpoints import Checkpoint, listed_file
 from rlops.runs.folder import require_format
-from rlops.runtime.env_calls import EnvCall, EnvCallLog, is_command, pickled
+from rlops.workers.env_calls import EnvCall, EnvCallLog, is_command, pickled
 
 log = logging.getLogger(__name__)
 

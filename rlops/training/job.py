@@ -22,7 +22,6 @@ from rlops.runs.checkpoints import Checkpoint
 from rlops.runs.folder import Result, write_result
 from rlops.runs.output import SecretMasker, mask_logs, masked_log
 from rlops.runs.points import read_points
-from rlops.runtime.watchdog import RAYLET_DIED, Host, find_raylet
 from rlops.tracking.destination import check_destination
 from rlops.tracking.provenance import provenance_tags, write_package_versions
 from rlops.tracking.tracker import Tracker
@@ -30,6 +29,7 @@ from rlops.training.callback import Callback
 from rlops.training.summary import how_it_ended, next_commands, what_ran
 from rlops.training.workspace import claim_folder
 from rlops.utils import quick_imports, write_atomically
+from rlops.workers.watchdog import RAYLET_DIED, Host, find_raylet
 
 if TYPE_CHECKING:
     from rlops.training.checkpointing import Checkpointing
@@ -127,7 +127,7 @@ class Job:
     def _train(self, cleanup: ExitStack) -> str:
         users = [*load_callbacks(self.config), *self._callbacks]
         if self.plan.strategy == "auto":
-            from rlops.runtime.autotune import choose_layout
+            from rlops.autotune.layout import choose_layout
 
             self.config = choose_layout(self.config, self._capacity, self.folder.logs, self._host.check)
             self.plan = make_plan(self.config, self._capacity)
@@ -226,7 +226,7 @@ class Job:
     def _shut_down(self, cleanup: ExitStack) -> None:
         """The outcome is decided, and trouble in taking things down does not change it."""
         # A signal to the whole process group has killed a local Ray, which then never answers.
-        ray_may_be_dead = self._was_stopped and self.plan.needs_ray and self.config.cluster.name == "local"
+        ray_may_be_dead = self._was_stopped and self.plan.needs_ray and not self.config.cluster.is_remote
         try:
             with self._host.deadline(_DEAD_RAY_S if ray_may_be_dead else _SHUTDOWN_S):
                 cleanup.close()
@@ -263,7 +263,7 @@ class Job:
             self.tracker.log_artifact(path)
         mask_logs(self.folder.logs, self._masker)
         # A node's disk may be gone as soon as the job is.
-        if is_remote := self.config.cluster.name != "local":
+        if is_remote := self.config.cluster.is_remote:
             self.tracker.upload_logs()
         self.tracker.close(result.status, self.config.cluster.wait_s * is_remote)
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from rlops.autotune.advice import against_vector, bottleneck
 from rlops.config.naming import env_name
 from rlops.config.schema import Config
 from rlops.plan.model import Plan
 from rlops.runs.folder import Result, RunFolder
-from rlops.runtime.advice import against_vector, bottleneck
 from rlops.tracking.destination import run_arguments
 from rlops.utils import format_number
 
@@ -48,7 +48,7 @@ def how_it_ended(config: Config, trainer: Trainer | None, result: Result) -> Ite
 
 def run_argument(config: Config, folder: RunFolder, result: Result) -> str | None:
     """What commands call the run. A folder on a cluster's node is gone with the job."""
-    return str(folder.path) if config.cluster.name == "local" else result.mlflow_run_id
+    return str(folder.path) if not config.cluster.is_remote else result.mlflow_run_id
 
 
 def next_commands(config: Config, folder: RunFolder, result: Result) -> Iterator[str]:

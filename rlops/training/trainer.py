@@ -27,17 +27,17 @@ from rlops.plan.planner import with_own_slots
 from rlops.runs import checkpoints
 from rlops.runs.checkpoints import Checkpoint
 from rlops.runs.folder import RunFolder
-from rlops.runtime.data_parallel import DataParallelLearners, DataParallelWorkers
-from rlops.runtime.remote_workers import RemoteWorkers
-from rlops.runtime.services import Services, open_services, unplanned_env_device
-from rlops.runtime.watchdog import HangWatch, Host, Hung, Timeouts
-from rlops.runtime.worker_group import LocalWorkers, WorkerGroup
 from rlops.sampling.self_play import Games
 from rlops.sampling.tasks import TaskRequest
 from rlops.tracking.fetch import open_run
 from rlops.training.callback import Callback
 from rlops.training.env_calls import SavedEnvCalls
 from rlops.training.progress import Progress
+from rlops.workers.data_parallel import DataParallelLearners, DataParallelWorkers
+from rlops.workers.remote_workers import RemoteWorkers
+from rlops.workers.services import Services, open_services, unplanned_env_device
+from rlops.workers.watchdog import HangWatch, Host, Hung, Timeouts
+from rlops.workers.worker_group import LocalWorkers, WorkerGroup
 
 T = TypeVar("T")
 
@@ -145,7 +145,7 @@ class Trainer:
     @property
     def must_hurry(self) -> bool:
         """It was told to stop on a cluster, where its node may have only seconds left."""
-        return self.host.stop_requested and self.config.cluster.name != "local"
+        return self.host.stop_requested and self.config.cluster.is_remote
 
     @property
     def modules(self) -> dict[str, Any]:

@@ -91,7 +91,7 @@ def _fill(folder: RunFolder, config: Config, source: Path | None) -> None:
                     source, folder.path, dirs_exist_ok=True, ignore=shutil.ignore_patterns(folder.lock.name)
                 )
             # A cluster's job is given a folder of its own, and goes on with the run.
-            if config.cluster.name == "local":
+            if not config.cluster.is_remote:
                 shutil.rmtree(folder.spool, ignore_errors=True)
                 Spool(folder).start_fork(Spool(RunFolder(source)))
         except Timeout:

@@ -7,9 +7,9 @@ from rlops.config.loading import load_config
 from rlops.plan.model import Capacity, Node
 from rlops.plan.planner import make_plan
 from rlops.runs.folder import RunFolder
-from rlops.runtime.watchdog import Host
 from rlops.training.callbacks import TaskScheduling
 from rlops.training.trainer import Trainer
+from rlops.workers.watchdog import Host
 
 
 class Once(Callback):

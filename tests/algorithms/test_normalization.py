@@ -114,7 +114,7 @@ def test_ppos_unit_for_a_steady_reward_of_1_depends_on_its_critic(tmp_path, monk
         scales.append(reward_scale)
         return BatchBuilder(transitions, policy, reward_scale, *rest)
 
-    monkeypatch.setattr("rlops.runtime.worker.BatchBuilder", build)
+    monkeypatch.setattr("rlops.workers.worker.BatchBuilder", build)
     with job_of(
         tmp_path, "env.id=MountainCar-v0", "algo.gamma=0.9", *ON_POLICY.split(), *line.split()
     ) as job:

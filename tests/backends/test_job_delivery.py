@@ -13,7 +13,7 @@ from rlops.config.loading import load_config
 from rlops.config.stored import to_dict
 from rlops.errors import ConfigError
 from rlops.runs.folder import Result, write_result
-from rlops.tracking.lasting import require_lasting_artifacts
+from rlops.tracking.artifact_location import require_lasting_artifacts
 from rlops.tracking.tracker import SenderProcess
 from tests.commands import ROOT, TINY
 from tests.tracking.jobs import begun, run_folder

@@ -17,8 +17,8 @@ from rlops.errors import ConfigError, Failure
 from rlops.evaluation import periodic
 from rlops.evaluation.periodic import PeriodicEvaluator
 from tests.evaluation.support import ENVS, TWO_PRIZES, random_policies
-from tests.runtime.support import DRIFT, NETWORK
 from tests.training.drills import wait_until_gone
+from tests.workers.support import DRIFT, NETWORK
 
 WORKER_INDEX = 3
 

@@ -12,9 +12,9 @@ from rlops.envs.build import EnvShard, build_env
 from rlops.errors import ConfigError, Failure
 from rlops.evaluation.exporting import write_policies
 from rlops.models.network import make_policy
-from rlops.runtime.worker import SampleRequest, Worker
-from rlops.runtime.worker_group import merge_fragments
 from rlops.sampling.sampler import Sampler
+from rlops.workers.worker import SampleRequest, Worker
+from rlops.workers.worker_group import merge_fragments
 from tests.algorithms.rigs import job_of
 from tests.commands import ROOT
 from tests.config.support import load

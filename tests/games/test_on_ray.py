@@ -9,7 +9,7 @@ from rlops.backends.local import LocalBackend
 from rlops.config.loading import load_config
 from rlops.plan.model import Capacity, Node
 from rlops.plan.planner import make_plan
-from rlops.runtime.remote_workers import RemoteWorkers
+from rlops.workers.remote_workers import RemoteWorkers
 from tests.algorithms.rigs import job_of
 from tests.games.envs import game, player
 from tests.games.test_central_critic import RAW, SHARED, assert_points_to_its_own_moment

@@ -8,7 +8,7 @@ from tests.algorithms.test_compiling import PPO, REPLAY
 from tests.commands import points_of, result_of, train
 from tests.gpu.test_sampling import needs_gpu
 from tests.gpu.test_stand_in import MASKED, ONE_CARD
-from tests.runtime.support import planned
+from tests.workers.support import planned
 
 pytestmark = needs_gpu
 

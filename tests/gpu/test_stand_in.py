@@ -19,7 +19,7 @@ from rlops.plan.model import Node
 from rlops.sampling.sampler import Sampler
 from tests.algorithms.rigs import trainer_of
 from tests.gpu.stand_in import stand_in_gpu
-from tests.runtime.support import NETWORK, WALK, planned
+from tests.workers.support import NETWORK, WALK, planned
 
 ONE_CARD = (Node(2, gpus=1),)
 ENV = "env=batched env.target=tests.gpu.envs:{} parallel.envs_per_worker=8"
@@ -161,6 +161,6 @@ def test_evaluation_gives_the_env_the_card_that_it_had_in_training(project):
         run.evaluate(device="cuda")
     on_cpu = run.evaluate("+env.kwargs.needs=cpu", episodes=8, slots=8)
     card = mock.Mock(is_available=lambda: True)
-    with stand_in_gpu(), mock.patch("rlops.runtime.services.torch", cuda=card):
+    with stand_in_gpu(), mock.patch("rlops.workers.services.torch", cuda=card):
         on_card = run.evaluate("+env.kwargs.needs=cuda", episodes=8, slots=8)
     assert on_card["return_mean"] == on_cpu["return_mean"] == (6 + 10 + 15 + 15) / 4

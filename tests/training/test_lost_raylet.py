@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import rlops
-from rlops.runtime.watchdog import find_raylet
+from rlops.workers.watchdog import find_raylet
 from tests.tracking.server import wait_until
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from rlops.config.schema import WatchdogConfig
 from rlops.errors import Failure
-from rlops.runtime import watchdog
+from rlops.workers import watchdog
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import time
 import numpy as np
 import torch
 
+from rlops.autotune.advice import suggest_strategy
 from rlops.config.policies import map_agents, network_of
 from rlops.config.schema import Config
 from rlops.envs import messages
@@ -20,7 +21,6 @@ from rlops.evaluation.checker.harness import CheckReport, EnvUnderTest, identify
 from rlops.evaluation.checker.traces import check_copies, check_seeding, check_slots, check_tasks
 from rlops.evaluation.checker.values import inspect_frame
 from rlops.plan.traits import counted
-from rlops.runtime.advice import suggest_strategy
 from rlops.sampling.random_play import RandomRunner
 
 _FEWEST_STEPS = 8

@@ -1,0 +1,1 @@
+"""`parallel=auto`, and advice on what would be quicker."""

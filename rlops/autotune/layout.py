@@ -1,0 +1,257 @@
+"""`parallel=auto`: times the env, the policy and the learner, and picks a layout.
+
+All measuring happens in other processes, so it can be cut off at the deadline and leaves the run untouched.
+"""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from importlib import import_module
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+import torch
+
+from rlops.autotune.advice import CostModel, LayoutCandidate, LayoutEstimate, Timing, choose_fastest
+from rlops.autotune.candidates import format_table, list_candidates
+from rlops.autotune.trials import Sample, time_learning, time_pipe, time_sampling
+from rlops.config.schema import Config
+from rlops.envs.build import WrongSlotCount
+from rlops.errors import ConfigError, Failure
+from rlops.plan.model import Capacity, Plan, is_one_machine
+from rlops.plan.planner import make_plan
+from rlops.plan.traits import iteration_steps, shares_model, shortest_fragment
+from rlops.processes.pool import ProcessFault, ProcessPool, can_fork, encode_call, encode_result
+from rlops.runs.output import SecretMasker, guard_output
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.1
+_LONGEST_TRIAL_S = 0.6
+# Once separate envs take this long for a step, more of them only add their own cost.
+_SLOW_STEP_S = 0.03
+_RUNNER_UP_TRIALS = 4
+# Fractions of the best measured speed above which a runner-up, or a strategy with no trial yet, gets one.
+_RUNNER_UP, _UNTRIED_STRATEGY = 0.9, 0.6
+_TRIAL_ERRORS = (ProcessFault, Failure, ConfigError)
+
+
+def choose_layout(config: Config, capacity: Capacity, logs: Path, heartbeat: Callable[[], None]) -> Config:
+    """The config with its layout pinned. `heartbeat` is called while waiting, and may raise to cancel."""
+    budget_s, log_file = config.parallel.budget_s, logs / "tuning.log"
+    # Every optimiser imports this, which takes seconds. The run needs it anyway, and forks inherit it.
+    import_module("torch._dynamo")
+    log.info(f"Timing the env, the policy and the learner, for up to {budget_s:g} s.")
+    deadline = time.monotonic() + budget_s
+    search = _LayoutSearch(config, capacity, log_file, deadline)
+    try:
+        estimates = search.run(heartbeat)
+    except WrongSlotCount as error:
+        if config.parallel.envs_per_worker or not isinstance(error.found, int) or error.found < 1:
+            raise
+        config = replace(config, parallel=replace(config.parallel, envs_per_worker=error.found))
+        search = _LayoutSearch(config, capacity, log_file, deadline)
+        estimates = search.run(heartbeat)
+    if estimates:
+        chosen = choose_fastest(estimates).candidate
+        log.info(format_table(estimates, chosen))
+    else:
+        usual = make_plan(config, capacity).envs_per_worker
+        chosen = min(
+            search.candidates, key=lambda each: (each.plan.envs_per_worker != usual, each.complexity)
+        )
+        log.info(
+            f"No env step could be timed within parallel.budget_s={budget_s:g}, so the plainest layout runs. "
+            f"Raise the budget if the env is slow; if it failed, see {log_file}."
+        )
+    log.info(f"To pin this choice: {chosen.overrides}")
+    return chosen.config
+
+
+class _LayoutSearch:
+    """Decides what to time next, in a child process that runs no user code and so can fork clean trials."""
+
+    def __init__(self, config: Config, capacity: Capacity, log_file: Path, deadline: float) -> None:
+        self._config, self._capacity = config, capacity
+        self._log_file, self._deadline = log_file, deadline
+        self.candidates = list_candidates(config, capacity)
+        self._simplest = min(self.candidates, key=lambda each: each.complexity)
+        self._trial_s = min(_LONGEST_TRIAL_S, config.parallel.budget_s / 30)
+        self._by_slots: dict[int, Timing] = {}
+        self._trials: dict[tuple[int, ...], Timing] = {}
+        self._learning_s: float | None = None
+        self._pipe_s = 0.0
+
+    def run(self, heartbeat: Callable[[], None]) -> list[LayoutEstimate]:
+        """The last estimates that the child process sent before the deadline."""
+        self._log_file.parent.mkdir(parents=True, exist_ok=True)
+        by_overrides = {each.overrides: each for each in self.candidates}
+        estimates: list[LayoutEstimate] = []
+        with ProcessPool([self._serve], can_fork()) as pool:
+            try:
+                while self._left() > 0:
+                    heartbeat()
+                    if pool.wait(min(self._left(), _POLL_S)):
+                        if (newer := pool.receive(0)) is None:
+                            break
+                        estimates = [LayoutEstimate(by_overrides[key], *figures) for key, figures in newer]
+            except ProcessFault as fault:
+                # The watchdog decides whether the env is fit to train on.
+                log.info(SecretMasker(self._config)(f"Timing ended early: {fault}"))
+        return estimates
+
+    def _serve(self, connection: Connection) -> None:
+        """In the child process: sends all estimates after each measurement, and then None."""
+
+        def search() -> None:
+            with suppress(TimeoutError):
+                for _ in self._measure():
+                    # Without their configs, so that the caller's own classes do not come back as copies.
+                    rows = [(each.candidate.overrides, each[1:]) for each in self._estimates()]
+                    connection.send_bytes(encode_result(rows))
+
+        with self._log_file.open("a") as file:
+            for descriptor in (1, 2):
+                os.dup2(file.fileno(), descriptor)
+        guard_output(SecretMasker(self._config))
+        # The caller's handlers may write to a notebook or to its own files.
+        logger = logging.getLogger("rlops")
+        logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
+        connection.send_bytes(encode_call(search, culprit="the search"))
+
+    def _measure(self) -> Iterator[None]:
+        """Yields after each measurement: one process at a few sizes, the learner, then whole layouts."""
+        self._pipe_s = time_pipe()
+        first, *more = self._slot_counts()
+        sample = self._time_one_process(first)
+        yield
+        with suppress(*_TRIAL_ERRORS):
+            for slots in more:
+                timing = sample.timing
+                if (timing.env > _SLOW_STEP_S and not timing.batched) or not self._affords(4 * timing.wall):
+                    break
+                sample = self._time_one_process(slots)
+                yield
+        self._time_learner(sample)
+        yield
+        runners_up = _RUNNER_UP_TRIALS
+        while candidate := self._most_promising(runners_up > 0):
+            runners_up -= 1
+            self._try(candidate)
+            yield
+
+    def _slot_counts(self) -> list[int]:
+        """Few slots first, in case the env is slow. One that may be batched gets the count it was given."""
+        env, given = self._config.env, self._config.parallel.envs_per_worker
+        if given and (env.name != "single" or "num_envs" in env.kwargs):
+            return [given]
+        most = max(each.plan.envs_per_worker for each in self.candidates)
+        return sorted({min(most, 2 * 4**power) for power in range(most.bit_length())})
+
+    def _time_one_process(self, slots: int) -> Sample:
+        plan = self._simplest.plan
+        length = max(shortest_fragment(self._config), iteration_steps(self._config)[1] // slots)
+        alone = replace(
+            plan,
+            strategy="vector",
+            workers=1,
+            envs_per_worker=slots,
+            env_processes=0,
+            fragment_lengths=(length,),
+            worker_threads=plan.model_threads if shares_model(self._config) else plan.worker_threads,
+        )
+        sample = self._time(self._simplest.config, alone)
+        self._by_slots[slots] = sample.timing
+        return sample
+
+    def _time(self, config: Config, plan: Plan) -> Sample:
+        sample = time_sampling(_for_trial(config), _on_this_node(plan), self._trial_s, self._deadline)
+        if not shares_model(config):
+            self._trials[_sampling_key(plan)] = sample.timing
+        return sample
+
+    def _time_learner(self, sample: Sample) -> None:
+        config, plan = _for_trial(self._simplest.config), _on_this_node(self._simplest.plan)
+        try:
+            deadline = time.monotonic() + self._left() / 3
+            self._learning_s = time_learning(config, plan, sample, self._log_file.parent, deadline)
+        except (*_TRIAL_ERRORS, TimeoutError) as error:
+            log.warning(f"The learner was not timed: {error!r}")
+
+    def _try(self, candidate: LayoutCandidate) -> None:
+        try:
+            self._time(candidate.config, candidate.plan)
+        except _TRIAL_ERRORS as error:
+            log.warning(f"Left out {candidate.overrides}: {error}")
+            key = _sampling_key(candidate.plan)
+            self.candidates = [each for each in self.candidates if _sampling_key(each.plan) != key]
+
+    def _estimates(self) -> list[LayoutEstimate]:
+        threads = self._simplest.plan.learner_threads
+        model = CostModel(self._by_slots, self._learning_s, self._pipe_s, self._capacity, threads)
+        allowed = [each for each in self.candidates if model.allows(each)] or [self._simplest]
+        return model.estimates([(each, self._trials.get(_sampling_key(each.plan))) for each in allowed])
+
+    def _most_promising(self, with_runners_up: bool) -> LayoutCandidate | None:
+        """One that would win untried, else a runner-up or the best of a strategy that has had no trial."""
+        ranked = sorted(self._estimates(), key=lambda each: -each.speed)
+        best = max((each.speed for each in ranked if each.measured), default=0)
+        tried = {each.candidate.plan.strategy for each in ranked if each.measured}
+        for each in ranked:
+            is_close = with_runners_up and each.speed > _RUNNER_UP * best
+            is_new = each.candidate.plan.strategy not in tried and each.speed > _UNTRIED_STRATEGY * best
+            if (
+                not each.measured
+                and (each.discounted_speed > best or is_close or is_new)
+                and self._can_try(each)
+            ):
+                return each.candidate
+        return None
+
+    def _can_try(self, estimate: LayoutEstimate) -> bool:
+        """Plain processes on this node can stand in for Ray workers, but not for actors or other nodes."""
+        config, plan = estimate.candidate.config, estimate.candidate.plan
+        cores = plan.workers * (plan.env_processes * config.parallel.cpus_per_env_process or 1)
+        fits = is_one_machine(config, self._capacity) or any(
+            cores <= node.cpus for node in self._capacity.nodes[:1]
+        )
+        is_plain = plan.strategy != "remote_envs" and not shares_model(config)
+        return fits and is_plain and self._affords(estimate.sampling / max(plan.fragment_lengths))
+
+    def _affords(self, step_s: float) -> bool:
+        return self._trial_s + 3 * shortest_fragment(self._config) * step_s < self._left()
+
+    def _left(self) -> float:
+        return self._deadline - time.monotonic()
+
+
+def _sampling_key(plan: Plan) -> tuple[int, ...]:
+    """Equal for plans that sample alike, so that one trial serves them all."""
+    return (
+        plan.workers,
+        plan.envs_per_worker,
+        plan.env_processes,
+        plan.worker_threads,
+        plan.strategy == "remote_envs",
+    )
+
+
+def _for_trial(config: Config) -> Config:
+    """Without what reaches beyond the trial: the user's callbacks, earlier runs and evaluation."""
+    rllib = {key: each for key, each in config.algo.rllib.items() if not key.startswith(("on_", "callbacks"))}
+    return replace(
+        config,
+        algo=replace(config.algo, rllib=rllib),
+        policies={name: replace(each, load=None, load_policy=None) for name, each in config.policies.items()},
+        evaluation=replace(config.evaluation, every_steps=None, opponent=None),
+    )
+
+
+def _on_this_node(plan: Plan) -> Plan:
+    """A cluster's head often has no GPU, and then times everything on its CPU."""
+    here = plan if torch.cuda.device_count() else replace(plan, learner_gpu=0, policy_gpu=0, env_gpu=0)
+    return replace(here, overlap=False)

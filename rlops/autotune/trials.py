@@ -1,0 +1,196 @@
+"""The measurements. Each runs in processes of its own, on the code that training runs."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from multiprocessing.connection import Connection
+from pathlib import Path
+from statistics import median_low
+from typing import Any
+
+import psutil
+
+from rlops.algorithms.learner_group import ArrayLearners
+from rlops.autotune.advice import Timing
+from rlops.config.schema import Config
+from rlops.envs.build import Model, build_model
+from rlops.games.pool import OpponentPool
+from rlops.models.assignment import new_policy_set
+from rlops.models.policy_set import PolicySet
+from rlops.plan.model import Plan
+from rlops.plan.traits import shares_model, shortest_fragment
+from rlops.processes.pool import ProcessFault, ProcessPool, encode_call, encode_result
+from rlops.sampling.tasks import TaskSchedule
+from rlops.utils import busy_seconds
+from rlops.workers.services import Services
+from rlops.workers.worker import Fragment, SampleRequest, Worker, WorkerFault
+from rlops.workers.worker_group import merge_fragments
+
+
+@dataclass(frozen=True)
+class Sample:
+    """What a sampling trial found, with the policies and a fragment on which to time the learner."""
+
+    timing: Timing
+    policy_set: PolicySet
+    fragment: Fragment
+
+
+def time_sampling(config: Config, plan: Plan, seconds: float, deadline: float) -> Sample:
+    """All of the plan's workers at once, as plain processes. Returns what the slowest one found."""
+    jobs = [partial(_sample, config, plan, index, seconds) for index in range(plan.workers)]
+    return max(_run(jobs, deadline), key=lambda sample: sample.timing.wall)
+
+
+def time_learning(config: Config, plan: Plan, sample: Sample, logs: Path, deadline: float) -> float:
+    """The seconds of one iteration."""
+    return _run([partial(_learn, config, plan, sample, logs)], deadline)[0]
+
+
+def time_pipe() -> float:
+    """The CPU seconds that a call to a child process and its reply cost the caller."""
+
+    def echo(connection: Connection) -> None:
+        while True:
+            connection.send_bytes(encode_result(connection.recv()))
+
+    calls = 200
+    with ProcessPool([echo], fork=True) as pool:
+        started = time.thread_time()
+        for _ in range(calls):
+            pool.send(0, "step")
+            pool.receive(0)
+        return (time.thread_time() - started) / calls
+
+
+def _run(jobs: Sequence[Callable[[Callable[[], None]], Any]], deadline: float) -> list[Any]:
+    """Each job gets a function that waits until all jobs have called it. Raises TimeoutError."""
+
+    def serve(job: Callable[..., Any], connection: Connection) -> None:
+        def wait_for_all() -> None:
+            connection.send_bytes(encode_result(None))
+            connection.recv()
+
+        connection.send_bytes(encode_call(job, wait_for_all))
+
+    def receive(child: int) -> Any:
+        if not pool.wait(deadline - time.monotonic(), [child]):
+            raise TimeoutError
+        return pool.receive(child)
+
+    children = range(len(jobs))
+    with ProcessPool([partial(serve, job) for job in jobs], fork=True) as pool:
+        for child in children:
+            receive(child)
+        for child in children:
+            pool.send(child, "go")
+        return [receive(child) for child in children]
+
+
+@dataclass
+class _TimedModel:
+    """An env model that counts its calls and their seconds."""
+
+    model: Any = None
+    seconds: float = 0
+    calls: int = 0
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        started = time.perf_counter()
+        result = self.model(*arguments, **keywords)
+        self.seconds += time.perf_counter() - started
+        self.calls += 1
+        return result
+
+
+@dataclass(frozen=True)
+class _TrialServices(Services):
+    """Services without Ray: a model that would be shared runs in the worker, and is timed apart."""
+
+    timed: _TimedModel = field(default_factory=_TimedModel)
+
+    def worker_model(self, config: Config, plan: Plan, device: str) -> Model | None:
+        if not shares_model(config):
+            return super().worker_model(config, plan, device)
+        self.timed.model = build_model(config, device)
+        return self.timed
+
+
+class _TrialWorker(Worker):
+    """A worker that can say whether its env is batched."""
+
+    _may_change_plan = False
+
+    def is_batched(self) -> bool:
+        return self._open().batched
+
+
+def _sample(
+    config: Config, plan: Plan, index: int, seconds: float, wait_for_all: Callable[[], None]
+) -> Sample:
+    services = _TrialServices()
+    worker = _TrialWorker(config, plan, index, (0, 0), services)
+    try:
+        agents, multi_agent, _, global_state = worker.describe()
+        policy_set = new_policy_set(config, agents, multi_agent, _no_earlier_run, global_state)
+        worker.set_policies(policy_set)
+        pool = OpponentPool(config, policy_set) if config.self_play.is_on else None
+        tasks = TaskSchedule(config.tasks).request(0)
+        request = SampleRequest.of(policy_set, tasks, 0.5, pool.matchmaking() if pool else None)
+        steps = shortest_fragment(config)
+        worker.sample(request, steps, pool.players if pool else None)
+        wait_for_all()
+        timing, fragment = _time_fragments(
+            partial(worker.sample, request), services.timed, steps, plan.fragment_lengths[index], seconds
+        )
+        memory = psutil.Process().memory_full_info().uss
+        return Sample(replace(timing, memory=memory, batched=worker.is_batched()), policy_set, fragment)
+    except WorkerFault as fault:
+        raise ProcessFault(str(fault)) from None
+    finally:
+        worker.close()
+
+
+def _time_fragments(
+    sample: Callable[[int], Fragment], model: _TimedModel, steps: int, full_length: int, seconds: float
+) -> tuple[Timing, Fragment]:
+    """Fragments grow to their full length if there is time. The median of the longest ones counts."""
+    end, timings = time.perf_counter() + seconds, []
+    while True:
+        model.seconds = model.calls = 0
+        cpu = busy_seconds()
+        fragment = sample(steps)
+        timing = Timing(
+            wall=fragment.seconds["total"] / steps,
+            cpu=(busy_seconds() - cpu) / steps,
+            env=fragment.seconds["env"] / steps,
+            model=model.seconds / steps,
+            model_calls=model.calls / steps,
+        )
+        timings.append(timing)
+        affordable = min(full_length, int((end - time.perf_counter()) / timing.wall / 2))
+        if time.perf_counter() + timing.wall * steps / 2 > end:
+            middle = median_low(each.wall for each in timings)
+            return next(each for each in timings if each.wall == middle), fragment
+        if affordable > steps:
+            steps, timings = affordable, []
+
+
+def _no_earlier_run(run: str) -> PolicySet:
+    raise AssertionError("a trial's policies load nothing")
+
+
+def _learn(config: Config, plan: Plan, sample: Sample, logs: Path, wait_for_all: Callable[[], None]) -> float:
+    algo, repeats = config.algo.for_timing()
+    learners = ArrayLearners(replace(config, algo=replace(algo, compile=False)), plan, sample.policy_set)
+    copies = max(1, round(plan.steps_per_iteration / max(1, sample.fragment.env_steps)))
+    samples = merge_fragments([sample.fragment] * copies, sample.policy_set)
+    wait_for_all()
+    seconds = []
+    for index in range(3):
+        started = time.perf_counter()
+        learners.learn(samples, index * samples.env_steps)
+        seconds.append(time.perf_counter() - started)
+    # The first iteration warms up.
+    return min(seconds[1:]) * repeats

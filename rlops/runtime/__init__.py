@@ -1,1 +1,0 @@
-"""Workers, their processes and their watchdog, the model server, and autotuning."""

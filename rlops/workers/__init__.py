@@ -1,0 +1,1 @@
+"""Sampling workers, their group, the shared model, and where learners live."""

@@ -1,0 +1,224 @@
+"""The driver's side of `parallel=data_parallel`: it forms the workers into a group, and sees no batch."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import fmean
+from typing import Any
+
+import ray
+
+from rlops.algorithms import learner_state
+from rlops.algorithms.learner import LearnerResult, weights_of
+from rlops.algorithms.learner_group import ArrayLearners, LearnerBroken, Samples
+from rlops.config.schema import Config
+from rlops.models.policy_set import PolicySet
+from rlops.plan.model import Plan
+from rlops.sampling.columns import to_arrays
+from rlops.workers.learning_worker import ExchangeFailed, LearningWorker
+from rlops.workers.remote_workers import POLL_S, ActorState, RemoteWorkers, as_actor, result_of
+from rlops.workers.watchdog import Stopped
+from rlops.workers.worker import SampleRequest, WorkerFault
+
+log = logging.getLogger(__name__)
+
+Replies = dict[int, Any]
+"""By the worker's index."""
+
+
+class DataParallelWorkers(RemoteWorkers):
+    """Workers that each hold a learner. A replacement samples at once, and learns once the group has it."""
+
+    _actor_class = as_actor(LearningWorker)
+
+    def set_policies(self, policies: PolicySet) -> None:
+        super().set_policies(policies)
+        self.current = set(range(len(self._workers)))
+        """The workers whose learners have the run's state."""
+        self.group: list[int] = []
+        """Those that exchange gradients, by rank. Empty once that has failed."""
+
+    def ready(self, wait: bool = False) -> list[int]:
+        since = time.monotonic()
+        while wait and all(worker.starting for worker in self._workers):
+            self._host.check()
+            self._await_replacement(since)
+            self._admit_replacements()
+            self._watch()
+        return [worker.index for worker in self._workers if not worker.starting]
+
+    def ask(self, indices: list[int], call: Callable[[Any, int], Any]) -> Replies:
+        """`call(actor, rank)` on these workers at once. One that is lost is replaced, and gives no reply."""
+        waiting = {
+            call(self._workers[each].actor, rank): self._workers[each] for rank, each in enumerate(indices)
+        }
+        replies: Replies = {}
+        cut_off: list[tuple[ActorState, str]] = []
+        restarts = self.restarts
+        for worker in waiting.values():
+            worker.moved_at = time.monotonic()
+        try:
+            while waiting:
+                for job in ray.wait(list(waiting), num_returns=len(waiting), timeout=POLL_S)[0]:
+                    worker = waiting.pop(job)
+                    try:
+                        replies[worker.index] = result_of(job)
+                    except ExchangeFailed as fault:
+                        cut_off.append((worker, str(fault)))
+                    except WorkerFault as fault:
+                        self._replace(worker, str(fault))
+                for job, worker in list(waiting.items()):
+                    if self._is_hung(worker, self._timeouts.build_s):
+                        del waiting[job]
+                        self._replace(worker, self._timeouts.hang(worker.status.stack))
+                if cut_off or self.restarts > restarts:
+                    self._disband()
+        except BaseException:
+            # The others would wait for ever, and could not be asked for their state.
+            if not (self._host.stop_requested or self._host.ray_is_lost()):
+                self._disband()
+            raise
+        if cut_off and self.restarts == restarts:
+            # No worker was lost, so the network between them is at fault. That must not go on for ever.
+            worker, reason = cut_off[0]
+            worker.budget.spend(reason)
+        return replies
+
+    def _disband(self) -> None:
+        for index in self.group:
+            self._workers[index].actor.cancel_exchange.remote()
+        self.group = []
+
+    def _request(self, request: SampleRequest) -> SampleRequest:
+        self._whole_request = request
+        super()._request(replace(request, weights={name: {} for name in request.weights}))
+        return request
+
+    def _request_for(self, worker: ActorState) -> Any:
+        return super()._request_for(worker) if worker.index in self.current else self._whole_request
+
+    def _replace(self, worker: ActorState, fault: str) -> None:
+        super()._replace(worker, fault)
+        self.current.discard(worker.index)
+        if worker.index in self.group:
+            self._disband()
+
+
+class DataParallelLearners(ArrayLearners):
+    """The learners inside the workers. The driver keeps what it takes to go on if all of them are lost."""
+
+    def __init__(self, config: Config, plan: Plan, policies: PolicySet, workers: DataParallelWorkers) -> None:
+        self._workers = workers
+        self._state: dict[str, Any] | None = None
+        """The learners' state when it was last read or written."""
+        self._env_steps = 0
+        super().__init__(config, plan, policies)
+        self._weights = self._weights_by_id(policies)
+
+    @property
+    def is_local(self) -> bool:
+        return False
+
+    def update(self, samples: Samples, env_steps: int, compiled: bool) -> LearnerResult | None:
+        workers, self._env_steps = self._workers, env_steps
+        is_whole = workers.group and workers.group == workers.ready()
+        if not (is_whole or self._form_group()):
+            return None
+        group, empty = workers.group, {name: to_arrays(each) for name, each in samples.batches.items()}
+        # A worker has the policies, and no use for the episodes.
+        changes: dict[str, Any] = {"batches": empty, "policies": None, "episodes": None, "games": None}
+        shared = replace(samples, **changes)
+        replies = workers.ask(
+            group, lambda actor, rank: actor.learn.remote(shared, env_steps, compiled, not rank)
+        )
+        if len(replies) < len(group):
+            log.warning(f"the update at step {env_steps:,} was cut short. The workers form a new group.")
+            self._share_state()
+            return LearnerResult({}, {}, self._weights, 0, {})
+        if replies[group[0]] is None:
+            return None
+        results, checksums = zip(*(replies[index] for index in group), strict=True)
+        self._weights, self._env_steps = results[0].weights, env_steps + samples.env_steps
+        # Gradients do not reach a module's buffers, and two kinds of CPU may round Adam's step differently.
+        if len(set(checksums)) > 1:
+            self._share_state()
+        return replace(
+            results[0],
+            curves={name: _means([each.curves[name] for each in results]) for name in results[0].curves},
+            user_curves=_means([each.user_curves for each in results]),
+            peak_gpu_bytes=max(each.peak_gpu_bytes for each in results),
+            compile_problem=max(each.compile_problem for each in results),
+        )
+
+    def call(self, function: Callable[..., Any], **arguments: Any) -> Any:
+        is_reading = function in (weights_of, learner_state.snapshot)
+        try:
+            while not (replies := self._ask(sorted(self._workers.current), function, arguments, is_reading)):
+                self._workers.ready(wait=True)
+                self._share_state()
+        except Stopped:
+            raise LearnerBroken("A signal has ended the workers.") from None
+        (reply, *_) = replies.values()
+        if function is weights_of:
+            self._weights = reply
+        elif function is learner_state.snapshot:
+            self._state = reply
+        elif function is learner_state.restore:
+            self._state, self._env_steps = arguments["state"], arguments["env_steps"]
+        return reply
+
+    def close(self) -> None:
+        """They end with the workers."""
+
+    def _start_group(self, *_: Any) -> None:
+        return None
+
+    def _ask(
+        self, indices: list[int], function: Callable[..., Any], arguments: dict[str, Any], one: bool = False
+    ) -> Replies:
+        def call(actor: Any, _: int) -> Any:
+            return actor.call_learner.remote(function, arguments)
+
+        if not one:
+            return self._workers.ask(indices, call)
+        return next(filter(None, (self._workers.ask([each], call) for each in indices)), {})
+
+    def _form_group(self) -> bool:
+        workers = self._workers
+        if not workers.current.issuperset(workers.ready()):
+            self._share_state()
+        members = sorted(workers.current)
+        store = workers.ask(members[:1], lambda actor, _: actor.open_store.remote())
+
+        def join(actor: Any, rank: int) -> Any:
+            return actor.join.remote(store[members[0]], rank, len(members))
+
+        if store and len(workers.ask(members, join)) == len(members):
+            workers.group = members
+            return True
+        log.warning(f"the update at step {self._env_steps:,} is left out, since a worker was lost.")
+        return False
+
+    def _share_state(self) -> None:
+        """Gives every worker that is ready the weights and the state of one that has them."""
+        workers = self._workers
+        for reply in self._ask(sorted(workers.current), _whole_state, {}, one=True).values():
+            self._weights, self._state = reply
+        everything = {"weights": self._weights, "state": self._state, "env_steps": self._env_steps}
+        workers.current = set(self._ask(workers.ready(), _take_state, everything))
+
+
+def _whole_state(learner: Any) -> tuple[Any, Any]:
+    return weights_of(learner), learner_state.snapshot(learner)
+
+
+def _take_state(learner: Any, weights: Any, state: Any, env_steps: int) -> None:
+    learner_state.start_from(learner, weights)
+    state = state or {module_id: learner_state.blank_snapshot({}) for module_id in weights}
+    learner_state.restore(learner, state, env_steps)
+
+
+def _means(values: list[dict[str, float]]) -> dict[str, float]:
+    keys = dict.fromkeys(key for each in values for key in each)
+    return {key: fmean(each[key] for each in values if key in each) for key in keys}

@@ -1,0 +1,230 @@
+"""A job's sampling workers as the trainer sees them, and the group of one worker in the driver."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from statistics import fmean
+from typing import Any
+
+from rlops.algorithms.base import algorithm_of
+from rlops.algorithms.learner_group import Samples
+from rlops.config.schema import Config
+from rlops.envs.messages import MessageReader
+from rlops.errors import Failure, user_traceback
+from rlops.games.players import Player
+from rlops.games.pool import OpponentPool
+from rlops.models.policy_set import STATISTICS, PolicySet
+from rlops.plan.model import Plan
+from rlops.sampling.columns import concatenate, to_tensors
+from rlops.sampling.global_states import shifted
+from rlops.sampling.outliers import OutlierWarnings
+from rlops.sampling.self_play import Games
+from rlops.sampling.tasks import TaskRequest
+from rlops.sampling.transitions import merge_episodes
+from rlops.workers.services import Services
+from rlops.workers.watchdog import HangWatch, Host, Hung, RestartBudget, Timeouts
+from rlops.workers.worker import (
+    EnvDescription,
+    Fragment,
+    SampleRequest,
+    Worker,
+    WorkerFault,
+)
+
+_CLOSE_S = 10
+_SHORTEST_S = 0.001
+
+
+class WorkerGroup(ABC):
+    """A job's sampling workers, which together give each iteration its steps."""
+
+    def __init__(self, config: Config, plan: Plan, host: Host) -> None:
+        self._config = config
+        self._algorithm = algorithm_of(config)
+        self._plan = plan
+        self._host = host
+        self._timeouts = Timeouts.of(config, plan)
+        self._in_flight: SampleRequest | None = None
+        self._messages = MessageReader()
+        self._outliers = OutlierWarnings()
+        self._opponents: dict[int, Player] = {}
+        """Those of the newest request."""
+        self._on_sampling: Callable[[int], None] = lambda steps: None
+        self.restarts = 0
+
+    def sample(
+        self,
+        policies: PolicySet,
+        env_steps: int,
+        tasks: TaskRequest | None,
+        pool: OpponentPool | None = None,
+        limit_s: float | None = None,
+        on_sampling: Callable[[int], None] = lambda steps: None,
+    ) -> Samples:
+        """Returns one iteration's steps, or those taken within `limit_s`.
+
+        With overlap, the next ones are under way when this returns.
+        """
+        self._on_sampling, deadline = on_sampling, time.monotonic() + (limit_s or math.inf)
+        epsilon = 0 if self._algorithm.on_policy else self._algorithm.epsilon_at(env_steps)
+
+        def ask(policies: PolicySet) -> SampleRequest:
+            self._opponents = pool.players if pool else {}
+            request = SampleRequest.of(policies, tasks, epsilon, pool.matchmaking() if pool else None)
+            return self._request(
+                replace(request, limit_s=limit_s and max(_SHORTEST_S, deadline - time.monotonic()))
+            )
+
+        request = self._in_flight or ask(policies)
+        self._in_flight = None
+        samples = merge_fragments(fragments := self._collect(), policies)
+        samples.metrics.update(self._messages.read(each.env_messages for each in fragments))
+        sightings = (sighting for each in fragments for sighting in each.measured.sightings)
+        self._outliers.report(sightings, env_steps, samples.env_steps, policies.multi_agent)
+        samples.metrics["workers/restarts"] = self.restarts
+        samples.global_moments.update(
+            {name: each for name, each in request.global_moments.items() if each and each.count}
+        )
+        for name, moments in request.moments.items():
+            # With env.normalize_obs=true, a batch from before any statistics existed only measures them.
+            is_whole_row = policies.policies[name].spec.normalized_columns is None
+            if self._algorithm.on_policy and is_whole_row and moments and not moments.count:
+                samples.batches.pop(name, None)
+        # Several passes over a few rows would spoil the last weights.
+        is_scrap = time.monotonic() > deadline and samples.env_steps < getattr(
+            self._algorithm, "minibatch_size", 0
+        )
+        if is_scrap and env_steps:
+            samples.batches.clear()
+        if self._plan.overlap:
+            self._in_flight = ask(samples.policies)
+        return samples
+
+    @abstractmethod
+    def describe(self) -> EnvDescription:
+        """Builds the envs, and tries them out."""
+
+    def set_plan(self, plan: Plan) -> None:
+        """With the envs' own slot count."""
+        self._plan = plan
+
+    @abstractmethod
+    def set_policies(self, policies: PolicySet) -> None: ...
+
+    @abstractmethod
+    def call_envs(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        """Calls a method of every env. The results are in the order of the slots."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _request(self, request: SampleRequest) -> SampleRequest:
+        """Asks for one iteration's steps, and returns `request`."""
+
+    @abstractmethod
+    def _collect(self) -> list[Fragment]:
+        """All of the steps that were asked for, whichever workers fail on the way."""
+
+
+def merge_fragments(fragments: list[Fragment], policies: PolicySet) -> Samples:
+    batches, tables = {}, [to_tensors(each.global_states) for each in fragments if each.global_states]
+    starts = list(accumulate((len(each["table"]) for each in tables), initial=0))
+    for name in policies.trained:
+        own = {
+            index: to_tensors(each.batches[name])
+            for index, each in enumerate(fragments)
+            if name in each.batches
+        }
+        if own:
+            batches[name] = concatenate(
+                [shifted(each, starts[index]) if tables else each for index, each in own.items()]
+            )
+        for field in STATISTICS:
+            if before := getattr(policies.policies[name], field):
+                new = [part for each in fragments if (part := each.measured.parts.get((name, field)))]
+                policies = policies.with_changes(field, {name: before.updated(new)})
+    masked = {name: True for fragment in fragments for name in fragment.masked}
+    seconds = {key: fmean(each.seconds[key] for each in fragments) for key in fragments[0].seconds}
+    seconds["other"] = seconds.pop("total") - seconds["env"] - seconds["inference"]
+    gauges = {key for fragment in fragments for key in fragment.gauges}
+    return Samples(
+        batches,
+        policies.with_changes("masked", masked),
+        sum(fragment.env_steps for fragment in fragments),
+        merge_episodes([fragment.episodes for fragment in fragments]),
+        seconds,
+        {key: max(fragment.gauges.get(key, 0) for fragment in fragments) for key in gauges},
+        concatenate(tables) if tables else {},
+        sum((fragment.games for fragment in fragments), Games()),
+        {name: policies.policies[name].global_moments for name in policies.trained},
+    )
+
+
+class LocalWorkers(WorkerGroup):
+    """One worker, in the driver's own process."""
+
+    def __init__(self, config: Config, plan: Plan, launch: int, services: Services, host: Host) -> None:
+        super().__init__(config, plan, host)
+        self._worker = Worker(config, plan, 0, (launch, 0), services)
+        self._worker.on_beat = self._on_beat
+        self._budget = RestartBudget(config.watchdog, "The worker")
+        self._watch = HangWatch(self._worker.heartbeat, host, self._timeouts)
+
+    def set_plan(self, plan: Plan) -> None:
+        super().set_plan(plan)
+        self._worker.set_plan(plan)
+
+    def describe(self) -> EnvDescription:
+        try:
+            return self._watch.run(self._worker.describe, self._timeouts.build_s)
+        except Hung as hung:
+            raise Failure(f"The worker could not start: {hung}") from None
+
+    def set_policies(self, policies: PolicySet) -> None:
+        self._worker.set_policies(policies)
+
+    def call_envs(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        try:
+            return self._watch.run(
+                partial(self._worker.call_envs, (name, args, kwargs)), self._timeouts.build_s
+            )
+        except Hung as hung:
+            raise Failure(f"call_envs({name!r}) failed: {hung}") from None
+
+    def close(self) -> None:
+        self._discard_env()
+        self._watch.close()
+
+    def _request(self, request: SampleRequest) -> SampleRequest:
+        self._sample = partial(self._worker.sample, request, self._plan.fragment_lengths[0], self._opponents)
+        return request
+
+    def _collect(self) -> list[Fragment]:
+        while True:
+            try:
+                fragment = self._watch.run(self._sample, self._timeouts.step_s)
+                self._budget.recovered()
+                return [fragment]
+            except WorkerFault as fault:
+                self._budget.spend(str(fault), raised=True)
+            except SystemExit as request:
+                self._budget.spend(f"its env called sys.exit:\n{user_traceback(request)}", raised=True)
+                self._discard_env()
+            except Hung as hung:
+                self._budget.spend(str(hung))
+                self._discard_env()
+            self.restarts += 1
+
+    def _on_beat(self) -> None:
+        self._host.check()
+        self._on_sampling(self._worker.steps_sampled)
+
+    def _discard_env(self) -> None:
+        with suppress(Hung):
+            self._watch.run(self._worker.discard_env, _CLOSE_S, stoppable=False)
