@@ -6,6 +6,8 @@ The names in `__all__` are the public Python API. Every submodule is internal.
 from importlib import import_module
 from typing import Any
 
+__version__ = "0.2.0"
+
 # Loaded on first use, so that `--help` and refusals never wait for torch.
 _MODULES = {
     "train": "rlops.api",
