@@ -33,7 +33,8 @@ from rlops.tracking.fetch import open_run
 from rlops.training.callback import Callback
 from rlops.training.env_calls import SavedEnvCalls
 from rlops.training.progress import Progress
-from rlops.workers.data_parallel import DataParallelLearners, DataParallelWorkers
+from rlops.workers.data_parallel import DataParallelWorkers
+from rlops.workers.learner_group import DataParallelLearners
 from rlops.workers.remote_workers import RemoteWorkers
 from rlops.workers.services import Services, open_services, unplanned_env_device
 from rlops.workers.watchdog import HangWatch, Host, Hung, Timeouts
