@@ -12,7 +12,7 @@ _BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.S | re.M)
 _FILE_HEADER = re.compile(r"# ([\w/.-]+\.(?:py|yaml))(?:, run with: (.*)|[,:].*)?\n")
 _SHELLS = {"sh", "bash", "shell", "console"}
 # A block with no language is a diagram or some output, unless one of its lines starts like this.
-_COMMAND = re.compile(r"^(python|make|pip|kubectl|helm|docker) ", re.M)
+_COMMAND = re.compile(r"^(rlops|python|make|pip|kubectl|helm|docker) ", re.M)
 
 
 @dataclass
@@ -23,7 +23,13 @@ class ShellLine:
     exports: dict[str, str] = field(default_factory=dict)
 
     def __str__(self):
-        return " ".join(self.words)
+        """The line, with `python -m rlops.NAME` and `python -m rlops NAME` both spelled `rlops NAME`."""
+        return re.sub(r"^python -m rlops[. ]", "rlops ", " ".join(self.words))
+
+    @property
+    def python_args(self):
+        """What follows `python` to run the line in its own spelling."""
+        return ["-m", *self.words] if self.words[0] == "rlops" else self.words[1:]
 
 
 class Script(str):

@@ -87,13 +87,11 @@ def run_elsewhere(line):
 
 
 def run_here(step):
-    return isinstance(step, Script) or (step.words[0] == "python" and not run_elsewhere(step))
+    return isinstance(step, Script) or (step.words[0] in ("rlops", "python") and not run_elsewhere(step))
 
 
 def on_dev_cluster(step):
-    wanted = re.search(r"^python .*( cluster=ray\b|rlops\.cluster )", str(step)) and "dry_run" not in str(
-        step
-    )
+    wanted = re.match(r"rlops (cluster |.*\bcluster=ray\b)", str(step)) and "dry_run" not in str(step)
     return isinstance(step, ShellLine) and bool(wanted or "MLFLOW_TRACKING_URI" in step.exports)
 
 
@@ -109,11 +107,7 @@ def steps():
             if not run_here(step) or (text in seen and not re.search(r"\b(out|run\.dir)=", text)):
                 continue
             seen.add(text)
-            name = (
-                f"script {next(scripts)}"
-                if isinstance(step, Script)
-                else text.removeprefix("python -m rlops.")
-            )
+            name = f"script {next(scripts)}" if isinstance(step, Script) else text.removeprefix("rlops ")
             marks = [pytest.mark.cluster] if on_dev_cluster(step) else []
             yield pytest.param(page, step, id=f"{page.path.name}: {name[:80]}", marks=marks)
 
@@ -189,12 +183,12 @@ def shortening(line):
     """The overrides that make a command quick, or let it be planned without the hardware that it names."""
     if _PRINTS_ONLY.search(line):
         return []
-    if re.search(r"rlops\.(evaluate|compare) ", line):
+    if line.startswith(("rlops evaluate", "rlops compare")):
         return ["episodes=4"]
-    if "rlops.launch" not in line:
+    if not line.startswith("rlops launch"):
         return []
     # tests/search and tests/backends run whole searches and sweeps.
-    if " cluster=kuberay" in line or line.count(" -m ") > 1:
+    if " cluster=kuberay" in line or re.search(r" (-m|--multirun)\b", line):
         return ["dry_run=true"]
     if re.search(r" gpu(=(?!none|auto)|\.)", line):
         return ["dry_run=true", "cluster.nodes=[{cpus: 32, gpus: 4, count: 4}]"]
@@ -203,10 +197,9 @@ def shortening(line):
 
 
 def run_python(args, project, environment):
-    """The output of `python ARGS`. The commands that need torch are forked, which saves importing it."""
-    forked = args[0] == "-m" and re.fullmatch(r"rlops\.(launch|evaluate|compare|export|check)", args[1])
-    if forked and "MLFLOW_TRACKING_URI" in environment:
-        return Command(forked[1], project, *args[2:], environment=environment).wait().stdout
+    """The output of `python ARGS`. A fork saves importing torch, but always has a tracking store set."""
+    if "MLFLOW_TRACKING_URI" in environment:
+        return Command("tests.forked_python", project, *args, environment=environment).wait().stdout
     return run(sys.executable, *args, cwd=project, env=environment)
 
 
@@ -237,15 +230,15 @@ def test_it_works_as_written(page, step, reader, request):
     elif " cluster=kuberay" in str(step):
         environment = {name: value for name, value in environment.items() if name != "MLFLOW_TRACKING_URI"}
     environment = environment | {name: fill_in(value, placeholders) for name, value in step.exports.items()}
-    args = [fill_in(word, placeholders) for word in step.words[1:]] + shortening(str(step))
+    args = [fill_in(word, placeholders) for word in step.python_args] + shortening(str(step))
     args = [reader.distinct_runs(each) if each.startswith("runs=") else each for each in args]
-    if args[1:3] == ["rlops.tracking", "ui"]:
+    if str(step).startswith("rlops tracking ui"):
         serve_ui(args, project, environment)
         return
 
-    output, line = run_python(args, project, environment), " ".join(["python", *args])
+    output, line = run_python(args, project, environment), str(ShellLine(["python", *args]))
     assert output
-    if "rlops.launch" in line and not _PRINTS_ONLY.search(line) and "cluster.detach" not in line:
+    if line.startswith("rlops launch") and not _PRINTS_ONLY.search(line) and "cluster.detach" not in line:
         assert "finished" in output.lower()
         assert ("Resuming at step" in output) == (" resume=" in line)
     elif " cluster=kuberay" in line and "dry_run=true" in line:
@@ -289,7 +282,7 @@ def test_every_file_is_used(name):
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: file.name)
 def test_an_example_s_own_command_is_one_that_is_run(file):
     command = ast.get_docstring(ast.parse(file.read_text())).partition("\n\n")[2]
-    assert " ".join(shlex.split(command)) in [str(step) for page in PAGES for step in page.steps]
+    assert str(ShellLine(shlex.split(command))) in [str(step) for page in PAGES for step in page.steps]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.path.name)
