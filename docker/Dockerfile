@@ -67,4 +67,4 @@ ENV PATH=/opt/venv/bin:/usr/local/nvidia/bin:/usr/local/bin:/usr/bin:/bin:/usr/l
 # /data and its home, so the root can be read-only.
 USER 1000:1000
 WORKDIR /home/rlops
-CMD ["python", "-m", "rlops.launch", "--help"]
+CMD ["rlops", "--help"]

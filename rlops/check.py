@@ -1,4 +1,4 @@
-"""Is my env sound, and how fast is it? `python -m rlops.check env.target=my_env.py:MyEnv`."""
+"""`python -m rlops.check`, the same as `rlops check`."""
 
 from rlops.cli.check import main
 from rlops.cli.process import run_command

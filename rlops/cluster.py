@@ -1,4 +1,4 @@
-"""Start and stop a cluster, and look after its jobs: `python -m rlops.cluster --help`."""
+"""`python -m rlops.cluster`, the same as `rlops cluster`."""
 
 from rlops.cli.cluster import main
 from rlops.cli.process import run_command

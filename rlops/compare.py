@@ -1,4 +1,4 @@
-"""Score several runs on the same episodes: `python -m rlops.compare runs=[RUN,RUN]`."""
+"""`python -m rlops.compare`, the same as `rlops compare`."""
 
 from rlops.cli.evaluation import compare as main
 from rlops.cli.process import run_command

@@ -1,4 +1,4 @@
-"""Score a saved policy: `python -m rlops.evaluate run=RUN`."""
+"""`python -m rlops.evaluate`, the same as `rlops evaluate`."""
 
 from rlops.cli.evaluation import evaluate as main
 from rlops.cli.process import run_command

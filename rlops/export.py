@@ -1,4 +1,4 @@
-"""Write a saved policy as files that need no rlops: `python -m rlops.export run=RUN`."""
+"""`python -m rlops.export`, the same as `rlops export`."""
 
 from rlops.cli.evaluation import export as main
 from rlops.cli.process import run_command

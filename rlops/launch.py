@@ -1,4 +1,4 @@
-"""Train: `python -m rlops.launch env=batched parallel=workers`."""
+"""`python -m rlops.launch`, the same as `rlops launch`."""
 
 from rlops.cli.launch import main
 from rlops.cli.process import run_command

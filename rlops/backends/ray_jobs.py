@@ -156,9 +156,7 @@ def attach(config: Config, name: str) -> RayJobHandle:
     try:
         api.job(name)
     except NotFound:
-        raise ConfigError(
-            f"{api.shown} has no job {name}. List them with `python -m rlops.cluster jobs`."
-        ) from None
+        raise ConfigError(f"{api.shown} has no job {name}. List them with `rlops cluster jobs`.") from None
     return RayJobHandle(api, name)
 
 

@@ -13,6 +13,7 @@ from rlops.backends.log_relay import LogRelay
 from rlops.backends.request import JobOutcome
 from rlops.config.schema import Config, RemoteCluster
 from rlops.errors import ConfigError, Failure
+from rlops.runs.commands import PROGRAM_VARIABLE, program
 from rlops.tracking.destination import (
     CREDENTIAL_VARIABLES,
     is_local,
@@ -49,7 +50,10 @@ class MlflowRoute:
 
     def shown(self) -> dict[str, str]:
         """The variables with which the job prints links and commands that work on this machine."""
-        return launchers_variables(self.launcher, self.launcher == resolve_uri(None)) if self.launcher else {}
+        store = (
+            launchers_variables(self.launcher, self.launcher == resolve_uri(None)) if self.launcher else {}
+        )
+        return store | {PROGRAM_VARIABLE: program()}
 
 
 def find_route(config: Config, cluster: RemoteCluster, dev: DevCluster | None) -> MlflowRoute:
@@ -90,7 +94,7 @@ class JobHandle(Protocol):
 
     name: str
     arguments: str
-    """What `python -m rlops.cluster` needs to find this job again."""
+    """What `rlops cluster` needs to find this job again."""
 
     def poll(self, relay: LogRelay) -> int | None:
         """Pass the job's log to `relay`. Returns the exit code once the job has ended."""
@@ -101,7 +105,7 @@ class JobHandle(Protocol):
 
 def reattach_commands(job: JobHandle) -> str:
     return "\n".join(
-        f"{verb.title() + ' it:':<11}python -m rlops.cluster {verb} {job.arguments}"
+        f"{verb.title() + ' it:':<11}{program()} cluster {verb} {job.arguments}"
         for verb in ("follow", "stop")
     )
 

@@ -17,6 +17,7 @@ from rlops.config.schema import Config, RemoteCluster
 from rlops.config.stored import to_dict
 from rlops.errors import ConfigError, Failure
 from rlops.plan.processes import Demand
+from rlops.runs.commands import program
 from rlops.runs.folder import RunFolder, write_json
 from rlops.tracking import fetch
 from rlops.tracking.destination import run_arguments
@@ -85,7 +86,7 @@ def require_empty_run_dir(config: Config) -> None:
 
 def report_lost_job(run_id: str, mlflow: str) -> None:
     fetch.mark_killed(run_id, mlflow)
-    command = f"python -m rlops.launch {run_arguments('resume', run_id, MlflowRoute(mlflow, None).shown())}"
+    command = f"{program()} launch {run_arguments('resume', run_id, MlflowRoute(mlflow, None).shown())}"
     log.warning(
         f"the job has ended, and its run is in MLflow. Continue from its newest checkpoint: {command}"
     )

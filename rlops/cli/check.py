@@ -6,7 +6,7 @@ from rlops.errors import EXIT_FAILED, ConfigError
 from rlops.runs.output import SecretMasker, guard_output
 
 _HELP = """\
-Try an env without Ray: python -m rlops.check env.target=my_env.py:MyEnv [KEY=VALUE ...]
+Try an env without Ray: rlops check env.target=my_env.py:MyEnv [KEY=VALUE ...]
 
 It plays at random, says what is wrong and how to fix it, and times a step.
 It takes the launcher's settings, such as:

@@ -1,4 +1,4 @@
-"""`python -m rlops.cluster`, and what a signal does to a command that waits for a cluster's job."""
+"""`rlops cluster`, and what a signal does to a command that waits for a cluster's job."""
 
 import argparse
 import signal
@@ -13,6 +13,7 @@ from rlops.backends.submit import REMOTE_BACKENDS, submit
 from rlops.config.loading import load_config
 from rlops.config.schema import Config
 from rlops.errors import EXIT_FAILED, ConfigError
+from rlops.runs.commands import program
 
 
 def main(args: list[str]) -> int:
@@ -27,7 +28,7 @@ def main(args: list[str]) -> int:
         dev_cluster.up(UpOptions(**{name: value for name, value in arguments.items() if value is not None}))
     healthy = dev_cluster.status()
     if command == "up":
-        print("Train on it:  python -m rlops.launch cluster=ray")
+        print(f"Train on it:  {program()} launch cluster=ray")
     return 0 if healthy else EXIT_FAILED
 
 
@@ -94,7 +95,7 @@ def _between(least: int, most: int) -> Callable[[str], int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m rlops.cluster")
+    parser = argparse.ArgumentParser(prog="rlops cluster")
     commands = parser.add_subparsers(dest="command", required=True)
     up = commands.add_parser("up", help="start Ray and MLflow, and remember where (make cluster-up)")
     up.add_argument("--target", choices=TARGETS, help="default: compose if an engine answers, else local")

@@ -17,11 +17,12 @@ from rlops.evaluation import compare_runs, evaluate_run, export_run
 from rlops.evaluation.inputs import CompareOptions, EvaluateOptions, given, parse_options
 from rlops.runs.checkpoints import run_and_step
 from rlops.runs.folder import RunFolder
+from rlops.runs.sweeps import best_run
 
 _EVALUATE_HELP = """\
-Score a saved policy: python -m rlops.evaluate run=RUN [KEY=VALUE ...]
+Score a saved policy: rlops evaluate run=RUN [KEY=VALUE ...]
 
-  run=RUN                 a run folder or an MLflow run id
+  run=RUN                 a run folder or an MLflow run id; a sweep's folder gives its best run
   checkpoint=last         or best, or an env step
   episodes=50             exactly this many
   workers=1               processes; the results do not depend on it, and 1 plays in this one
@@ -43,9 +44,10 @@ env.*, tasks.pool.*, policy.target, tracking.*, run.name, and cluster=ray or kub
 docs/evaluation.md.
 """
 _COMPARE_HELP = """\
-Score several runs on the same episodes: python -m rlops.compare runs=[RUN,RUN] [KEY=VALUE ...]
+Score several runs on the same episodes: rlops compare runs=[RUN,RUN] [KEY=VALUE ...]
 
   runs=[RUN,RUN,...]      run folders or MLflow run ids; those that differ only in their seed form a group
+  runs=[SWEEP]            a sweep's folder gives its finished runs, and a search's those on fresh seeds
   checkpoint=last         or best, or an env step; all: each of a run's checkpoints is a player
   matches=auto            true: they play each other, and get ratings; auto: after self-play, or if runs
                           has a scripted player (random, or path/file.py:fn)
@@ -56,12 +58,12 @@ Score several runs on the same episodes: python -m rlops.compare runs=[RUN,RUN] 
   out=DIR                 by default a new folder in runs/comparisons
 
 All play in the first run's env unless you change it, as in env=single env.id=CartPole-v1. It also takes
-task, max_steps, slots, threads and device, as rlops.evaluate does. See docs/evaluation.md.
+task, max_steps, slots, threads and device, as `rlops evaluate` does. See docs/evaluation.md.
 """
 _EXPORT_HELP = """\
-Write a saved policy as files that need no rlops: python -m rlops.export run=RUN [KEY=VALUE ...]
+Write a saved policy as files that need no rlops: rlops export run=RUN [KEY=VALUE ...]
 
-  run=RUN                       a run folder or an MLflow run id
+  run=RUN                       a run folder or an MLflow run id; a sweep's folder gives its best run
   checkpoint=last               or best, or an env step
   out=DIR                       by default a new folder in runs/exports
   formats=[onnx,mlflow,rllib]   ONNX and the MLflow model map raw observations to env-ready actions
@@ -134,7 +136,7 @@ def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> 
             )
         return folder, run_id
 
-    folder, run_id = in_mlflow("run", options.run)
+    folder, run_id = in_mlflow("run", best_run(options.run))
     config = load_saved_config(folder.config, overrides, needs=())
     config = replace(config, tracking=replace(config.tracking, uri=given(overrides, "tracking.uri")))
     # The job needs only the code that acts, and not training's losses or callbacks.

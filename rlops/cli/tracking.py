@@ -1,7 +1,7 @@
 """Show tracked runs, or send MLflow what a run could not.
 
-python -m rlops.tracking ui [port=5000] [uri=STORE]
-python -m rlops.tracking send RUN_FOLDER [uri=STORE]
+rlops tracking ui [port=5000] [uri=STORE]
+rlops tracking send RUN_FOLDER [uri=STORE]
 """
 
 import os
@@ -43,7 +43,7 @@ def main(args: list[str]) -> int:
         _serve_ui(resolve_uri(options.get("uri")), _port(options.get("port", "5000")))
     elif args[0] == "send":
         if len(args) < 2 or args[1].startswith("uri="):
-            raise ConfigError("send needs a run folder: python -m rlops.tracking send RUN_FOLDER [uri=STORE]")
+            raise ConfigError("send needs a run folder: rlops tracking send RUN_FOLDER [uri=STORE]")
         _send(RunFolder(Path(os.path.expanduser(args[1])).absolute()), _options(args[2:], ["uri"]).get("uri"))
     else:
         raise ConfigError(f"{args[0]} is not a tracking command. {did_you_mean(args[0], ['ui', 'send'])}")

@@ -263,11 +263,18 @@ def slot_seeds(seed: int, first_slot: int, count: int) -> np.ndarray:
 class Misfit(Failure):
     """The env gave a value that it has no space for."""
 
+    @property
+    def problem(self) -> str:
+        """What is wrong, without the pointer to the checker."""
+        return super().__str__()
+
+    def __str__(self) -> str:
+        return f"{self.problem} `rlops check` tries an env on its own."
+
 
 def misfit(what: str, value: Any, expected: object, error: Exception) -> Misfit:
     """The error for a value from the env that does not fit its space."""
     shown = f"of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"{value!r:.200}"
     return Misfit(
-        f"The env returned {what} {shown}, which does not fit {expected} ({error}). "
-        "Make the two agree; `python -m rlops.check` tries an env on its own."
+        f"The env returned {what} {shown}, which does not fit {expected} ({error}). Make the two agree."
     )

@@ -26,6 +26,7 @@ from rlops.evaluation.inputs import (
 )
 from rlops.evaluation.output import QUIET, Reporter, claim_output
 from rlops.runs.checkpoints import run_and_step
+from rlops.runs.sweeps import best_run, runs_to_compare
 
 _EVALUATION_FILES = ("steps.parquet", "returns.png", "hook.png", "episode-0.gif")
 
@@ -38,7 +39,7 @@ def evaluate_run(
     if hook is not None and options.hook:
         raise ConfigError(f"hook={options.hook} was given as well as a hook function. Leave one out.")
     require_local(overrides)
-    run = open_saved_run(options.run, options.checkpoint, overrides)
+    run = open_saved_run(best_run(options.run), options.checkpoint, overrides)
     with claim_output(options.out, "evaluations", _EVALUATION_FILES, [run], reporter) as output:
         from rlops.evaluation.scoring import evaluate
 
@@ -50,7 +51,7 @@ def compare_runs(args: Sequence[str], reporter: Reporter = QUIET) -> dict[str, A
     options, overrides = parse_options(CompareOptions, args)
     # A run's folder may be called `random`.
     names = [f"./{name}" if is_scripted(name) and os.path.isdir(name) else name for name in options.runs]
-    options = replace(options, runs=names)
+    options = replace(options, runs=[run for name in names for run in runs_to_compare(name)])
     which = "last" if options.checkpoint == "all" else options.checkpoint
     found = [(name, *run_and_step(name)) for name in options.runs if not is_scripted(name)]
     runs = [open_saved_run(run, which if run == name else step, overrides) for name, run, step in found]
@@ -96,7 +97,7 @@ def export_run(args: Sequence[str], reporter: Reporter = QUIET) -> Path:
         raise ConfigError(
             f"register={options.register}: MLflow takes no / or : in a model's name. Choose another."
         )
-    run = open_saved_run(options.run, options.checkpoint, overrides, POLICY_SECTIONS)
+    run = open_saved_run(best_run(options.run), options.checkpoint, overrides, POLICY_SECTIONS)
     with claim_output(options.out, "exports", ["policies", *FORMATS.values()], [run], reporter) as output:
         from rlops.evaluation.exporting import export
 

@@ -1,4 +1,4 @@
-"""Show tracked runs, or send MLflow what a run could not: `python -m rlops.tracking --help`."""
+"""`python -m rlops.tracking`, the same as `rlops tracking`."""
 
 from rlops.cli.process import run_command
 from rlops.cli.tracking import main

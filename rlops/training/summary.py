@@ -9,6 +9,7 @@ from rlops.autotune.advice import against_vector, bottleneck
 from rlops.config.naming import env_name
 from rlops.config.schema import Config
 from rlops.plan.model import Plan
+from rlops.runs.commands import program
 from rlops.runs.folder import Result, RunFolder
 from rlops.tracking.destination import run_arguments
 from rlops.utils import format_number
@@ -58,5 +59,5 @@ def next_commands(config: Config, folder: RunFolder, result: Result) -> Iterator
     further += "" if config.stop.score is None else " stop.score=null"
     resume = run_arguments("resume", run) + (further if result.status == "finished" else "")
     against = " opponent=random" if config.self_play.is_on else ""
-    yield f"Evaluate: python -m rlops.evaluate {run_arguments('run', run)}{against}"
-    yield f"Continue: python -m rlops.launch {resume}"
+    yield f"Evaluate: {program()} evaluate {run_arguments('run', run)}{against}"
+    yield f"Continue: {program()} launch {resume}"

@@ -160,7 +160,7 @@ def test_a_detached_job_is_listed_followed_through_a_dropped_connection_and_stop
     output = cluster.run(
         *LAUNCH, "cluster=ray", *TINY, *endless, "cluster.detach=true", "cluster.job_name=long"
     )
-    assert "python -m rlops.cluster follow long" in output
+    assert "rlops cluster follow long" in output
     with Relay(cluster.ports[0]) as relay:
         follow = (*CLUSTER, "follow", "long", f"cluster.address=127.0.0.1:{relay.server_address[1]}")
         with cluster.start(tmp_path / "log", *follow, RAY_AUTH_TOKEN=cluster.token) as follower:
@@ -208,8 +208,7 @@ def test_a_detached_sweep_of_actors_is_stopped_and_resumed_by_its_id(cluster, tm
         output = follower.finish(expect=143)
     # The second takes both of the cluster's CPUs, so it has been waiting for room.
     assert (
-        "started   algo.num_learners=1" not in output
-        and f"Continue: python -m rlops.launch resume={parent}" in output
+        "started   algo.num_learners=1" not in output and f"Continue: rlops launch resume={parent}" in output
     )
     (tmp_path / "gate").touch()
     cluster.run(*LAUNCH, f"resume={parent}", f"run.dir={tmp_path}/sweep", MLFLOW_TRACKING_URI=cluster.uri)

@@ -120,7 +120,7 @@ def test_a_lost_driver_is_a_failure_even_without_its_log(dashboard, capsys):
 
 def test_a_cluster_that_stays_away_is_never_a_success(dashboard):
     dashboard.pages["jobs/job"] = 503
-    with pytest.raises(Failure, match=r"(?s)may still be running.*rlops.cluster follow job cluster.address="):
+    with pytest.raises(Failure, match=r"(?s)may still be running.*rlops cluster follow job cluster.address="):
         launch("cluster.wait_s=0.1")
 
 

@@ -10,6 +10,7 @@ import torch
 
 from rlops.algorithms.replay_file import read_buffers
 from rlops.models.policy_set import load_tensors, read_policy_set
+from rlops.runs.commands import program
 from rlops.runs.folder import RunFolder
 from tests.commands import Command
 from tests.tracking.stores import history
@@ -108,7 +109,7 @@ def test_refusals_leave_a_run_alone_and_a_damaged_checkpoint_falls_back(drill):
     assert not (drill.folder / "copy").exists()
     drill.commands.append(running)
     os.killpg(running.pid, signal.SIGINT)
-    drill.ends(130, "stopped", "Continue: python -m rlops.launch")
+    drill.ends(130, "stopped", f"Continue: {program()} launch")
     assert drill.checkpoint.env_steps == drill.result["env_steps"]
 
     def contents():

@@ -21,6 +21,7 @@ from rlops.evaluation.checker.harness import CheckReport, EnvUnderTest, identify
 from rlops.evaluation.checker.traces import check_copies, check_seeding, check_slots, check_tasks
 from rlops.evaluation.checker.values import inspect_frame
 from rlops.plan.traits import counted
+from rlops.runs.commands import program
 from rlops.sampling.random_play import RandomRunner
 
 _FEWEST_STEPS = 8
@@ -145,7 +146,6 @@ def _time_steps(target: EnvUnderTest, env: LocalEnv, args: list[str], report: Ch
     settings, reason = suggest_strategy(slots, target.batched, step_s, step_s * cpu_s / elapsed[-1])
     report.facts["Use"] = f"{' '.join(settings)}: {reason}; parallel=auto measures the choices"
     chosen = any(arg.startswith("parallel=") for arg in args)
-    report.command = shlex.join(
-        ["python", "-m", "rlops.launch", *target.missing, *args, *([] if chosen else settings)]
-    )
+    arguments = shlex.join([*target.missing, *args, *([] if chosen else settings)])
+    report.command = f"{program()} launch {arguments}"
     return count

@@ -201,7 +201,7 @@ def test_a_job_that_no_operator_takes_up_is_deleted(kube):
 
 def test_a_queued_job_waits_without_limit_and_can_be_detached_listed_and_stopped(kube, capsys):
     assert launch("cluster.job_name=queued", "cluster.queue=lab-a", "cluster.detach=true") == 0
-    assert "python -m rlops.cluster follow queued cluster=kuberay" in capsys.readouterr().out
+    assert "rlops cluster follow queued cluster=kuberay" in capsys.readouterr().out
     job, parts = kube.wait_for_job("queued")
     assert {part["metadata"]["ownerReferences"][0]["uid"] for part in parts} == {job["metadata"]["uid"]}
     kube.set_status("rayjob", "queued", jobDeploymentStatus="Suspended")

@@ -25,4 +25,4 @@ def test_a_deleted_head_saves_and_the_job_goes_on_from_there(tmp_path):
     assert "Stopped at" not in output and not lines_from_ray(output)
     assert f"Finished at {saved + 256:,} steps" in output
     assert f"MLflow:   {MLFLOW}/#/experiments/1/runs/{run_id}" in output
-    assert f"rlops.evaluate run={run_id} tracking.uri={MLFLOW}\n" in output
+    assert f"rlops evaluate run={run_id} tracking.uri={MLFLOW}\n" in output
