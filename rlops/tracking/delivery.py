@@ -166,7 +166,8 @@ class Delivery:
     def _send_status(self) -> None:
         if (end := self._progress.end) and not self._progress.end_sent:
             if self._taken_over_at is None:
-                self._correct_last_values(end["time"])
+                if end["status"] == "finished":
+                    self._correct_last_values(end["time"])
                 set_status(self._store, self._run.info.run_id, end["status"], end["time"])
             self._progress.end_sent = True
             self._save()
@@ -230,7 +231,10 @@ class Delivery:
         self._store.log_points(run.info.run_id, list(sampled.values()))
 
     def _correct_last_values(self, time_ms: int) -> None:
-        """Where a lost attempt came further, its last step gets this one's last value, as MLflow's latest."""
+        """Makes this job's last values MLflow's latest, by adding them at a lost attempt's later step.
+
+        That step then has two points for good, so this is not for a job that is yet to be resumed.
+        """
         begin, floors = self._progress.begin, self._progress.floors
         resumed_at = int(begin["tags"].get(RESUMED_TAG, -1)) if begin else -1
         if resumed_at < 0 or not any(

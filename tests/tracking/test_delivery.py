@@ -9,6 +9,7 @@ from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from rlops.runs.folder import RunFolder
+from rlops.runs.points import append_point, drop_points_after
 from rlops.tracking import delivery, spool
 from rlops.tracking.client import MlflowStore
 from rlops.tracking.delivery import Delivery
@@ -94,6 +95,23 @@ def test_a_resumed_run_has_one_point_for_each_step(folder, uri, delivered_before
     assert {key: value for key, value in run.data.tags.items() if "changed" in key} == {
         "rlops.changed.lr": "2"
     }
+
+
+@pytest.mark.parametrize("status", ["killed", "stopped", "failed"])
+@pytest.mark.parametrize("reached", [[], [20], [20, 30]])
+def test_an_attempt_that_is_cut_short_behind_a_lost_one_doubles_no_step(folder, uri, status, reached):
+    def attempt(steps, value, status, resume_step=None):
+        tracker = begun(folder, uri, resume_step=resume_step)
+        drop_points_after(folder.metrics, resume_step or 0)
+        for step in steps:
+            tracker.log_metrics({"return": value}, step)
+            append_point(folder.metrics, step, {"return": value})
+        Delivery(folder, MlflowStore(uri)).flush(spool.Spool(folder).open_session()["session"], status)
+
+    attempt([10, 20, 30], 1, "killed")
+    attempt(reached, 2, status, resume_step=10)
+    attempt([20, 30, 40], 3, "finished", resume_step=10)
+    assert history(uri, run_id_of(folder), "return") == [(10, 1), (20, 1), (30, 1), (40, 3)]
 
 
 def test_a_moved_folder_resumes_in_its_own_store_and_runs_again(folder, uri, tmp_path):

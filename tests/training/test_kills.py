@@ -85,6 +85,8 @@ def test_a_run_killed_at_twenty_moments_always_resumes_from_a_whole_checkpoint(d
         if (kill + 1) % 4 != 3:
             drill.says("Resuming at step")
             assert f"Resuming at step {checkpoint.env_steps:,}." in drill.command.stdout
+    # A job that finishes no further than a lost attempt adds its last values at that attempt's step.
+    drill.command.until(lambda: saved_steps(drill)[-1] > checkpoint.env_steps + BATCH)
     drill.finishes()
 
     assert_all_of_one_moment(drill.checkpoint)
