@@ -17,6 +17,7 @@ from typing import Any, Literal
 import psutil
 
 from rlops.config.schema import TrackingConfig
+from rlops.runs.commands import program
 from rlops.runs.folder import RunFolder
 from rlops.tracking.destination import (
     LAUNCHERS_URI,
@@ -191,7 +192,7 @@ class Tracker:
             return uri + page
         if not is_database(uri):
             return f"the run {run.get('run_id')} of {uri}"
-        command = "python -m rlops.tracking ui"
+        command = f"{program()} tracking ui"
         if "MLFLOW_TRACKING_URI" in os.environ or uri != resolve_uri(None):
             command += " " + shlex.quote(f"uri={uri}")
         return f"run `{command}`, then open http://127.0.0.1:5000{page}"
@@ -213,7 +214,7 @@ class Tracker:
         return (
             f"part of this run has not reached {without_credentials(self.uri)} ({reason}).\n"
             "It is kept in the run folder. Send it with:\n"
-            f"  python -m rlops.tracking send {shlex.quote(str(self._folder.path))}"
+            f"  {program()} tracking send {shlex.quote(str(self._folder.path))}"
         )
 
 

@@ -57,7 +57,7 @@ def test_every_point_arrives_once_through_an_outage(folder, tmp_path, monkeypatc
         written = [path.read_text() for path in folder.spool.iterdir()]
         assert "hunter2" not in str([written, run.data.params, run.data.tags])
 
-        assert "rlops.tracking send" in capsys.readouterr().err
+        assert "rlops tracking send" in capsys.readouterr().err
         assert main(["send", str(stranded.path)]) == 0
         assert client_for(server.uri).get_run(run_id_of(stranded)).info.status == "FAILED"
         assert history(server.uri, run_id_of(stranded), "return") == [(1, 1)]

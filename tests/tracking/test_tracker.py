@@ -88,7 +88,7 @@ def test_a_server_that_hangs_keeps_neither_the_job_nor_a_sender(folder, tmp_path
         sender = sender_of(os.getpid())
         assert not tracker.close("finished")
         assert is_gone(sender)
-        assert f"python -m rlops.tracking send '{folder.path}'" in capsys.readouterr().err
+        assert f"rlops tracking send '{folder.path}'" in capsys.readouterr().err
         wait_until(lambda: is_gone(orphan))
 
 
