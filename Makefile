@@ -10,12 +10,12 @@ ACCELERATOR ?= cpu
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
 
 # The image. An empty BASE_IMAGE keeps the Dockerfile's.
-IMAGE ?= rlops:0.1.0$(if $(filter cuda,$(ACCELERATOR)),-cuda)
+IMAGE ?= rlops:0.2.0$(if $(filter cuda,$(ACCELERATOR)),-cuda)
 BASE_IMAGE ?=
 BUILD_OPTIONS ?=
 ENGINE ?= $(shell docker info >/dev/null 2>&1 && echo docker || command -v podman)
 
-.PHONY: install train test test-cluster test-gpu test-kind test-pods lint bench mlflow-ui image
+.PHONY: install train test test-cluster test-gpu test-kind test-pods lint docs bench mlflow-ui image
 .PHONY: cluster-up cluster-status cluster-down
 
 install: $(VENV)/.installed
@@ -44,7 +44,7 @@ $(VENV)/.bench: $(VENV)/.installed
 	touch $@
 
 train: install
-	$(WRAP) $(PY) -m rlops.launch env=batched $(ARGS)
+	$(WRAP) $(PY) -m rlops launch env=batched $(ARGS)
 
 test: install
 	$(WRAP) $(PY) -m pytest -m 'not cluster' --numprocesses=2 --dist=loadfile $(ARGS)
@@ -69,11 +69,15 @@ lint: install
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+docs: install
+	$(WRAP) $(PY) -m sphinx --fail-on-warning --fresh-env --quiet docs build/docs
+	@echo "Open build/docs/index.html"
+
 bench: $(VENV)/.bench
 	$(WRAP) $(PY) -m benchmarks $(ARGS)
 
 mlflow-ui: install
-	$(WRAP) $(PY) -m rlops.tracking ui $(ARGS)
+	$(WRAP) $(PY) -m rlops tracking ui $(ARGS)
 
 image:
 	@test -n "$(ENGINE)" || { echo "make image needs a running Docker, or Podman." >&2; exit 2; }
@@ -84,11 +88,11 @@ image:
 option = $(if $(filter command line,$(origin $(1))),--$(2)="$$$(1)")
 
 cluster-up: install
-	@$(WRAP) $(PY) -m rlops.cluster up $(call option,TARGET,target) $(call option,WAIT_S,wait-s) \
+	@$(WRAP) $(PY) -m rlops cluster up $(call option,TARGET,target) $(call option,WAIT_S,wait-s) \
 		$(call option,DASHBOARD_PORT,dashboard-port) $(call option,MLFLOW_PORT,mlflow-port) \
 		$(call option,CPUS,cpus) $(call option,WORKERS,workers) $(call option,IMAGE,image) \
 		$(call option,COMPOSE_OVERRIDE,compose-override) \
 		$(call option,CONTEXT,context) $(call option,OVERLAY,overlay) $(call option,GPU_IMAGE,gpu-image)
 
 cluster-status cluster-down: install
-	@$(WRAP) $(PY) -m rlops.cluster $(@:cluster-%=%)
+	@$(WRAP) $(PY) -m rlops cluster $(@:cluster-%=%)

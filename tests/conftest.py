@@ -22,7 +22,17 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # These deliver to MLflow without the sender's process. All others have it.
 _NOT_ABOUT_THE_SENDER = (
-    *("algorithms/", "envs/", "evaluation/", "games/", "gpu/", "workers/", "test_manual", "test_release_1"),
+    *(
+        "algorithms/",
+        "envs/",
+        "evaluation/",
+        "games/",
+        "gpu/",
+        "workers/",
+        "autotune/",
+        "test_manual",
+        "test_release_1",
+    ),
     *(
         f"training/test_{name}"
         for name in ("callbacks", "diagnosis", "learning", "pairwise", "resume", "score")
