@@ -70,7 +70,7 @@ lint: install
 	$(VENV)/bin/lint-imports
 
 docs: install
-	$(WRAP) $(PY) -m sphinx --fail-on-warning --fresh-env --quiet docs build/docs
+	$(WRAP) $(PY) -m sphinx --fail-on-warning --fresh-env --quiet --conf-dir docs . build/docs
 	@echo "Open build/docs/index.html"
 
 bench: $(VENV)/.bench
