@@ -4,8 +4,9 @@ import os
 import signal
 from contextlib import suppress
 from ipaddress import ip_address
-from itertools import groupby
+from itertools import groupby, pairwise
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -111,14 +112,17 @@ def test_a_run_moved_to_workers_keeps_a_flat_footprint_and_ends_when_their_env_k
     )
     drill.ends(0, "finished")
     drill.resume(*WORKERS, "stop.env_steps=null", "checkpoint.every_s=0.5")
-    drill.trains(30)
-    early = footprint(drill.command, drill.run)
-    drill.trains(160)
-    late = footprint(drill.command, drill.run)
-    # A process that kept its batches would have grown by 20 MB or more.
-    assert len(early.memory) == 3 and early.memory.keys() == late.memory.keys()
-    assert all(late.memory[name] - early.memory[name] < 10e6 for name in early.memory), (early, late)
-    assert late.checkpoints <= 5
+    readings = []
+    for _ in range(6):
+        drill.trains(32)
+        readings.append(footprint(drill.command, drill.run))
+    names = readings[0].memory.keys()
+    assert len(names) == 3 and all(each.memory.keys() == names for each in readings)
+    # A process that kept its batches would grow by 4 MB or more between any two readings. The median leaves
+    # out single jumps: the allocator keeps up to 64 MB that it has once needed.
+    for name in names:
+        assert median(b.memory[name] - a.memory[name] for a, b in pairwise(readings)) < 2e6, (name, readings)
+    assert readings[-1].checkpoints <= 5
 
     drill.order("raise", worker=2, how="always")
     drill.ends(
