@@ -4,7 +4,6 @@ import ctypes
 import gc
 import os
 import platform
-import select
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -56,7 +55,7 @@ def temporary_environment(variables: Mapping[str, str], also_restore: Sequence[s
 
 
 def in_thread(work: Callable[[], T]) -> Future[T]:
-    """In a daemon thread. An executor's would keep Python from exiting while `work` hangs."""
+    """Runs `work` in a daemon thread. An executor's would keep Python from exiting while it hangs."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -67,15 +66,6 @@ def in_thread(work: Callable[[], T]) -> Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return future
-
-
-def watch_parent(parent: int, every_s: float, inputs: Sequence[int] = ()) -> Iterator[list[int]]:
-    """Yields the readable `inputs` (descriptors) at least every `every_s`, until the parent process dies.
-
-    The end of a pipe would not show its death, since its forked children keep the pipe open.
-    """
-    while os.getppid() == parent:
-        yield select.select(inputs, [], [], every_s)[0]
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 
-from rlops.autotune.advice import RAY_ASSUMPTIONS, LayoutCandidate, LayoutEstimate
+from rlops.autotune.cost_model import RAY_ASSUMPTIONS, LayoutCandidate, LayoutEstimate
 from rlops.config.schema import Config, ParallelConfig, Strategy
 from rlops.errors import ConfigError
 from rlops.plan.layout import SHORT_FRAGMENT
@@ -30,7 +30,7 @@ _FASTEST_SHOWN = 3
 
 
 def list_candidates(config: Config, capacity: Capacity) -> list[LayoutCandidate]:
-    """The layouts that fit, keep what the user fixed, and leave the learning problem as it is."""
+    """Returns the layouts that fit, keep what the user fixed, and leave the learning problem as it is."""
     candidates, errors = [], []
     for parallel in _layouts(config, capacity):
         laid_out = replace(config, parallel=parallel)
@@ -64,7 +64,7 @@ def _layouts(config: Config, capacity: Capacity) -> Iterator[ParallelConfig]:
 
 
 def _slot_counts(config: Config, workers: int, usual: int) -> list[int]:
-    """They divide the batch, and leave fragments that the plan accepts or would make by default."""
+    """Returns counts that divide the batch, and leave fragments as long as the plan wants or makes."""
     if config.parallel.envs_per_worker:
         return [config.parallel.envs_per_worker]
     steps = iteration_steps(config)[1]

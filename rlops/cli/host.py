@@ -1,7 +1,5 @@
 """What the process does for a job: signals, Ray's log, and ending at once when the job cannot stop."""
 
-import ctypes
-import faulthandler
 import logging
 import os
 import signal
@@ -10,13 +8,16 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from rlops.cli.supervisor import RESCUE_SIGNAL, Supervisor, gil_hang
-from rlops.workers.watchdog import Due, Host, keeping_handler, stack_text
+from rlops.processes.host import Due, Host, keeping_handler
+from rlops.processes.supervisor import Supervisor
+from rlops.runs.folder import RunFolder
+from rlops.tracking.killed import record_killed
 
 _GRACE_S = 120
 # Of the 30 s that a pod has, the rest is for the save and its upload.
@@ -43,7 +44,7 @@ def rays_log_in(logs: Path) -> Iterator[None]:
         yield
 
 
-class BorrowedHost(Host):
+class SignalHost(Host):
     """The base of the hosts that use signals. Whatever a job changes in the process is put back."""
 
     @contextmanager
@@ -97,7 +98,7 @@ class BorrowedHost(Host):
         raise NotImplementedError
 
 
-class ScriptHost(BorrowedHost):
+class ScriptHost(SignalHost):
     """The process of `rlops.train`. SIGTERM and SIGHUP wait for a save, then do what the program asked."""
 
     def __init__(self) -> None:
@@ -108,7 +109,7 @@ class ScriptHost(BorrowedHost):
 
     @contextmanager
     def deferring_signals(self, save: Callable[[], None]) -> Iterator[None]:
-        """Around the job. `save` is for a handler of the program's, after which training may go on."""
+        """Wraps the job. `save` is for a handler of the program's, after which training may go on."""
         self._save = save
         numbers: list[int] = [signal.SIGTERM, signal.SIGHUP]
         for number in numbers if threading.current_thread() is threading.main_thread() else ():
@@ -145,19 +146,19 @@ class ScriptHost(BorrowedHost):
         self.stop_requested |= self._handlers.get(number, signal.SIG_DFL) is signal.SIG_DFL
 
 
-class CommandHost(BorrowedHost):
+class CommandHost(SignalHost):
     """The process of a command. SIGTERM and Ctrl-C become a request, obeyed where the job can save."""
 
     def __init__(self, supervisor: Supervisor) -> None:
         self.exit_code: int | None = None
         """Set by the first signal."""
         self._supervisor = supervisor
-        self._asked_at = self._heartbeat_s = 0.0
+        self._asked_at = 0.0
         self._give_up: Callable[[str], None] = self._exit_now
         self._is_late: Callable[[], bool] = lambda: False
 
     def listen(self, give_up: Callable[[str], None], is_late: Callable[[], bool]) -> None:
-        """`give_up` records the job's end and exits. It is called from another thread, with the reason.
+        """Takes the signals. `give_up` records the job's end and exits, from another thread.
 
         That happens early if `is_late()` says that the job has not begun to save, and cannot wait.
         """
@@ -167,24 +168,17 @@ class CommandHost(BorrowedHost):
         # A closed terminal stops the job too, unless nohup has said otherwise.
         if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:
             signal.signal(signal.SIGHUP, self._on_signal)
-        # Python's own handlers wait for the interpreter. A C handler runs at once, even inside native code.
-        self._rescuer = ctypes.CFUNCTYPE(None, ctypes.c_int)(self._rescue)
-        ctypes.CDLL(None).signal(int(RESCUE_SIGNAL), self._rescuer)
+        self._supervisor.on_gil_hang(give_up)
 
     def began(self, folder: Path) -> None:
-        self._supervisor.send("run", str(folder.absolute()))
+        run = RunFolder(folder.absolute())
+        self._supervisor.expect_result(run.result, partial(record_killed, run))
 
     def abandon(self, reason: str) -> None:
         self._give_up(reason)
 
-    def expect_heartbeat(self, seconds: float | None) -> None:
-        """faulthandler's thread needs no GIL. The supervisor steps in at its second dump in a row."""
-        if seconds:
-            self._heartbeat_s = seconds
-            self._supervisor.send("heartbeat", seconds)
-            faulthandler.dump_traceback_later(seconds / 2, repeat=True, file=self._supervisor.pipe)
-        else:
-            faulthandler.cancel_dump_traceback_later()
+    def watching_gil(self, limit_s: float | None) -> AbstractContextManager[None]:
+        return self._supervisor.watching_gil(limit_s)
 
     @contextmanager
     def deadline(self, seconds: float) -> Iterator[None]:
@@ -193,15 +187,6 @@ class CommandHost(BorrowedHost):
             yield
         finally:
             timer.cancel()
-
-    def _rescue(self, _: int) -> None:
-        """Runs on top of the hung call, and never returns to it. Its sleep frees the GIL."""
-        self._supervisor.send("rescuing")
-        reason = f"{gil_hang(self._heartbeat_s)} It hung at:\n{stack_text(sys._getframe().f_back)}"
-        threading.Thread(target=self._give_up, args=(reason,), daemon=True).start()
-        while True:
-            with suppress(BaseException):
-                time.sleep(_GRACE_S)
 
     def _on_signal(self, number: int, _: FrameType | None = None) -> None:
         if self.exit_code is None:

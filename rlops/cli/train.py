@@ -13,9 +13,9 @@ from contextlib import suppress
 from rlops.backends.local import QUIET_RAY, LocalBackend
 from rlops.cli.host import CommandHost
 from rlops.cli.progress import ProgressBar
-from rlops.cli.supervisor import supervised
 from rlops.config.schema import Config
 from rlops.errors import EXIT_FAILED, Failure
+from rlops.processes.supervisor import supervised
 from rlops.runs.folder import Result
 from rlops.runs.output import SecretMasker, safe_output
 from rlops.tracking.layout import CHARTS_TAB

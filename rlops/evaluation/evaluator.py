@@ -21,6 +21,7 @@ from rlops.config.stored import with_folder_hint
 from rlops.envs import messages
 from rlops.envs.build import EnvShard, Model, build_env
 from rlops.envs.contract import LocalEnv, by_listed_agent, derive_seed, listed_names
+from rlops.envs.fault_origin import fault_outside_env
 from rlops.envs.isolation import no_arguments
 from rlops.envs.messages import capture_env_metrics
 from rlops.envs.seeding import seed_globals
@@ -33,7 +34,6 @@ from rlops.models.assignment import require_fit, require_same_tasks
 from rlops.models.network import restore_policy
 from rlops.models.policy_set import PolicySet
 from rlops.plan.traits import is_batched
-from rlops.processes.fault_origin import fault_outside_env
 from rlops.sampling.policy import MultiAgentPolicy, PolicyInput
 from rlops.sampling.sampler import EnvStep, EnvStepper, empty_mask, no_legal_action
 from rlops.sampling.seats import MatchPolicy

@@ -1,16 +1,11 @@
 """Evaluation during training, in a process of its own and under the watchdog."""
 
 import logging
-import queue
-import sys
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -18,7 +13,8 @@ from typing import Any, NamedTuple
 from rlops.config.schema import Config
 from rlops.envs.build import Model, build_model
 from rlops.envs.contract import derive_seed
-from rlops.errors import ConfigError, Failure, UnusableEnv, user_traceback
+from rlops.envs.fault_origin import explain_env_error
+from rlops.errors import ConfigError, Failure, UnusableEnv
 from rlops.evaluation.evaluator import EnvRaised, Evaluator, EvaluatorSettings, make_blocks, most_slots
 from rlops.evaluation.inputs import MAX_STEPS, require_no_connectors
 from rlops.evaluation.matches import MatchResult, match_metrics
@@ -27,25 +23,18 @@ from rlops.evaluation.summary import metrics_of, summarise
 from rlops.evaluation.video import render_offscreen
 from rlops.games.players import Player, open_player
 from rlops.models.policy_set import PolicySet
-from rlops.processes.pool import (
-    ChildDied,
-    ProcessFault,
-    ProcessPool,
-    can_fork,
-    decode_reply,
-    encode_call,
-    encode_error,
-    encode_result,
-    run_until_terminated,
-)
+from rlops.processes.faults import Fault, Hang
+from rlops.processes.pool import ProcessPool, Server, can_fork
+from rlops.processes.replies import decode_reply, encode_call
+from rlops.processes.restarts import RestartBudget
+from rlops.processes.watchdog import TICK_S, Heartbeat, StallClock, Timeouts
 from rlops.runs.output import SecretMasker, guard_output
 from rlops.utils import in_thread
 from rlops.workers.services import unplanned_env_device
-from rlops.workers.watchdog import RestartBudget, Timeouts, stack_text
+from rlops.workers.shared_model.batcher import explain_model_error
 
 log = logging.getLogger(__name__)
 
-_TICK_S = 0.25
 _CLOSE_S = 10
 # For a new interpreter to import torch and RLlib.
 _START_S = 600
@@ -63,6 +52,13 @@ class Evaluated(NamedTuple):
     """The first episode, as an animated WebP."""
 
 
+class _ModelCall(NamedTuple):
+    """A call of the shared model, which the evaluation's process makes through the driver's Ray."""
+
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+
+
 class PeriodicEvaluator:
     """Scores the policies in training, always on the same episodes, which `rlops.evaluate` does not use.
 
@@ -77,10 +73,10 @@ class PeriodicEvaluator:
             raise ConfigError(f"evaluation.episodes={episodes} cannot cover {tasks} tasks. Raise it.")
         given = config.evaluation.opponent
         opponent = open_player(given, "evaluation.opponent", config, config.tracking.uri) if given else None
-        self._job = partial(_serve, config, opponent)
-        self._timeouts = Timeouts.of_one_process(config)
-        self._budget = RestartBudget(config.watchdog, "Evaluation")
-        self._pool = ProcessPool([self._job], can_fork())
+        self._server = _EvaluationServer(config, opponent)
+        self._timeouts = Timeouts(config.watchdog.stall_s)
+        self._budget = RestartBudget(config.watchdog.max_restarts, "Evaluation")
+        self._pool = ProcessPool([self._server], can_fork())
         self._closed = threading.Event()
         self._work: Future[Any] | None = None
         self._warned = False
@@ -92,7 +88,7 @@ class PeriodicEvaluator:
         return self._in_thread(self._open_first)
 
     def submit(self, policy_set: PolicySet) -> Future[Evaluated]:
-        """One at a time."""
+        """Starts an evaluation. The one before it must have ended."""
         return self._in_thread(partial(self._score, policy_set))
 
     def close(self) -> None:
@@ -100,8 +96,7 @@ class PeriodicEvaluator:
         self._closed.set()
         if self._work:
             wait([self._work], _CLOSE_S)
-        self._pool.terminate()
-        self._pool.close(_CLOSE_S)
+        self._pool.terminate(_CLOSE_S)
 
     def _in_thread(self, work: Callable[[], Any]) -> Future[Any]:
         self._work = in_thread(work)
@@ -109,24 +104,26 @@ class PeriodicEvaluator:
 
     def _open_first(self) -> None:
         try:
-            self._call(self._opening, self._timeouts.build_s, _START_S)
-        except ProcessFault as fault:
+            self._open()
+        except Fault as fault:
             raise Failure(f"Evaluation could not start: {fault}") from None
 
+    def _open(self) -> None:
+        self._call(self._opening, self._timeouts.build_s, _START_S)
+
     def _score(self, policy_set: PolicySet) -> Evaluated:
-        while True:
+        def attempt() -> Evaluated:
             try:
                 if not len(self._pool):
                     self._pool = self._replacement()
-                    self._call(self._opening, self._timeouts.build_s, _START_S)
-                evaluated = self._call(("score", policy_set), self._timeouts.step_s)
-                break
-            except (ProcessFault, EnvRaised, UnusableEnv) as fault:
-                has_hung = isinstance(fault, _Silent)
-                self._pool.terminate()
-                self._pool.close(1 if has_hung else _CLOSE_S)
-                self._budget.spend(str(fault), raised=not has_hung)
-        self._budget.recovered()
+                    self._open()
+                return self._call(("score", policy_set), self._timeouts.step_s)
+            except (EnvRaised, UnusableEnv) as error:
+                raise Fault(str(error)) from None
+
+        evaluated = self._budget.retry(
+            attempt, lambda fault: self._pool.terminate(1 if isinstance(fault, Hang) else _CLOSE_S)
+        )
         if evaluated.was_capped and not self._warned:
             self._warned = True
             log.warning(
@@ -136,93 +133,63 @@ class PeriodicEvaluator:
         return evaluated
 
     def _replacement(self) -> ProcessPool:
-        """A new interpreter, since this process has built envs by now, unless the env does not pickle."""
+        """Starts a new interpreter, as this process has built envs by now, unless the env won't pickle."""
         try:
-            return ProcessPool([self._job], fork=False)
+            return ProcessPool([self._server], fork=False)
         except ConfigError:
             if not can_fork():
                 raise
-            return ProcessPool([self._job], fork=True)
+            return ProcessPool([self._server], fork=True)
 
-    def _call(self, request: tuple[Any, ...], limit_s: float | None, first_word_s: float = 0) -> Any:
-        """Silence is counted in ticks, so a job that was suspended has not hung."""
-        pool, beats, where, quiet_s = self._pool, None, "", -first_word_s
-        _send_aside(pool, lambda: request)
+    def _call(self, request: tuple[Any, ...], limit_s: float | None, start_s: float = 0) -> Any:
+        """Returns the server's result. Its first heartbeat may take `start_s` longer than the others."""
+        pool, heartbeat, clock = self._pool, Heartbeat(), StallClock(limit_s)
+        clock.quiet_s = -start_s
+        # Sent from threads: a child that has hung does not read, and a shared model may not answer.
+        in_thread(partial(pool.send, 0, request))
         while not self._closed.is_set():
-            began = time.monotonic()
-            try:
-                kind, *content = pool.receive(0) if pool.wait(_TICK_S) else ("nothing",)
-            except ChildDied as death:
-                raise ProcessFault(f"its process died{death.cause}.") from None
-            quiet_s += min(time.monotonic() - began, 2 * _TICK_S)
-            if kind == "reply":
-                return decode_reply(content[0])
-            if kind == "model":
-                _send_aside(pool, partial(self._run_model, *content))
-            elif kind == "status":
-                quiet_s = quiet_s if content[0] == beats else 0
-                beats, where = content
-            # A status may be one tick old.
-            if limit_s and quiet_s > limit_s + 2 * _TICK_S and "pydevd" not in sys.modules:
-                raise _Silent(self._timeouts.hang(where))
+            message = pool.receive(0) if pool.wait(TICK_S) else heartbeat
+            if isinstance(message, Heartbeat):
+                heartbeat = message
+            elif isinstance(message, _ModelCall):
+                in_thread(partial(self._run_model, pool, message))
+            else:
+                return message
+            if clock.tick(heartbeat.beats):
+                raise self._timeouts.hang(heartbeat.stack)
         raise Failure("The evaluation was cut short.")
 
-    def _run_model(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> tuple[str, bytes]:
+    def _run_model(self, pool: ProcessPool, call: _ModelCall) -> None:
         assert self._shared_model
-        call = partial(self._shared_model, *arguments, **keywords)
-        return "model", encode_call(call, culprit="the shared model")
+        run = partial(self._shared_model, *call.arguments, **call.keywords)
+        pool.send(0, encode_call(explain_model_error, run))
 
 
-class _Silent(ProcessFault):
-    """The evaluation's process has hung."""
+class _EvaluationServer(Server):
+    """The evaluation's process. A thread sends its heartbeat for as long as a call lasts."""
 
+    is_interruptible = True
 
-def _send_aside(pool: ProcessPool, message: Callable[[], Any]) -> None:
-    """In a thread: a child that has hung does not read, and a shared model may not answer."""
-
-    def send() -> None:
-        # The pool may have been closed meanwhile.
-        with suppress(OSError, IndexError):
-            pool.send(0, message())
-
-    threading.Thread(target=send, daemon=True).start()
-
-
-class _DriversModel:
-    """The shared model as the evaluation's process calls it: through the driver, which has Ray."""
-
-    def __init__(self, send: Callable[..., None], connection: Connection) -> None:
-        self._send, self._connection = send, connection
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        self._send("model", arguments, keywords)
-        return decode_reply(self._connection.recv()[1])
-
-
-class _EvaluationServer:
-    """The child's side. A thread reports how the env gets on, as long as a request lasts."""
-
-    def __init__(self, config: Config, opponent: Player | None, connection: Connection) -> None:
-        self._config, self._opponent, self._connection = config, opponent, connection
+    def __init__(self, config: Config, opponent: Player | None) -> None:
+        self._config, self._opponent = config, opponent
         self._evaluator: Evaluator | None = None
         self._scratch: TemporaryDirectory[str] | None = None
-        self._sending = threading.Lock()
         self._steps = 0
 
-    def serve(self) -> None:
-        while True:
-            name, *arguments = self._connection.recv()
-            replies: queue.Queue[bytes] = queue.Queue()
-            threading.Thread(target=self._report, args=(threading.get_ident(), replies), daemon=True).start()
-            try:
-                replies.put(encode_call(getattr(self, name), *arguments))
-            except SystemExit as request:
-                replies.put(
-                    encode_error(ProcessFault(f"its env called sys.exit:\n{user_traceback(request)}"))
-                )
+    def explain(self, error: BaseException) -> Exception:
+        return explain_env_error(error)
+
+    def answer(self, method: str, *arguments: Any) -> bytes:
+        done = threading.Event()
+        in_thread(partial(self._send_heartbeats, threading.get_ident(), done))
+        try:
+            return super().answer(method, *arguments)
+        finally:
+            done.set()
 
     def open(self, has_shared_model: bool, worker_index: int, threads: int) -> None:
         config, self._threads = self._config, threads
+        guard_output(SecretMasker(config))
         episodes, tasks = config.evaluation.episodes, range(len(config.tasks.pool))
         slots, stochastic = min(episodes, most_slots(config)), isinstance(self._opponent, PolicySet)
         device = unplanned_env_device(config)
@@ -233,9 +200,7 @@ class _EvaluationServer:
             render_offscreen()
             self._scratch = TemporaryDirectory(prefix="rlops-video-")
             settings = replace(settings, videos=1, video_format="webp", scratch=Path(self._scratch.name))
-        model = (
-            _DriversModel(self._send, self._connection) if has_shared_model else build_model(config, device)
-        )
+        model = self._call_model if has_shared_model else build_model(config, device)
         self._evaluator = Evaluator(settings, model, worker_index)
         self._blocks = make_blocks(episodes, derive_seed(config.seed), self._evaluator.layout, tasks)
         if config.evaluation.video:
@@ -261,22 +226,11 @@ class _EvaluationServer:
     def _count_step(self, _: int) -> None:
         self._steps += 1
 
-    def _report(self, thread: int, replies: queue.Queue[bytes]) -> None:
-        with suppress(OSError):
-            while True:
-                beats = self._steps + (self._evaluator.env_calls if self._evaluator else 0)
-                self._send("status", beats, stack_text(sys._current_frames().get(thread)))
-                with suppress(queue.Empty):
-                    return self._send("reply", replies.get(timeout=_TICK_S))
+    def _call_model(self, *arguments: Any, **keywords: Any) -> Any:
+        return decode_reply(self.ask(_ModelCall(arguments, keywords)))
 
-    def _send(self, *message: Any) -> None:
-        with self._sending:
-            self._connection.send_bytes(encode_result(message))
-
-
-def _serve(config: Config, opponent: Player | None, connection: Connection) -> None:
-    guard_output(SecretMasker(config))
-    server = _EvaluationServer(config, opponent, connection)
-    run_until_terminated(server.serve)
-    with suppress(Exception):
-        server.close()
+    def _send_heartbeats(self, thread: int, done: threading.Event) -> None:
+        while not done.is_set():
+            beats = self._steps + (self._evaluator.env_calls if self._evaluator else 0)
+            self.notify(Heartbeat.of(thread, beats))
+            done.wait(TICK_S)

@@ -1,11 +1,9 @@
 """Spreads blocks of episodes over worker processes, or runs them in this process."""
 
-import signal
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -13,6 +11,7 @@ import torch
 from threadpoolctl import threadpool_limits
 
 from rlops.envs.build import build_model
+from rlops.envs.fault_origin import explain_env_error
 from rlops.envs.seeding import preserve_random_state
 from rlops.errors import ConfigError, Failure
 from rlops.evaluation.evaluator import (
@@ -24,15 +23,8 @@ from rlops.evaluation.evaluator import (
     SlotLayout,
 )
 from rlops.games.players import Player
-from rlops.processes.pool import (
-    ChildDied,
-    ProcessFault,
-    ProcessPool,
-    can_fork,
-    encode_call,
-    encode_result,
-    run_until_terminated,
-)
+from rlops.processes.faults import Crash, Fault
+from rlops.processes.pool import ProcessPool, Server, can_fork
 from rlops.runs.output import SecretMasker, guard_output
 
 _POLL_S = 1
@@ -53,7 +45,7 @@ class EvaluationWorker:
         self._evaluator: Evaluator | None = None
 
     def open(self, candidate: int) -> SlotLayout:
-        """Build the env and the policies of the candidate with this index, in place of any earlier ones."""
+        """Builds the env and the policies of the candidate with this index, in place of any earlier ones."""
         self.close()
         settings, player = self._candidates[candidate]
         model = build_model(settings.config, settings.device)
@@ -75,12 +67,12 @@ class EvaluationPool:
     """An `EvaluationWorker` in each of several processes. Whichever is free takes the next block."""
 
     def __init__(self, candidates: Sequence[Candidate], workers: int, threads: int) -> None:
-        jobs = [partial(_serve, candidates, index, workers, threads) for index in range(1, workers + 1)]
-        self._pool = ProcessPool(jobs, can_fork())
+        servers = [_WorkerServer(candidates, index + 1, workers, threads) for index in range(workers)]
+        self._pool = ProcessPool(servers, can_fork())
 
     def open(self, candidate: int) -> SlotLayout:
         for child in range(len(self._pool)):
-            self._pool.send(child, candidate)
+            self._pool.send(child, ("open", candidate))
         layouts = {self._receive()[1] for _ in range(len(self._pool))}
         if len(layouts) > 1:
             raise ConfigError("The env has another number of slots in each worker. Use workers=1.")
@@ -91,7 +83,7 @@ class EvaluationPool:
         episodes: list[Episode] = []
         while waiting or len(idle) < len(self._pool):
             while waiting and idle:
-                self._pool.send(idle.popleft(), waiting.popleft())
+                self._pool.send(idle.popleft(), ("run_block", waiting.popleft()))
             child, reply = self._receive()
             if isinstance(reply, int):
                 on_step(reply)
@@ -101,33 +93,25 @@ class EvaluationPool:
         return sorted(episodes, key=lambda episode: episode.number)
 
     def close(self) -> None:
-        self._pool.terminate()
-        self._pool.close(_GRACE_S)
+        self._pool.terminate(_GRACE_S)
 
     def _receive(self) -> tuple[int, Any]:
-        """The next reply from any worker, and that worker's index in the pool."""
+        """Returns the next reply from any worker, and that worker's index in the pool."""
         while not (ready := self._pool.wait(_POLL_S)):
             pass
         child = ready[0]
         try:
             return child, self._pool.receive(child)
-        except ChildDied as death:
-            code = death.exit_code or 0
-            cause = f"of {signal.Signals(-code).name}" if code < 0 else f"with exit code {code}"
-            hint = "It may have run out of memory. " if code == -signal.SIGKILL else ""
-            raise Failure(
-                f"Evaluation worker {child + 1} died {cause}. {hint}Use workers=1 to play in one process, "
-                "where a debugger works."
-            ) from None
-        except ProcessFault as fault:
-            raise Failure(f"Evaluation worker {child + 1}: {fault}") from None
+        except Fault as fault:
+            hint = " Use workers=1 to play in one process, where a debugger works." * isinstance(fault, Crash)
+            raise Failure(f"Evaluation worker {child + 1}: {fault}{hint}") from None
 
 
 @contextmanager
 def open_workers(
     candidates: Sequence[Candidate], workers: int, threads: int
 ) -> Iterator[EvaluationWorker | EvaluationPool]:
-    """One worker is this process, so that a debugger works. Its global state is put back afterwards."""
+    """Yields the workers. A single one is this process, so that a debugger works."""
     if workers > 1:
         with closing(EvaluationPool(candidates, workers, threads)) as pool:
             yield pool
@@ -139,7 +123,7 @@ def open_workers(
 
 @contextmanager
 def thread_limit(threads: int) -> Iterator[None]:
-    """Sums round differently on another number of threads, so it must not follow the cores or the workers."""
+    """Fixes the number of threads, since sums round differently on another."""
     before = torch.get_num_threads()
     try:
         with threadpool_limits(threads):
@@ -149,25 +133,22 @@ def thread_limit(threads: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _serve(
-    candidates: Sequence[Candidate], worker_index: int, num_workers: int, threads: int, connection: Connection
-) -> None:
-    """A worker process. It is sent a candidate's index or a block, and reports episode counts as it runs."""
+class _WorkerServer(EvaluationWorker, Server):
+    """An `EvaluationWorker` in a child process. While it runs a block, it reports the episodes that end."""
 
-    def on_step(ended: int) -> None:
-        if ended:
-            connection.send_bytes(encode_result(ended))
+    is_interruptible = True
 
-    def serve() -> None:
-        while True:
-            message = connection.recv()
-            if isinstance(message, Block):
-                connection.send_bytes(encode_call(worker.run, [message], on_step))
-            else:
-                connection.send_bytes(encode_call(worker.open, message))
+    def __init__(self, candidates: Sequence[Candidate], index: int, workers: int, threads: int) -> None:
+        super().__init__(candidates, index, workers)
+        self._threads = threads
 
-    guard_output(SecretMasker(*(settings.config for settings, _ in candidates)))
-    worker = EvaluationWorker(candidates, worker_index, num_workers)
-    with thread_limit(threads):
-        run_until_terminated(serve)
-    worker.close()
+    def serve(self, connection: Connection) -> None:
+        guard_output(SecretMasker(*(settings.config for settings, _ in self._candidates)))
+        with thread_limit(self._threads):
+            super().serve(connection)
+
+    def explain(self, error: BaseException) -> Exception:
+        return explain_env_error(error)
+
+    def run_block(self, block: Block) -> list[Episode]:
+        return self.run([block], lambda ended: self.notify(ended) if ended else None)

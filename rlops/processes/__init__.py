@@ -1,1 +1,4 @@
-"""Child processes, and how they are watched and restarted. It knows nothing of RL."""
+"""Starts, calls, watches and restarts child processes and Ray actors. It knows nothing of RL.
+
+`Child` is the one way to start a process, `StallClock` to tell a hang, and `RestartBudget` to restart.
+"""

@@ -1,30 +1,28 @@
-"""The process that delivers a job's spool: `python -m rlops.tracking.sender FOLDER SESSION JOB_PID [early]`.
+"""The process that delivers a job's spool to MLflow.
 
-The store comes in MLFLOW_TRACKING_URI, which keeps its credentials off the command line. The job's
-final status comes on standard input. The exit code is 0 if everything was delivered.
+The store comes in MLFLOW_TRACKING_URI, and the job's final status through the connection. The exit code is
+0 if everything was delivered.
 """
 
 import logging
 import os
-import select
 import shutil
-import signal
 import subprocess
-import sys
 import threading
 import time
 from collections import deque
 from contextlib import suppress
-from pathlib import Path
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 import psutil
 
+from rlops.processes.child import listen
 from rlops.runs.folder import RunFolder
 from rlops.tracking.destination import is_missing, scrub
 from rlops.tracking.killed import record_killed
 from rlops.tracking.spool import Sample, Spool
-from rlops.utils import quick_imports, watch_parent
+from rlops.utils import quick_imports
 
 if TYPE_CHECKING:
     from rlops.tracking.client import MlflowStore
@@ -112,8 +110,9 @@ class SystemMonitor:
 class JobMonitor(threading.Thread):
     """A thread that samples the job and notices its end, even while a call to MLflow hangs."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, connection: Connection) -> None:
         super().__init__(daemon=True)
+        self._connection = connection
         self.samples: deque[Sample] = deque(maxlen=50_000)
         self.over = threading.Event()
         self.status = "killed"
@@ -122,17 +121,16 @@ class JobMonitor(threading.Thread):
     def run(self) -> None:
         monitor = SystemMonitor(self._pid)
         due = time.monotonic() + FIRST_SAMPLE_S
-        for has_status in watch_parent(self._pid, 0.5, [sys.stdin.fileno()]):
-            if has_status:
+        for status in listen(self._connection, self._pid, 0.5):
+            if status:
+                self.status = status
                 break
             if time.monotonic() >= due:
                 self.samples.append(monitor.sample())
                 due = time.monotonic() + SAMPLE_EVERY_S
-        if select.select([sys.stdin], [], [], 0)[0]:
-            self.status = sys.stdin.readline().strip() or "killed"
         self.over.set()
-        for _ in watch_parent(self._pid, 0.5):
-            continue
+        while os.getppid() == self._pid:
+            time.sleep(0.5)
         time.sleep(ORPHAN_GRACE_S)
         os._exit(1)
 
@@ -240,23 +238,15 @@ def _connect(uri: str) -> "MlflowStore":
         return MlflowStore(uri)
 
 
-def main(folder: RunFolder, session: str, job_pid: int, early: bool) -> int:
-    # A signal for the whole job is the job's to answer; the sender then records that answer.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
+def main(folder: RunFolder, session: str, job_pid: int, early: bool, connection: Connection) -> int:
     os.nice(NICENESS)
     log.addHandler(handler := logging.StreamHandler())
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%F %T"))
     log.propagate = False
-    job = JobMonitor(job_pid)
+    job = JobMonitor(job_pid, connection)
     job.start()
     with Spool(folder).sender_lock().acquire(poll_interval=0.25):
         sender = Sender(folder, os.environ["MLFLOW_TRACKING_URI"], session, job)
         if early:
             sender.await_begin()
         return 0 if sender.run() else 1
-
-
-if __name__ == "__main__":
-    # The job is waiting, and tearing MLflow's modules down takes a second.
-    os._exit(main(RunFolder(Path(sys.argv[1])), sys.argv[2], int(sys.argv[3]), "early" in sys.argv[4:]))

@@ -3,22 +3,24 @@
 import logging
 import os
 import shlex
-import subprocess
-import sys
 import threading
 import time
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import psutil
 
 from rlops.config.schema import TrackingConfig
+from rlops.processes.child import Child
+from rlops.processes.watchdog import StallClock
 from rlops.runs.commands import program
 from rlops.runs.folder import RunFolder
+from rlops.tracking import sender
 from rlops.tracking.destination import (
     LAUNCHERS_URI,
     is_database,
@@ -225,11 +227,11 @@ class SenderProcess:
         self._folder = folder
         self._uri = uri
         self._session = session
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Child | None = None
         self._started_at = float("-inf")
 
     def start_early(self) -> None:
-        self._start_unless_running("early")
+        self._start_unless_running(True)
 
     def keep_alive(self) -> None:
         if time.monotonic() - self._started_at >= RESTART_EVERY_S:
@@ -253,56 +255,39 @@ class SenderProcess:
 
     def hurry(self) -> None:
         """Raise the sender to the job's own priority, if this user may."""
-        if self._process and self._process.poll() is None:
+        if self._process and self._process.wait(0) is None:
             with suppress(OSError):
                 os.setpriority(os.PRIO_PROCESS, self._process.pid, os.getpriority(os.PRIO_PROCESS, 0))
 
     def kill(self) -> None:
         if self._process:
             self._process.kill()
-            self._process.wait()
 
-    def _start_unless_running(self, *flags: str) -> None:
-        if self._process and self._process.poll() is None:
+    def _start_unless_running(self, early: bool = False) -> None:
+        if self._process and self._process.wait(0) is None:
             return
         self._started_at = time.monotonic()
-        arguments = [str(self._folder.path), self._session, str(os.getpid()), *flags]
+        target = partial(sender.main, self._folder, self._session, os.getpid(), early)
         # With no memory or disk for a sender, training goes on and the spool keeps the points.
         with suppress(OSError), Spool(self._folder).log.open("ab") as output:
-            self._process = subprocess.Popen(
-                # -P: a user's mlflow.py in the working folder must not stand in for MLflow.
-                [sys.executable, "-P", "-m", "rlops.tracking.sender", *arguments],
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env=self._environment(),
-                process_group=0,
-            )
+            self._process = Child(target, sidecar=True, environment=self._environment(), output=output)
 
     def _environment(self) -> dict[str, str]:
-        search_path = [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]
         return {
-            **os.environ,
             **mlflow_environment(),
             "MLFLOW_TRACKING_URI": self._uri,
             "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
             "OMP_NUM_THREADS": "1",
             "OPENBLAS_NUM_THREADS": "1",
-            "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
         }
 
 
-def _tell_and_wait(process: subprocess.Popen[bytes], status: str) -> int | None:
-    """The sender's exit code, or None if it stalls or takes too long."""
-    assert process.stdin
-    with suppress(BrokenPipeError), process.stdin:
-        process.stdin.write(f"{status}\n".encode())
-    began = worked_at = time.monotonic()
-    cpu_s = 0.0
-    while time.monotonic() < min(worked_at + STALL_S, began + LONGEST_WAIT_S):
-        with suppress(subprocess.TimeoutExpired):
-            return process.wait(0.5)
+def _tell_and_wait(process: Child, status: str) -> int | None:
+    """Returns the sender's exit code, or None if it takes too long or its CPU time stands still."""
+    process.send(status)
+    deadline, clock, cpu_s = time.monotonic() + LONGEST_WAIT_S, StallClock(STALL_S), 0.0
+    while (code := process.wait(0.5)) is None and time.monotonic() < deadline and not clock.tick(cpu_s):
         with suppress(psutil.Error):
             if (used := sum(psutil.Process(process.pid).cpu_times()[:2])) >= cpu_s + _WORKING_CPU_S:
-                cpu_s, worked_at = used, time.monotonic()
-    return None
+                cpu_s = used
+    return code

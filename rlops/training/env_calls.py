@@ -22,7 +22,7 @@ class SavedEnvCalls:
 
     def __init__(self, call_envs: Callable[[EnvCall], list[Any]]) -> None:
         self._call_envs = call_envs
-        self._log = EnvCallLog()
+        self.log = EnvCallLog()
         self._setup: Counter[bytes] = Counter()
         """The commands that `on_start` has given in any launch."""
         self._given_now: Counter[bytes] = Counter()
@@ -31,14 +31,14 @@ class SavedEnvCalls:
         self._unsaved: set[str] = set()
 
     def call(self, call: EnvCall, is_starting: bool) -> list[Any]:
-        """A command that `on_start` gives in every launch is not made twice, nor over a later one."""
+        """Makes the call, unless it is a command of `on_start` that a resume has already made again."""
         data = pickled(call)
         if is_starting and data:
             self._given_now[data] += 1
             if self._given_now[data] <= self._setup[data] and self._nothing:
                 return list(self._nothing)
         results = self._call_envs(call)
-        self._log.add(call, results)
+        self.log.add(call, data, results)
         if is_starting and data and is_command(results):
             self._setup[data] = max(self._setup[data], self._given_now[data])
         if data is None and call[0] not in self._unsaved:
@@ -49,7 +49,7 @@ class SavedEnvCalls:
         return results
 
     def write(self, folder: Path) -> None:
-        if calls := [(each.data, each.times) for each in self._log.entries() if each.data]:
+        if calls := [(each.data, each.times) for each in self.log.entries() if each.data]:
             saved = {"format_version": FORMAT_VERSION, "calls": calls, "setup": dict(self._setup)}
             (folder / _FILE).write_bytes(pickle.dumps(saved))
 

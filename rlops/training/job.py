@@ -17,6 +17,7 @@ from rlops.errors import ConfigError, Failure, UnusableEnv, did_you_mean, user_t
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.planner import make_plan
+from rlops.processes.host import RAYLET_DIED, Host, find_raylet
 from rlops.runs import checkpoints, recovery
 from rlops.runs.checkpoints import Checkpoint
 from rlops.runs.folder import Result, write_result
@@ -29,7 +30,6 @@ from rlops.training.callback import Callback
 from rlops.training.summary import how_it_ended, next_commands, what_ran
 from rlops.training.workspace import claim_folder
 from rlops.utils import quick_imports, write_atomically
-from rlops.workers.watchdog import RAYLET_DIED, Host, find_raylet
 
 if TYPE_CHECKING:
     from rlops.training.checkpointing import Checkpointing
@@ -127,7 +127,7 @@ class Job:
     def _train(self, cleanup: ExitStack) -> str:
         users = [*load_callbacks(self.config), *self._callbacks]
         if self.plan.strategy == "auto":
-            from rlops.autotune.layout import choose_layout
+            from rlops.autotune.tuner import choose_layout
 
             self.config = choose_layout(self.config, self._capacity, self.folder.logs, self._host.check)
             self.plan = make_plan(self.config, self._capacity)

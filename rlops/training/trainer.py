@@ -24,6 +24,9 @@ from rlops.models.policy_set import PolicySet, read_policy_set
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Plan
 from rlops.plan.planner import with_own_slots
+from rlops.processes.faults import Hang
+from rlops.processes.host import Host
+from rlops.processes.watchdog import Timeouts, Watchdog
 from rlops.runs import checkpoints
 from rlops.runs.checkpoints import Checkpoint
 from rlops.runs.folder import RunFolder
@@ -37,7 +40,6 @@ from rlops.workers.data_parallel import DataParallelWorkers
 from rlops.workers.learner_group import DataParallelLearners
 from rlops.workers.remote_workers import RemoteWorkers
 from rlops.workers.services import Services, open_services, unplanned_env_device
-from rlops.workers.watchdog import HangWatch, Host, Hung, Timeouts
 from rlops.workers.worker_group import LocalWorkers, WorkerGroup
 
 T = TypeVar("T")
@@ -89,9 +91,9 @@ class Trainer:
         """Each is called often, with about how many steps the batch under way has."""
         self.is_ending = False
         self._modules_are_shared = self._is_starting = False
+        self.env_calls = SavedEnvCalls(lambda call: self.workers.call_envs(*call))
         (self._start_stock if config.sampler == "rllib" else self._start_array)(cleanup)
         self.progress = Progress(config, self.policies)
-        self.env_calls = SavedEnvCalls(lambda call: self.workers.call_envs(*call))
         if checkpoint:
             self._resume_from(checkpoint)
         self.stop_reason = self.progress.stop_reached()
@@ -184,11 +186,10 @@ class Trainer:
 
     def watched(self, call: Callable[[], T], what: str, timed: bool = True, stoppable: bool = False) -> T:
         """Under the watchdog. `what` begins the message if the call hangs."""
-        self._watch.subject = what
         try:
-            return self._watch.run(call, self._limit_s if timed else None, stoppable)
-        except Hung as hung:
-            raise Failure(f"{what} was interrupted: {hung}") from None
+            return self._watch.run(call, self._limit_s if timed else None, what, stoppable)
+        except Hang as hang:
+            raise Failure(f"{what} was interrupted: {hang}") from None
 
     def emit(self, hook: str, *arguments: Any) -> None:
         for callback in self.callbacks:
@@ -254,9 +255,9 @@ class Trainer:
         is_visible = self.config.sampler == "array" and self.learners.is_local
         self._learner = self.learners.call(lambda learner: learner) if is_visible else None
         self._is_calling_envs = False
-        timeouts = Timeouts.of_one_process(self.config)
+        timeouts = Timeouts(self.config.watchdog.stall_s)
         self._limit_s = timeouts.build_s
-        self._watch = HangWatch(self._heartbeat, self.host, timeouts, _STOP_AFTER_S)
+        self._watch = Watchdog(self._heartbeat, self.host, timeouts, _STOP_AFTER_S)
         cleanup.callback(self._watch.close)
 
     def _heartbeat(self) -> int:
@@ -275,7 +276,9 @@ class Trainer:
         last = cleanup.enter_context(ExitStack())
         remote = DataParallelWorkers if plan.strategy == "data_parallel" else RemoteWorkers
         kind = remote if plan.remote_workers else LocalWorkers
-        self.workers = workers = kind(config, plan, self._launch, self.services, self.host)
+        self.workers = workers = kind(
+            config, plan, self._launch, self.services, self.host, self.env_calls.log
+        )
         cleanup.callback(workers.close)
         agents, multi_agent, slots, global_state = workers.describe()
         if slots != plan.envs_per_worker:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import ray
-
 from rlops.models.policy_set import PolicySet
+from rlops.processes.actors import as_actor, poll
+from rlops.processes.faults import Crash, Fault
 from rlops.workers.learning_worker import ExchangeFailed, LearningWorker
-from rlops.workers.remote_workers import POLL_S, ActorState, RemoteWorkers, as_actor, result_of
-from rlops.workers.worker import SampleRequest, WorkerFault
+from rlops.workers.remote_workers import RemoteWorkers, WorkerHandle
+from rlops.workers.worker import SampleRequest
 
 Replies = dict[int, Any]
 """By the worker's index."""
@@ -29,38 +29,34 @@ class DataParallelWorkers(RemoteWorkers):
         """Those that exchange gradients, by rank. Empty once that has failed."""
 
     def ready(self, wait: bool = False) -> list[int]:
+        """Returns the workers that are not starting. With `wait`, that is at least one."""
         since = time.monotonic()
         while wait and all(worker.starting for worker in self._workers):
             self._host.check()
             self._await_replacement(since)
             self._admit_replacements()
-            self._watch()
         return [worker.index for worker in self._workers if not worker.starting]
 
     def ask(self, indices: list[int], call: Callable[[Any, int], Any]) -> Replies:
-        """`call(actor, rank)` on these workers at once. One that is lost is replaced, and gives no reply."""
+        """Makes `call(actor, rank)` on these workers at once. A lost one is replaced, and has no reply."""
         waiting = {
             call(self._workers[each].actor, rank): self._workers[each] for rank, each in enumerate(indices)
         }
         replies: Replies = {}
-        cut_off: list[tuple[ActorState, str]] = []
+        cut_off: list[tuple[WorkerHandle, Fault]] = []
         restarts = self.restarts
         for worker in waiting.values():
-            worker.moved_at = time.monotonic()
+            worker.watch(self._timeouts.build_s)
         try:
             while waiting:
-                for job in ray.wait(list(waiting), num_returns=len(waiting), timeout=POLL_S)[0]:
-                    worker = waiting.pop(job)
-                    try:
-                        replies[worker.index] = result_of(job)
-                    except ExchangeFailed as fault:
-                        cut_off.append((worker, str(fault)))
-                    except WorkerFault as fault:
-                        self._replace(worker, str(fault))
-                for job, worker in list(waiting.items()):
-                    if self._is_hung(worker, self._timeouts.build_s):
-                        del waiting[job]
-                        self._replace(worker, self._timeouts.hang(worker.status.stack))
+                for worker, job, outcome in poll(waiting):
+                    del waiting[job]
+                    if isinstance(outcome, ExchangeFailed):
+                        cut_off.append((worker, outcome))
+                    elif isinstance(outcome, Fault):
+                        self._replace(worker, outcome)
+                    else:
+                        replies[worker.index] = outcome
                 if cut_off or self.restarts > restarts:
                     self._disband()
         except BaseException:
@@ -71,7 +67,7 @@ class DataParallelWorkers(RemoteWorkers):
         if cut_off and self.restarts == restarts:
             # No worker was lost, so the network between them is at fault. That must not go on for ever.
             worker, reason = cut_off[0]
-            worker.budget.spend(reason)
+            worker.budget.spend(Crash(str(reason)))
         return replies
 
     def _disband(self) -> None:
@@ -84,10 +80,10 @@ class DataParallelWorkers(RemoteWorkers):
         super()._request(replace(request, weights={name: {} for name in request.weights}))
         return request
 
-    def _request_for(self, worker: ActorState) -> Any:
+    def _request_for(self, worker: WorkerHandle) -> Any:
         return super()._request_for(worker) if worker.index in self.current else self._whole_request
 
-    def _replace(self, worker: ActorState, fault: str) -> None:
+    def _replace(self, worker: WorkerHandle, fault: Fault) -> None:
         super()._replace(worker, fault)
         self.current.discard(worker.index)
         if worker.index in self.group:

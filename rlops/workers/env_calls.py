@@ -1,4 +1,7 @@
-"""Callbacks' calls on the envs, kept so that a new env can be brought to the same state."""
+"""Callbacks' calls on the envs, kept so that a new env can be brought to the same state.
+
+The driver has one log, which its checkpoints, its own worker and replacements of remote ones all read.
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -41,9 +44,10 @@ class EnvCallLog:
         self._by_method: dict[str, deque[LoggedCall]] = {}
         self._count = 0
 
-    def add(self, call: EnvCall, results: list[Any]) -> None:
+    def add(self, call: EnvCall, data: bytes | None, results: list[Any]) -> None:
+        """Keeps a call that has been made. `data` is `pickled(call)`."""
         self._count, times = self._count + 1, 1
-        calls, data = self._by_method.setdefault(call[0], deque(maxlen=_MOST_CALLS)), pickled(call)
+        calls = self._by_method.setdefault(call[0], deque(maxlen=_MOST_CALLS))
         if calls and data and calls[-1].data == data and is_command(results):
             times += calls.pop().times
         calls.append(LoggedCall(self._count, call, data, times))

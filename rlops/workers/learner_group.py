@@ -12,9 +12,9 @@ from rlops.algorithms.learner_group import ArrayLearners, LearnerBroken, Samples
 from rlops.config.schema import Config
 from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
+from rlops.processes.host import Stopped
 from rlops.sampling.columns import to_arrays
 from rlops.workers.data_parallel import DataParallelWorkers, Replies
-from rlops.workers.watchdog import Stopped
 
 log = logging.getLogger(__name__)
 

@@ -21,10 +21,11 @@ from rlops.envs.seeding import preserve_random_state
 from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.games.players import Player
 from rlops.models.policy_set import PolicySet
+from rlops.processes.faults import Fault
 from rlops.sampling.columns import to_arrays, to_tensors
 from rlops.utils import temporary_environment
 from rlops.workers.remote_workers import WorkerActor
-from rlops.workers.worker import Fragment, SampleRequest, WorkerFault
+from rlops.workers.worker import Fragment, SampleRequest
 from rlops.workers.worker_group import merge_fragments
 
 # The driver notices a lost worker long before. This ends a wait between workers that cannot reach each other.
@@ -32,7 +33,7 @@ _EXCHANGE_TIMEOUT = timedelta(minutes=10)
 _INTERFACE = "GLOO_SOCKET_IFNAME"
 
 
-class ExchangeFailed(WorkerFault):
+class ExchangeFailed(Fault):
     """This worker is sound, and another one has left the group."""
 
 

@@ -12,8 +12,9 @@ from torch import Tensor
 from rlops.config.schema import Config
 from rlops.envs.build import EnvShard, Model
 from rlops.envs.contract import Frame
-from rlops.processes.pool import ProcessFault, decode_reply, encode_call, pickle_by_value
-from rlops.workers.reservation import wait_for
+from rlops.processes.actors import wait_for
+from rlops.processes.faults import Fault
+from rlops.processes.replies import decode_reply, encode_call, pickle_by_value
 from rlops.workers.sharded_env import CLOSE_S, Calls, FrameRows, ShardedEnv, ShardServer
 
 
@@ -26,7 +27,7 @@ class EnvActor:
         self._server = ShardServer(config, shard, shared_model)
 
     def call(self, message: bytes) -> bytes:
-        return encode_call(self._run, message)
+        return encode_call(self._server.explain, self._run, message)
 
     def _run(self, message: bytes) -> tuple[Any, FrameRows | None]:
         name, *arguments = pickle.loads(message)
@@ -72,7 +73,7 @@ class RemoteEnv(ShardedEnv):
         try:
             replies = [decode_reply(each) for each in wait_for(pending)]
         except RayError as error:
-            raise ProcessFault(f"one of its env actors died ({type(error).__name__}).") from None
+            raise Fault(f"one of its env actors died ({type(error).__name__}).") from None
         if self._rows:
             for shard, (_, rows) in zip(calls, replies, strict=True):
                 self._rows[shard].copy_from(rows)

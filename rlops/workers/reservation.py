@@ -5,13 +5,12 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -21,7 +20,6 @@ from rlops.plan.model import Bundle, Plan, Role
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.2
 _QUIET_S = 3
 _NOTICE_EVERY_S = 30
 
@@ -29,18 +27,10 @@ _given_group: ContextVar[Any] = ContextVar("given_group", default=None)
 
 
 def node_wait_s(config: Config, has_begun: bool) -> float:
-    """How long a job waits for nodes. Only a RayJob that may never fit an existing cluster gives up."""
+    """Returns how long a job waits for nodes. A RayJob gives up only if it may never fit its cluster."""
     cluster = config.cluster
     is_sure = isinstance(cluster, KubeRayCluster) and (has_begun or not cluster.ray_cluster)
     return math.inf if is_sure else cluster.wait_s
-
-
-def wait_for(calls: Any, heartbeat: Callable[[], None] = lambda: None) -> Any:
-    """As `ray.get`, but signal handlers and `heartbeat` run while it waits."""
-    while True:
-        with suppress(GetTimeoutError):
-            return ray.get(calls, timeout=_POLL_S)
-        heartbeat()
 
 
 @dataclass(frozen=True)
@@ -51,7 +41,7 @@ class Reservation:
     bundles: tuple[Bundle, ...]
 
     def options(self, role: Role, index: int) -> dict[str, Any]:
-        """For an actor's `options`."""
+        """Returns the Ray options that put an actor in its bundle."""
         position = [(each.role, each.index) for each in self.bundles].index((role, index))
         bundle = self.bundles[position]
         strategy = PlacementGroupSchedulingStrategy(
@@ -71,7 +61,7 @@ def given_group(group: Any) -> Iterator[None]:
 
 
 @contextmanager
-def reserve(plan: Plan, wait_s: float, heartbeat: Callable[[], None]) -> Iterator[Reservation]:
+def reserve(plan: Plan, wait_s: float, check: Callable[[], None]) -> Iterator[Reservation]:
     if group := _given_group.get():
         yield Reservation(group, plan.bundles)
         return
@@ -81,7 +71,7 @@ def reserve(plan: Plan, wait_s: float, heartbeat: Callable[[], None]) -> Iterato
         [{"CPU": each.cpus} | ({"GPU": each.gpus} if each.gpus else {}) for each in plan.bundles]
     )
     try:
-        _wait_until_placed(group, shortfall, wait_s, heartbeat)
+        _wait_until_placed(group, shortfall, wait_s, check)
         yield Reservation(group, plan.bundles)
     finally:
         remove_placement_group(group)
@@ -89,7 +79,7 @@ def reserve(plan: Plan, wait_s: float, heartbeat: Callable[[], None]) -> Iterato
 
 @contextmanager
 def reserve_driver_gpus(gpus: float) -> Iterator[None]:
-    """The driver computes on the first card, which an idle Ray hands out first. Actors pack around it."""
+    """Holds the driver's share of the first card, which an idle Ray hands out first."""
     group = placement_group([{"GPU": gpus}])
     try:
         group.wait(_QUIET_S)
@@ -98,10 +88,10 @@ def reserve_driver_gpus(gpus: float) -> Iterator[None]:
         remove_placement_group(group)
 
 
-def _wait_until_placed(group: Any, shortfall: str, wait_s: float, heartbeat: Callable[[], None]) -> None:
+def _wait_until_placed(group: Any, shortfall: str, wait_s: float, check: Callable[[], None]) -> None:
     started, next_notice = time.monotonic(), float(_QUIET_S)
     while not group.wait(1):
-        heartbeat()
+        check()
         waited = time.monotonic() - started
         if min(waited, wait_s) > next_notice:
             limit = "" if math.isinf(wait_s) else f" up to {wait_s:g} s"
@@ -115,7 +105,7 @@ def _wait_until_placed(group: Any, shortfall: str, wait_s: float, heartbeat: Cal
 
 
 def _shortfall(plan: Plan, free: dict[str, float]) -> str:
-    """What the plan needs and what was free, for messages."""
+    """Returns what the plan needs and what was free, for messages."""
     kinds = Counter((each.role, each.cpus, each.gpus) for each in plan.bundles)
     need = ", ".join(
         f"{count} x {role} ({cpus:g} CPU, {gpus:g} GPU)" for (role, cpus, gpus), count in kinds.items()

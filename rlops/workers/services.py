@@ -13,9 +13,9 @@ from rlops.envs.contract import SlotEnv
 from rlops.plan.model import Plan, Role, device_for
 from rlops.plan.traits import has_model, shares_model
 from rlops.processes.pool import can_fork
-from rlops.workers.model_server import SharedModel, open_shared_model
 from rlops.workers.remote_envs import RemoteEnv
 from rlops.workers.reservation import Reservation, node_wait_s, reserve, reserve_driver_gpus
+from rlops.workers.shared_model.server import SharedModel, open_shared_model
 from rlops.workers.subprocess_env import SubprocessEnv
 
 
@@ -31,7 +31,7 @@ class Services:
         return self.reservation.options(role, index)
 
     def worker_model(self, config: Config, plan: Plan, device: str) -> Model | None:
-        """What a worker passes to `open_env`. It outlives the worker's envs."""
+        """Returns the model that a worker passes to `open_env`. It outlives the worker's envs."""
         if self.shared_model:
             return replace(self.shared_model, wait_s=config.env.model.max_wait_ms / 1000)
         # Env processes build their own.
@@ -39,7 +39,8 @@ class Services:
 
 
 @contextmanager
-def open_services(config: Config, plan: Plan, heartbeat: Callable[[], None]) -> Iterator[Services]:
+def open_services(config: Config, plan: Plan, check: Callable[[], None]) -> Iterator[Services]:
+    """Reserves the plan's actors and starts the shared model. `check` may raise to end a wait."""
     if not plan.needs_ray:
         yield Services()
         return
@@ -48,22 +49,22 @@ def open_services(config: Config, plan: Plan, heartbeat: Callable[[], None]) -> 
         if plan.driver_gpus and not config.cluster.is_remote:
             stack.enter_context(reserve_driver_gpus(plan.driver_gpus))
         wait_s = node_wait_s(config, has_begun=config.resume is not None)
-        reservation = stack.enter_context(reserve(plan, wait_s, heartbeat))
+        reservation = stack.enter_context(reserve(plan, wait_s, check))
         model = None
         if shares_model(config):
             model = stack.enter_context(
-                open_shared_model(config, plan, reservation.options("model", 0), heartbeat)
+                open_shared_model(config, plan, reservation.options("model", 0), check)
             )
         yield Services(reservation, model)
 
 
 def env_device(config: Config, plan: Plan) -> str:
-    """With a shared model, `gpu.env` is the model's alone."""
+    """Returns the device of a worker's envs. With a shared model, `gpu.env` is the model's alone."""
     return device_for(0 if shares_model(config) else plan.env_gpu)
 
 
 def unplanned_env_device(config: Config) -> str:
-    """For an env with no share, as in evaluation: a GPU if the run's envs use one, and there is one."""
+    """Returns the device of an env outside the plan: a GPU if the run's envs use one, and there is one."""
     is_wanted = (
         config.gpu.env and (config.gpu.name != "auto" or has_model(config)) and not shares_model(config)
     )

@@ -16,10 +16,13 @@ from rlops.config.targets import load_target
 from rlops.envs import messages
 from rlops.envs.build import EnvShard, Model, build_env, build_model
 from rlops.envs.contract import AgentSpec, Frame, GlobalStateSpec, SlotEnv
+from rlops.envs.fault_origin import explain_env_error
 from rlops.envs.info import Numbers
 from rlops.envs.messages import capture_env_metrics
 from rlops.errors import ConfigError, Failure
-from rlops.processes.pool import ProcessFault, decode_reply, encode_call
+from rlops.processes.faults import Fault
+from rlops.processes.pool import Server
+from rlops.processes.replies import decode_reply, encode_call
 from rlops.runs.output import SecretMasker, guard_output
 
 CLOSE_S = 1.5
@@ -52,20 +55,23 @@ class FrameRows:
         self.masked[source.masked] = True
 
 
-class ShardServer:
+class ShardServer(Server):
     """One shard's envs, in the process that steps them. A `ShardedEnv` calls its methods by name."""
 
     def __init__(self, config: Config, shard: EnvShard, shared_model: Model | None) -> None:
-        guard_output(SecretMasker(config))
         self._config, self._shard, self._shared_model = config, shard, shared_model
         self._lifetime = ExitStack()
         self._reset_seconds = 0.0
         self.rows: FrameRows | None = None
         """Its frame, once it is open."""
 
+    def explain(self, error: BaseException) -> Exception:
+        return explain_env_error(error)
+
     def open(self) -> tuple[list[AgentSpec], bool, bool, GlobalStateSpec | None]:
         """Builds the envs. Returns their `agents`, `multi_agent`, `has_own_rewards` and `global_state`."""
         config, shard = self._config, self._shard
+        guard_output(SecretMasker(config))
         self._lifetime.enter_context(capture_env_metrics(closing=True))
         self._env = env = build_env(config, shard, self._shared_model or build_model(config, shard.device))
         if env.batched:
@@ -96,8 +102,8 @@ class ShardServer:
         return seconds, (ended, numbers, said) if numbers or said else None
 
     def call_method(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-        """Encoded, so that the caller reads every shard's reply before one raises, and can go on."""
-        return encode_call(self._env.call_method, name, args, kwargs)
+        """Returns an encoded reply, so that the caller reads every shard's before one raises."""
+        return encode_call(self.explain, self._env.call_method, name, args, kwargs)
 
     def close(self) -> None:
         with self._lifetime:
@@ -156,7 +162,7 @@ class ShardedEnv(SlotEnv):
         return {key: values[slots] for key, values in self._end_numbers.items()}
 
     def take_seconds(self) -> float:
-        """What one process would have spent in the envs, since the last call."""
+        """Returns what one process would have spent in the envs, since the last call."""
         seconds, self._seconds_in_envs = self._seconds_in_envs, 0
         return seconds
 
@@ -207,6 +213,6 @@ class ShardedEnv(SlotEnv):
             yield
         except BaseException as error:
             self.close()
-            if isinstance(error, ProcessFault):
+            if isinstance(error, Fault):
                 raise Failure(f"A worker could not start: {error}") from None
             raise

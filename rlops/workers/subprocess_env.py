@@ -3,11 +3,8 @@
 import math
 import mmap
 import os
-import tempfile
 from collections.abc import Sequence
-from functools import partial
-from multiprocessing.connection import Connection
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +14,8 @@ from rlops.envs import messages
 from rlops.envs.build import EnvShard
 from rlops.envs.contract import AgentSpec, Frame, GlobalStateSpec
 from rlops.plan.traits import MOSTLY_WAITS
-from rlops.processes.pool import ProcessPool, encode_call
+from rlops.processes.child import shared_file
+from rlops.processes.pool import ProcessPool
 from rlops.utils import busy_seconds
 from rlops.workers.sharded_env import CLOSE_S, Calls, FrameRows, ShardedEnv, ShardServer, StepReply
 
@@ -47,12 +45,12 @@ class SubprocessEnv(ShardedEnv):
             _TIMED_STEPS if may_spread and processes < min(whole.slots, _MOST_PROCESSES) else 0
         )
         self._timed_wall = self._timed_cpu = 0.0
-        with _anonymous_file() as file:
-            jobs = [
-                partial(_serve, config, shard, file.fileno(), rows)
+        with shared_file() as file:
+            servers = [
+                _BufferShardServer(config, shard, file.fileno(), rows)
                 for shard, rows in zip(self._shards, self._slices, strict=True)
             ]
-            self._pool = ProcessPool(jobs, fork, [file.fileno()])
+            self._pool = ProcessPool(servers, fork, [file.fileno()])
             with self._closing_on_error():
                 self._open_shards()
                 buffer = SharedBuffer(file.fileno(), self.agents, self.slots, self.global_state)
@@ -82,8 +80,6 @@ class SubprocessEnv(ShardedEnv):
             raise MostlyWaits(processes)
 
     def close(self) -> None:
-        for child in range(len(self._pool)):
-            self._pool.send(child, ("close",))
         self._pool.close(CLOSE_S)
 
     def _call(self, calls: Calls) -> list[Any]:
@@ -120,13 +116,6 @@ class SharedBuffer:
         return tensor.copy_(like) if self._is_new else tensor
 
 
-def _anonymous_file() -> BinaryIO:
-    """It leaves nothing behind after a kill, and does not count against a container's small /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("rlops-frame"), "r+b")
-    return tempfile.TemporaryFile()
-
-
 def _padded(tensor: Tensor) -> int:
     return math.ceil(tensor.nbytes / _ALIGNMENT) * _ALIGNMENT
 
@@ -148,20 +137,13 @@ class _BufferShardServer(ShardServer):
         return self.step(self._actions)
 
     def timed_step(self) -> tuple[float, StepReply]:
-        """With its seconds of CPU."""
+        """Steps, and also returns the seconds of CPU that this took."""
         started = busy_seconds()
         reply = self.step_from_buffer()
         return busy_seconds() - started, reply
 
-    def write_frame(self) -> None:
+    def answer(self, method: str, *arguments: Any) -> bytes:
+        reply = super().answer(method, *arguments)
         if self._shared_rows and self.rows:
             self._shared_rows.copy_from(self.rows)
-
-
-def _serve(config: Config, shard: EnvShard, descriptor: int, slots: slice, connection: Connection) -> None:
-    server, name = _BufferShardServer(config, shard, descriptor, slots), ""
-    while name != "close":
-        name, *arguments = connection.recv()
-        reply = encode_call(getattr(server, name), *arguments)
-        server.write_frame()
-        connection.send_bytes(reply)
+        return reply

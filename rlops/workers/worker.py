@@ -4,7 +4,6 @@ Every request carries all that the worker must know, but for the opponents of se
 """
 
 import math
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,16 +20,17 @@ from rlops.config.schema import Config
 from rlops.envs import messages
 from rlops.envs.build import EnvShard, Model
 from rlops.envs.contract import AgentSpec, GlobalStateSpec, Misfit, SlotEnv, derive_seed
+from rlops.envs.fault_origin import explain_env_error
 from rlops.envs.isolation import unusable
 from rlops.envs.messages import capture_env_metrics
 from rlops.envs.options import EnvNeeds
-from rlops.errors import ConfigError, Failure, UnusableEnv, user_traceback
+from rlops.errors import ConfigError, Failure, UnusableEnv
 from rlops.games.players import Player, actors_of
 from rlops.models.network import ModuleNetwork, make_policy
 from rlops.models.policy_set import STATISTICS, PolicySet
 from rlops.plan.model import Plan, device_for
 from rlops.plan.traits import learns_in_workers
-from rlops.processes.pool import ProcessFault
+from rlops.processes.faults import Fault
 from rlops.sampling.batches import BatchBuilder
 from rlops.sampling.columns import Arrays, Columns, to_arrays
 from rlops.sampling.distributions import EpsilonGreedy
@@ -48,7 +48,6 @@ from rlops.workers.measuring import Measurements
 from rlops.workers.services import Services, env_device, open_env
 from rlops.workers.sharded_env import ShardedEnv
 from rlops.workers.subprocess_env import MostlyWaits
-from rlops.workers.watchdog import stack_text
 
 # RLlib's default, for a user's module that has memory of its own.
 _MAX_SEQ_LEN = 20
@@ -66,19 +65,6 @@ class EnvDescription(NamedTuple):
     multi_agent: bool
     slots: int
     global_state: GlobalStateSpec | None
-
-
-class WorkerStatus(NamedTuple):
-    """What a busy worker tells of itself."""
-
-    beats: int = -1
-    """Grows while it gets on. -1: it has not answered yet."""
-    stack: str = ""
-    steps_sampled: int = 0
-
-
-class WorkerFault(Exception):
-    """A worker's env raised, hung or died. A new one may do better."""
 
 
 @dataclass(frozen=True)
@@ -154,7 +140,8 @@ class Worker:
         self._needs = EnvNeeds()
         self._thread = threading.get_ident()
         self._beats = self._beats_before = 0
-        self._env_calls = EnvCallLog()
+        self.env_calls = EnvCallLog()
+        """What each new env is given first."""
         self._opponents: dict[int, Actors] = {}
         self.on_beat: Callable[[], None] = lambda: None
 
@@ -169,7 +156,7 @@ class Worker:
             except (ConfigError, Failure):
                 raise
             except (Exception, SystemExit) as error:
-                if is_last_try and isinstance(error, ProcessFault):
+                if is_last_try and isinstance(error, Fault):
                     raise UnusableEnv(f"At its first reset, {error}") from None
                 if is_last_try:
                     raise unusable("The env raised at its first reset", error) from None
@@ -215,19 +202,15 @@ class Worker:
             )
         except (ConfigError, Failure):
             raise
-        except ProcessFault as fault:
+        except (Exception, SystemExit) as error:
             self.discard_env()
-            raise WorkerFault(str(fault)) from None
-        except Exception as error:
-            self.discard_env()
-            raise WorkerFault(f"its env raised:\n{user_traceback(error)}") from None
+            # An env process that has crashed leaves this worker sound, so that is a plain fault too.
+            raise Fault(str(error)) if isinstance(error, Fault) else explain_env_error(error) from None
         return self._fragment(rollout, request, started)
 
     def call_envs(self, call: EnvCall) -> list[Any]:
         with capture_env_metrics():
-            results = self._open().call_method(*call)
-        self._env_calls.add(call, results)
-        return results
+            return self._open().call_method(*call)
 
     def heartbeat(self) -> int:
         """It changes with every call of an env's own."""
@@ -238,12 +221,6 @@ class Worker:
     def steps_sampled(self) -> int:
         """About how many the rollout under way has."""
         return max(0, self._beats - self._beats_before - 1) * self._plan.envs_per_worker
-
-    def status(self) -> WorkerStatus:
-        """Called from another thread."""
-        return WorkerStatus(
-            self.heartbeat(), stack_text(sys._current_frames().get(self._thread)), self.steps_sampled
-        )
 
     def discard_env(self) -> None:
         """The next request gets a new one, with new seeds."""
@@ -308,7 +285,7 @@ class Worker:
             )
             self._model = self._model or self._services.worker_model(self._config, plan, shard.device)
             self._env = open_env(self._config, plan, shard, self._services, self._model)
-            for call in self._env_calls.in_order():
+            for call in self.env_calls.in_order():
                 self._env.call_method(*call)
         return self._env
 

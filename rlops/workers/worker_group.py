@@ -15,26 +15,24 @@ from rlops.algorithms.base import algorithm_of
 from rlops.algorithms.learner_group import Samples
 from rlops.config.schema import Config
 from rlops.envs.messages import MessageReader
-from rlops.errors import Failure, user_traceback
+from rlops.errors import Failure
 from rlops.games.players import Player
 from rlops.games.pool import OpponentPool
 from rlops.models.policy_set import STATISTICS, PolicySet
 from rlops.plan.model import Plan
+from rlops.processes.faults import Fault, Hang
+from rlops.processes.host import Host
+from rlops.processes.restarts import RestartBudget
+from rlops.processes.watchdog import Timeouts, Watchdog
 from rlops.sampling.columns import concatenate, to_tensors
 from rlops.sampling.global_states import shifted
 from rlops.sampling.outliers import OutlierWarnings
 from rlops.sampling.self_play import Games
 from rlops.sampling.tasks import TaskRequest
 from rlops.sampling.transitions import merge_episodes
+from rlops.workers.env_calls import EnvCallLog
 from rlops.workers.services import Services
-from rlops.workers.watchdog import HangWatch, Host, Hung, RestartBudget, Timeouts
-from rlops.workers.worker import (
-    EnvDescription,
-    Fragment,
-    SampleRequest,
-    Worker,
-    WorkerFault,
-)
+from rlops.workers.worker import EnvDescription, Fragment, SampleRequest, Worker
 
 _CLOSE_S = 10
 _SHORTEST_S = 0.001
@@ -48,14 +46,15 @@ class WorkerGroup(ABC):
         self._algorithm = algorithm_of(config)
         self._plan = plan
         self._host = host
-        self._timeouts = Timeouts.of(config, plan)
+        # An env process is heard from only once it has stepped all of its slots.
+        in_turn = math.ceil(plan.envs_per_worker / plan.env_processes) if plan.env_processes else 1
+        self._timeouts = Timeouts(config.watchdog.stall_s, in_turn)
         self._in_flight: SampleRequest | None = None
         self._messages = MessageReader()
         self._outliers = OutlierWarnings()
         self._opponents: dict[int, Player] = {}
         """Those of the newest request."""
         self._on_sampling: Callable[[int], None] = lambda steps: None
-        self.restarts = 0
 
     def sample(
         self,
@@ -105,12 +104,17 @@ class WorkerGroup(ABC):
             self._in_flight = ask(samples.policies)
         return samples
 
+    @property
+    @abstractmethod
+    def restarts(self) -> int:
+        """How many envs and workers have been replaced in this launch."""
+
     @abstractmethod
     def describe(self) -> EnvDescription:
         """Builds the envs, and tries them out."""
 
     def set_plan(self, plan: Plan) -> None:
-        """With the envs' own slot count."""
+        """Takes the plan that has the envs' own slot count."""
         self._plan = plan
 
     @abstractmethod
@@ -129,10 +133,11 @@ class WorkerGroup(ABC):
 
     @abstractmethod
     def _collect(self) -> list[Fragment]:
-        """All of the steps that were asked for, whichever workers fail on the way."""
+        """Returns all of the steps that were asked for, whichever workers fail on the way."""
 
 
 def merge_fragments(fragments: list[Fragment], policies: PolicySet) -> Samples:
+    """Joins the workers' fragments into one iteration's samples, and updates the policies' statistics."""
     batches, tables = {}, [to_tensors(each.global_states) for each in fragments if each.global_states]
     starts = list(accumulate((len(each["table"]) for each in tables), initial=0))
     for name in policies.trained:
@@ -169,12 +174,18 @@ def merge_fragments(fragments: list[Fragment], policies: PolicySet) -> Samples:
 class LocalWorkers(WorkerGroup):
     """One worker, in the driver's own process."""
 
-    def __init__(self, config: Config, plan: Plan, launch: int, services: Services, host: Host) -> None:
+    def __init__(
+        self, config: Config, plan: Plan, launch: int, services: Services, host: Host, env_calls: EnvCallLog
+    ) -> None:
         super().__init__(config, plan, host)
         self._worker = Worker(config, plan, 0, (launch, 0), services)
-        self._worker.on_beat = self._on_beat
-        self._budget = RestartBudget(config.watchdog, "The worker")
-        self._watch = HangWatch(self._worker.heartbeat, host, self._timeouts)
+        self._worker.on_beat, self._worker.env_calls = self._on_beat, env_calls
+        self._budget = RestartBudget(config.watchdog.max_restarts, "The worker")
+        self._watchdog = Watchdog(self._worker.heartbeat, host, self._timeouts)
+
+    @property
+    def restarts(self) -> int:
+        return self._budget.restarts
 
     def set_plan(self, plan: Plan) -> None:
         super().set_plan(plan)
@@ -182,49 +193,41 @@ class LocalWorkers(WorkerGroup):
 
     def describe(self) -> EnvDescription:
         try:
-            return self._watch.run(self._worker.describe, self._timeouts.build_s)
-        except Hung as hung:
-            raise Failure(f"The worker could not start: {hung}") from None
+            return self._watchdog.run(self._worker.describe, self._timeouts.build_s, "The env")
+        except Fault as fault:
+            raise Failure(f"The worker could not start: {fault}") from None
 
     def set_policies(self, policies: PolicySet) -> None:
         self._worker.set_policies(policies)
 
     def call_envs(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+        call = partial(self._worker.call_envs, (name, args, kwargs))
         try:
-            return self._watch.run(
-                partial(self._worker.call_envs, (name, args, kwargs)), self._timeouts.build_s
-            )
-        except Hung as hung:
-            raise Failure(f"call_envs({name!r}) failed: {hung}") from None
+            return self._watchdog.run(call, self._timeouts.build_s, "The env")
+        except Fault as fault:
+            raise Failure(f"call_envs({name!r}) failed: {fault}") from None
 
     def close(self) -> None:
         self._discard_env()
-        self._watch.close()
+        self._watchdog.close()
 
     def _request(self, request: SampleRequest) -> SampleRequest:
         self._sample = partial(self._worker.sample, request, self._plan.fragment_lengths[0], self._opponents)
         return request
 
     def _collect(self) -> list[Fragment]:
-        while True:
-            try:
-                fragment = self._watch.run(self._sample, self._timeouts.step_s)
-                self._budget.recovered()
-                return [fragment]
-            except WorkerFault as fault:
-                self._budget.spend(str(fault), raised=True)
-            except SystemExit as request:
-                self._budget.spend(f"its env called sys.exit:\n{user_traceback(request)}", raised=True)
-                self._discard_env()
-            except Hung as hung:
-                self._budget.spend(str(hung))
-                self._discard_env()
-            self.restarts += 1
+        sample = partial(self._watchdog.run, self._sample, self._timeouts.step_s, "The env")
+        return [self._budget.retry(sample, self._after_fault)]
+
+    def _after_fault(self, fault: Fault) -> None:
+        # The worker itself discards an env that has raised.
+        if isinstance(fault, Hang):
+            self._discard_env()
 
     def _on_beat(self) -> None:
         self._host.check()
         self._on_sampling(self._worker.steps_sampled)
 
     def _discard_env(self) -> None:
-        with suppress(Hung):
-            self._watch.run(self._worker.discard_env, _CLOSE_S, stoppable=False)
+        with suppress(Hang):
+            self._watchdog.run(self._worker.discard_env, _CLOSE_S, "The env", stoppable=False)

@@ -6,10 +6,10 @@ from rlops import Callback
 from rlops.config.loading import load_config
 from rlops.plan.model import Capacity, Node
 from rlops.plan.planner import make_plan
+from rlops.processes.host import Host
 from rlops.runs.folder import RunFolder
 from rlops.training.callbacks import TaskScheduling
 from rlops.training.trainer import Trainer
-from rlops.workers.watchdog import Host
 
 
 class Once(Callback):

@@ -32,7 +32,7 @@ def test_any_number_of_workers_gives_the_same_episodes(tmp_path):
 def test_a_workers_death_fails_the_evaluation_and_its_folder_can_be_used_again(tmp_path):
     save_run(tmp_path / "run", *random_policies(f"env.target={ENVS}:Mix"))
     failed = Command("evaluate", tmp_path, "run=run", "workers=2", f"hook={ENVS}:die", "out=out").wait(1)
-    assert "worker 2 died of SIGKILL" in failed.stderr and "Traceback" not in failed.stderr
+    assert "worker 2: a child process died of signal 9" in failed.stderr and "Traceback" not in failed.stderr
     assert failed.descendants() == [] and os.listdir(tmp_path / "out") == ["tracking"]
     Command("evaluate", tmp_path, "run=run", "out=out").wait()
     assert summary_of(tmp_path / "out")["return_mean"] == 21

@@ -1,14 +1,14 @@
 import pytest
 import torch
+from tests.workers.test_merging import at_once
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlops.envs.build import EnvShard, build_env, build_model
 from rlops.models.assignment import new_policy_set
 from rlops.models.network import make_policy
 from rlops.sampling.sampler import Sampler
-from rlops.workers.batcher import DynamicBatcher
+from rlops.workers.shared_model.batcher import DynamicBatcher
 from tests.workers.support import DRIFT, NETWORK, planned
-from tests.workers.test_merging import at_once
 
 SLOTS, STEPS = 64, 10
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

@@ -134,7 +134,7 @@ class CrashedRun(Drill):
     def check_mlflow(self, status, story):
         """All is there, or the job has said how to send the rest."""
         wait_until_gone(self.command.descendants())
-        if "rlops.tracking send" in self.command.stderr or status == "killed":
+        if "tracking send" in self.command.stderr or status == "killed":
             with suppress(Timeout):
                 send_rest(self.run, MlflowStore(self.uri))
         assert self.has_status(status), story

@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 import rlops
-from rlops.workers import watchdog
+from rlops.processes import watchdog
 from tests.training.injection import strike, strike_at_files
 
 

@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 import rlops
-from rlops.workers.watchdog import find_raylet
+from rlops.processes.host import find_raylet
 from tests.tracking.server import wait_until
 
 

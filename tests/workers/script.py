@@ -13,7 +13,7 @@ import gymnasium
 import numpy as np
 import torch
 
-from rlops.autotune.layout import choose_layout
+from rlops.autotune.tuner import choose_layout
 from rlops.backends.local import LocalBackend
 from rlops.config.targets import ObjectTarget, load_target
 from rlops.envs.build import EnvShard

@@ -14,7 +14,7 @@ import torch
 from rlops.backends.local import LocalBackend
 from rlops.envs.build import EnvShard
 from rlops.errors import ConfigError, Failure
-from rlops.processes.pool import ProcessFault
+from rlops.processes.faults import Fault
 from rlops.workers.services import open_env, open_services
 from tests.workers.support import WALK, planned
 
@@ -44,7 +44,7 @@ def test_results_come_in_slot_order(env):
     ("name", "error", "text"),
     [
         ("positon", (ConfigError, Failure), r"Walk has no method positon\. Did you mean position\?"),
-        ("divide", ProcessFault, "(?s)return 1 / 0.*ZeroDivisionError"),
+        ("divide", Fault, "(?s)return 1 / 0.*ZeroDivisionError"),
     ],
 )
 def test_a_bad_call_leaves_the_env_usable(env, name, error, text):

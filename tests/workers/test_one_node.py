@@ -16,7 +16,7 @@ from rlops.backends import local
 from rlops.envs.build import EnvShard, build_env, build_model
 from rlops.errors import ConfigError, Failure
 from rlops.plan.model import Capacity, Node
-from rlops.processes.pool import ProcessFault
+from rlops.processes.faults import Fault
 from rlops.workers.reservation import reserve
 from rlops.workers.services import env_device, open_env, open_services
 from tests.algorithms.rigs import trainer_of
@@ -71,7 +71,7 @@ def test_single_envs_in_actors_share_one_model(tmp_path):
         metrics = services.shared_model.metrics()
         with pytest.raises(AttributeError, match=r"can only call its model, so there is no model\.eval"):
             services.shared_model.eval()
-        with pytest.raises(ProcessFault, match=r"(?s)the shared model raised.*walks.py.*shapes cannot be"):
+        with pytest.raises(Fault, match=r"(?s)the shared model raised.*walks.py.*shapes cannot be"):
             services.shared_model(torch.zeros(9))
     torch.testing.assert_close(found, frames_here(WALK, TASKS, NETWORK, tasks=2))
     assert 0.5 < metrics["model/batch_fill"] <= 1 and metrics["model/queue_ms"] > 0
@@ -139,7 +139,7 @@ def test_fractions_pack_on_cards_and_a_dead_env_actor_raises(tmp_path):
     ):
         built = reports(tmp_path, "env")
         os.kill(built[0]["pid"], signal.SIGKILL)
-        with pytest.raises(ProcessFault, match="one of its env actors died"):
+        with pytest.raises(Fault, match="one of its env actors died"):
             env.restart(np.arange(5), None)
     assert {(each["device"], each["cards"]) for each in built} == {("cuda", "0"), ("cuda", "1")}
 

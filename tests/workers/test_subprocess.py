@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from rlops.envs.build import EnvShard, build_env, build_model
 from rlops.errors import ConfigError, Failure
-from rlops.processes.pool import ProcessFault, can_fork
+from rlops.processes.faults import Fault
+from rlops.processes.pool import can_fork
 from rlops.workers.sharded_env import split_slots
 from rlops.workers.subprocess_env import SubprocessEnv
 from tests.algorithms.rigs import trainer_of
@@ -70,7 +71,7 @@ def test_children_have_one_thread_ignore_ctrl_c_and_close_their_envs(tmp_path):
 
 
 def test_an_exception_arrives_with_the_users_traceback(tmp_path):
-    with troubled(tmp_path, "divide") as env, pytest.raises(ProcessFault) as caught:
+    with troubled(tmp_path, "divide") as env, pytest.raises(Fault) as caught:
         step(env)
     text = str(caught.value)
     assert "return 1 / 0" in text and text.endswith("ZeroDivisionError: division by zero")
@@ -86,7 +87,7 @@ def test_a_failure_arrives_as_such(tmp_path):
 
 
 def test_a_death_says_how(tmp_path):
-    with troubled(tmp_path, "crash") as env, pytest.raises(ProcessFault, match="died of signal 9"):
+    with troubled(tmp_path, "crash") as env, pytest.raises(Fault, match="died of signal 9"):
         step(env)
 
 

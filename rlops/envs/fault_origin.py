@@ -1,9 +1,10 @@
-"""Whether an error came from the env, which is worth building again, or from elsewhere, which is not."""
+"""Tells an error of the env, which is worth building again, from one elsewhere, which is not."""
 
 import traceback
 from pathlib import Path
 
 from rlops.errors import Failure, user_traceback
+from rlops.processes.faults import Fault
 
 _PACKAGE = Path(__file__).parents[1]
 _ENVS, _EXAMPLES = _PACKAGE / "envs", _PACKAGE / "envs" / "examples"
@@ -12,8 +13,13 @@ _LIBRARIES = {"torch", "numpy", "contextlib"}
 _BUGS = (AssertionError, AttributeError, LookupError, NameError, TypeError, ZeroDivisionError)
 
 
+def explain_env_error(error: BaseException) -> Fault | Failure:
+    """Returns a `Fault` if the env raised `error`, and otherwise the `Failure` that ends the run."""
+    return fault_outside_env(error) or Fault.raised("its env", error)
+
+
 def fault_outside_env(error: BaseException) -> Failure | None:
-    """What to end the run with if the env did not raise `error`. Every call of an env is in rlops/envs."""
+    """Returns a `Failure` unless the env raised `error`. Every call of an env passes through rlops/envs."""
     in_env_layer = in_users_code = False
     for frame, _ in traceback.walk_tb(error.__traceback__):
         file = Path(frame.f_code.co_filename)

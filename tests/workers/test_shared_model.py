@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from rlops.processes.pool import ProcessFault, decode_reply
-from rlops.workers.batcher import DynamicBatcher
-from rlops.workers.local_calls import LocalSocket
-from rlops.workers.serialization import PackedValue, join_tensors, split_tensors
+from rlops.processes.faults import Fault
+from rlops.processes.local_socket import LocalSocket
+from rlops.processes.replies import decode_reply
+from rlops.workers.shared_model.batcher import DynamicBatcher
+from rlops.workers.shared_model.serialization import PackedValue, join_tensors, split_tensors
 
 # No test could outwait this, so one that passes did not wait for the deadline.
 FOR_EVER = 10_000
@@ -98,7 +99,7 @@ def test_a_bad_call_fails_alone_and_merging_goes_on():
     batcher = DynamicBatcher(lambda index: torch.arange(3.0).index_select(0, index), "cpu", 1, clients=2)
     good, bad = at_once(batcher, [torch.tensor([2]), torch.tensor([9])])
     assert good.result().item() == 2
-    with pytest.raises(ProcessFault, match=r"(?s)the shared model raised.*test_merging.py.*out of range"):
+    with pytest.raises(Fault, match=r"(?s)the shared model raised.*test_merging.py.*out of range"):
         bad.result()
     batcher.metrics()
     at_once(batcher, [torch.tensor([2]), torch.tensor([1])])

@@ -1,10 +1,11 @@
-"""`env.model.host=shared`: the one copy of the env's network, and the proxy that envs call."""
+"""The actor that holds the shared model, and the proxy that envs call."""
 
 import pickle
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -16,13 +17,14 @@ from rlops.envs.build import Model, build_model
 from rlops.envs.seeding import seed_globals
 from rlops.errors import Failure
 from rlops.plan.model import Plan, device_for
-from rlops.processes.pool import ProcessFault, decode_reply, encode_call, encode_error
+from rlops.processes.actors import wait_for
+from rlops.processes.faults import Fault
+from rlops.processes.local_socket import LocalSocket
+from rlops.processes.replies import decode_reply, encode_call, encode_reply
 from rlops.runs.output import SecretMasker, guard_output
 from rlops.utils import keep_freed_memory
-from rlops.workers.batcher import DynamicBatcher
-from rlops.workers.local_calls import LocalSocket
-from rlops.workers.reservation import wait_for
-from rlops.workers.serialization import PackedValue, join_tensors, split_tensors
+from rlops.workers.shared_model.batcher import DynamicBatcher
+from rlops.workers.shared_model.serialization import PackedValue, join_tensors, split_tensors
 
 _RETRIES = 5
 _METRICS_WAIT_S = 1
@@ -37,7 +39,8 @@ class ModelActor:
     def __init__(self, config: Config, device: str, threads: int, clients: int, socket: LocalSocket) -> None:
         guard_output(SecretMasker(config))
         self._checksum: int | None = None
-        self._build_reply = encode_call(self._build, config, device, threads, clients, culprit="its factory")
+        explain = partial(Fault.raised, "its factory")
+        self._build_reply = encode_call(explain, self._build, config, device, threads, clients)
         socket.serve(self.call)
 
     def _build(self, config: Config, device: str, threads: int, clients: int) -> int:
@@ -50,7 +53,7 @@ class ModelActor:
         return self._checksum
 
     def build_reply(self) -> bytes:
-        """The encoded checksum of the weights, or the error that building the model raised."""
+        """Returns the encoded checksum of the weights, or the error that building the model raised."""
         return self._build_reply
 
     def call(self, message: bytes) -> bytes:
@@ -58,8 +61,8 @@ class ModelActor:
         if self._checksum is None:
             return self._build_reply
         if checksum != self._checksum:
-            return encode_error(
-                Failure(
+            return encode_reply(
+                error=Failure(
                     "The shared model died, and env.model.target has now made one with other weights. "
                     "Make it load or draw the same ones every time, then resume the run."
                 )
@@ -89,7 +92,7 @@ class SharedModel:
             encoded = self._socket.call(message) or wait_for(self._actor.call.remote(message))
             reply: PackedValue = decode_reply(encoded)
         except RayError as error:
-            raise ProcessFault(f"the shared model keeps dying ({type(error).__name__}).") from None
+            raise Fault(f"the shared model keeps dying ({type(error).__name__}).") from None
         return join_tensors(reply.structure, reply.tensors(tensors[0].device if tensors else "cpu"))
 
     def __getattr__(self, name: str) -> Any:
@@ -107,7 +110,7 @@ class SharedModel:
 
 @contextmanager
 def open_shared_model(
-    config: Config, plan: Plan, options: dict[str, Any], heartbeat: Callable[[], None]
+    config: Config, plan: Plan, options: dict[str, Any], check: Callable[[], None]
 ) -> Iterator[SharedModel]:
     clients, socket = plan.workers * max(1, plan.env_processes), LocalSocket()
     # Threads that spin between passes would take the cores on which the workers prepare the next one.
@@ -116,15 +119,15 @@ def open_shared_model(
         **options, max_concurrency=clients + _SPARE_THREADS, runtime_env={"env_vars": environment}
     ).remote(config, device_for(plan.env_gpu), plan.model_threads, clients, socket)
     try:
-        yield SharedModel(actor, _wait_until_built(actor, heartbeat), socket)
+        yield SharedModel(actor, _wait_until_built(actor, check), socket)
     finally:
         ray.kill(actor)
 
 
-def _wait_until_built(actor: Any, heartbeat: Callable[[], None]) -> int:
+def _wait_until_built(actor: Any, check: Callable[[], None]) -> int:
     try:
-        return decode_reply(wait_for(actor.build_reply.options(max_task_retries=0).remote(), heartbeat))
-    except ProcessFault as fault:
+        return decode_reply(wait_for(actor.build_reply.options(max_task_retries=0).remote(), check))
+    except Fault as fault:
         raise Failure(f"The shared model could not start: {fault}") from None
     except RayError as error:
         raise Failure(

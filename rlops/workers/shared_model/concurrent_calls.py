@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from rlops.envs.build import Model
-from rlops.workers.serialization import PackedValue, split_tensors
+from rlops.workers.shared_model.serialization import PackedValue, split_tensors
 
 # From here on, a matrix product's time goes into arithmetic, and not into reading the weights.
 _LARGE_ROWS = 64
@@ -43,7 +43,7 @@ class ConcurrentCalls:
 
 
 def _fingerprint(model: Model) -> tuple[Any, list[torch.Tensor]] | None:
-    """It changes with any attribute or tensor. The tensors come too, so that their ids stay taken."""
+    """Returns a value that changes with any attribute, and the tensors, so that their ids stay taken."""
     # A module may hold anything, so pickling it may raise anything.
     with suppress(Exception):
         if isinstance(model, torch.nn.Module):

@@ -1,10 +1,9 @@
-"""The measurements. Each runs in processes of its own, on the code that training runs."""
+"""The measurements of `parallel=auto`. Each runs in processes of its own, on the code that training runs."""
 
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median_low
 from typing import Any
@@ -12,7 +11,7 @@ from typing import Any
 import psutil
 
 from rlops.algorithms.learner_group import ArrayLearners
-from rlops.autotune.advice import Timing
+from rlops.autotune.cost_model import Timing
 from rlops.config.schema import Config
 from rlops.envs.build import Model, build_model
 from rlops.games.pool import OpponentPool
@@ -20,11 +19,11 @@ from rlops.models.assignment import new_policy_set
 from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
 from rlops.plan.traits import shares_model, shortest_fragment
-from rlops.processes.pool import ProcessFault, ProcessPool, encode_call, encode_result
+from rlops.processes.pool import ProcessPool, Server
 from rlops.sampling.tasks import TaskSchedule
 from rlops.utils import busy_seconds
 from rlops.workers.services import Services
-from rlops.workers.worker import Fragment, SampleRequest, Worker, WorkerFault
+from rlops.workers.worker import Fragment, SampleRequest, Worker
 from rlops.workers.worker_group import merge_fragments
 
 
@@ -38,41 +37,39 @@ class Sample:
 
 
 def time_sampling(config: Config, plan: Plan, seconds: float, deadline: float) -> Sample:
-    """All of the plan's workers at once, as plain processes. Returns what the slowest one found."""
+    """Runs all of the plan's workers at once, as plain processes, and returns what the slowest found."""
     jobs = [partial(_sample, config, plan, index, seconds) for index in range(plan.workers)]
     return max(_run(jobs, deadline), key=lambda sample: sample.timing.wall)
 
 
 def time_learning(config: Config, plan: Plan, sample: Sample, logs: Path, deadline: float) -> float:
-    """The seconds of one iteration."""
+    """Returns the seconds that one iteration's update takes."""
     return _run([partial(_learn, config, plan, sample, logs)], deadline)[0]
 
 
 def time_pipe() -> float:
-    """The CPU seconds that a call to a child process and its reply cost the caller."""
-
-    def echo(connection: Connection) -> None:
-        while True:
-            connection.send_bytes(encode_result(connection.recv()))
-
+    """Returns the CPU seconds that a call to a child process and its reply cost the caller."""
     calls = 200
-    with ProcessPool([echo], fork=True) as pool:
+    with ProcessPool([_TrialServer(lambda _: None)], fork=True) as pool:
         started = time.thread_time()
         for _ in range(calls):
-            pool.send(0, "step")
+            pool.send(0, ("run",))
             pool.receive(0)
         return (time.thread_time() - started) / calls
 
 
+@dataclass
+class _TrialServer(Server):
+    """A child that runs one job. The job gets a function that waits until all jobs have called it."""
+
+    job: Callable[[Callable[[], None]], Any]
+
+    def run(self) -> Any:
+        return self.job(partial(self.ask, None))
+
+
 def _run(jobs: Sequence[Callable[[Callable[[], None]], Any]], deadline: float) -> list[Any]:
-    """Each job gets a function that waits until all jobs have called it. Raises TimeoutError."""
-
-    def serve(job: Callable[..., Any], connection: Connection) -> None:
-        def wait_for_all() -> None:
-            connection.send_bytes(encode_result(None))
-            connection.recv()
-
-        connection.send_bytes(encode_call(job, wait_for_all))
+    """Returns the results of jobs that run at once, or raises TimeoutError."""
 
     def receive(child: int) -> Any:
         if not pool.wait(deadline - time.monotonic(), [child]):
@@ -80,7 +77,9 @@ def _run(jobs: Sequence[Callable[[Callable[[], None]], Any]], deadline: float) -
         return pool.receive(child)
 
     children = range(len(jobs))
-    with ProcessPool([partial(serve, job) for job in jobs], fork=True) as pool:
+    with ProcessPool([_TrialServer(job) for job in jobs], fork=True) as pool:
+        for child in children:
+            pool.send(child, ("run",))
         for child in children:
             receive(child)
         for child in children:
@@ -146,8 +145,6 @@ def _sample(
         )
         memory = psutil.Process().memory_full_info().uss
         return Sample(replace(timing, memory=memory, batched=worker.is_batched()), policy_set, fragment)
-    except WorkerFault as fault:
-        raise ProcessFault(str(fault)) from None
     finally:
         worker.close()
 

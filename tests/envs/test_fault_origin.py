@@ -4,7 +4,7 @@ import torch
 
 from rlops.envs.build import EnvShard, build_env
 from rlops.envs.contract import derive_seed
-from rlops.processes.fault_origin import fault_outside_env
+from rlops.envs.fault_origin import fault_outside_env
 from rlops.sampling.columns import concatenate
 from rlops.sampling.random_play import try_out
 from tests.config.support import load

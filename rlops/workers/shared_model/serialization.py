@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def split_tensors(value: Any) -> tuple[bytes, list[Tensor]]:
-    """The value pickled without its tensors, and those tensors."""
+    """Returns the value pickled without its tensors, and those tensors."""
     structure = io.BytesIO()
     pickler = _StructurePickler(structure)
     pickler.dump(value)

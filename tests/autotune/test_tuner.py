@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.autotune.advice import CostModel, Timing, choose_fastest
 from rlops.autotune.candidates import format_table, list_candidates
-from rlops.autotune.layout import choose_layout
+from rlops.autotune.cost_model import CostModel, Timing, choose_fastest
+from rlops.autotune.tuner import choose_layout
 from rlops.errors import ConfigError
 from rlops.plan.layout import SHORT_FRAGMENT
 from rlops.plan.model import Capacity, Node

@@ -25,7 +25,7 @@ class LocalSocket:
     key: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
     def serve(self, answer: Callable[[bytes], bytes]) -> None:
-        """From now on, with a thread for each caller. Only Linux has such sockets."""
+        """Answers calls from now on, with a thread for each caller. Only Linux has such sockets."""
 
         def converse(connection: Connection) -> None:
             with suppress(*_FAULTS), connection:
@@ -43,7 +43,7 @@ class LocalSocket:
                 threading.Thread(target=accept, args=(listener,), daemon=True).start()
 
     def call(self, message: bytes) -> bytes | None:
-        """None if nothing serves it on this host, or that has died."""
+        """Returns the reply, or None if nothing serves it on this host, or that has died."""
         idle = _idle[os.getpid(), self.address]
         with suppress(*_FAULTS):
             # It is put back only after its reply, so an interrupted call leaves none for the next to read.

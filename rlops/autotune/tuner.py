@@ -11,21 +11,21 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 
-from rlops.autotune.advice import CostModel, LayoutCandidate, LayoutEstimate, Timing, choose_fastest
 from rlops.autotune.candidates import format_table, list_candidates
-from rlops.autotune.trials import Sample, time_learning, time_pipe, time_sampling
+from rlops.autotune.cost_model import CostModel, LayoutCandidate, LayoutEstimate, Timing, choose_fastest
+from rlops.autotune.measurements import Sample, time_learning, time_pipe, time_sampling
 from rlops.config.schema import Config
 from rlops.envs.build import WrongSlotCount
 from rlops.errors import ConfigError, Failure
 from rlops.plan.model import Capacity, Plan, is_one_machine
 from rlops.plan.planner import make_plan
 from rlops.plan.traits import iteration_steps, shares_model, shortest_fragment
-from rlops.processes.pool import ProcessFault, ProcessPool, can_fork, encode_call, encode_result
+from rlops.processes.faults import Fault
+from rlops.processes.pool import ProcessPool, Server, can_fork
 from rlops.runs.output import SecretMasker, guard_output
 
 log = logging.getLogger(__name__)
@@ -37,11 +37,11 @@ _SLOW_STEP_S = 0.03
 _RUNNER_UP_TRIALS = 4
 # Fractions of the best measured speed above which a runner-up, or a strategy with no trial yet, gets one.
 _RUNNER_UP, _UNTRIED_STRATEGY = 0.9, 0.6
-_TRIAL_ERRORS = (ProcessFault, Failure, ConfigError)
+_TRIAL_ERRORS = (Fault, Failure, ConfigError)
 
 
-def choose_layout(config: Config, capacity: Capacity, logs: Path, heartbeat: Callable[[], None]) -> Config:
-    """The config with its layout pinned. `heartbeat` is called while waiting, and may raise to cancel."""
+def choose_layout(config: Config, capacity: Capacity, logs: Path, check: Callable[[], None]) -> Config:
+    """Returns the config with its layout pinned. `check` is called while waiting, and may raise to cancel."""
     budget_s, log_file = config.parallel.budget_s, logs / "tuning.log"
     # Every optimiser imports this, which takes seconds. The run needs it anyway, and forks inherit it.
     import_module("torch._dynamo")
@@ -49,13 +49,13 @@ def choose_layout(config: Config, capacity: Capacity, logs: Path, heartbeat: Cal
     deadline = time.monotonic() + budget_s
     search = _LayoutSearch(config, capacity, log_file, deadline)
     try:
-        estimates = search.run(heartbeat)
+        estimates = search.run(check)
     except WrongSlotCount as error:
         if config.parallel.envs_per_worker or not isinstance(error.found, int) or error.found < 1:
             raise
         config = replace(config, parallel=replace(config.parallel, envs_per_worker=error.found))
         search = _LayoutSearch(config, capacity, log_file, deadline)
-        estimates = search.run(heartbeat)
+        estimates = search.run(check)
     if estimates:
         chosen = choose_fastest(estimates).candidate
         log.info(format_table(estimates, chosen))
@@ -72,7 +72,7 @@ def choose_layout(config: Config, capacity: Capacity, logs: Path, heartbeat: Cal
     return chosen.config
 
 
-class _LayoutSearch:
+class _LayoutSearch(Server):
     """Decides what to time next, in a child process that runs no user code and so can fork clean trials."""
 
     def __init__(self, config: Config, capacity: Capacity, log_file: Path, deadline: float) -> None:
@@ -86,34 +86,27 @@ class _LayoutSearch:
         self._learning_s: float | None = None
         self._pipe_s = 0.0
 
-    def run(self, heartbeat: Callable[[], None]) -> list[LayoutEstimate]:
-        """The last estimates that the child process sent before the deadline."""
+    def run(self, check: Callable[[], None]) -> list[LayoutEstimate]:
+        """Returns the last estimates that the child process sent before the deadline."""
         self._log_file.parent.mkdir(parents=True, exist_ok=True)
         by_overrides = {each.overrides: each for each in self.candidates}
         estimates: list[LayoutEstimate] = []
-        with ProcessPool([self._serve], can_fork()) as pool:
+        with ProcessPool([self], can_fork()) as pool:
+            pool.send(0, ("search",))
             try:
                 while self._left() > 0:
-                    heartbeat()
+                    check()
                     if pool.wait(min(self._left(), _POLL_S)):
                         if (newer := pool.receive(0)) is None:
                             break
                         estimates = [LayoutEstimate(by_overrides[key], *figures) for key, figures in newer]
-            except ProcessFault as fault:
+            except Fault as fault:
                 # The watchdog decides whether the env is fit to train on.
                 log.info(SecretMasker(self._config)(f"Timing ended early: {fault}"))
         return estimates
 
-    def _serve(self, connection: Connection) -> None:
-        """In the child process: sends all estimates after each measurement, and then None."""
-
-        def search() -> None:
-            with suppress(TimeoutError):
-                for _ in self._measure():
-                    # Without their configs, so that the caller's own classes do not come back as copies.
-                    rows = [(each.candidate.overrides, each[1:]) for each in self._estimates()]
-                    connection.send_bytes(encode_result(rows))
-
+    def search(self) -> None:
+        """Runs in the child process, and sends all estimates after each measurement."""
         with self._log_file.open("a") as file:
             for descriptor in (1, 2):
                 os.dup2(file.fileno(), descriptor)
@@ -121,7 +114,10 @@ class _LayoutSearch:
         # The caller's handlers may write to a notebook or to its own files.
         logger = logging.getLogger("rlops")
         logger.handlers, logger.propagate = [logging.StreamHandler(sys.stderr)], False
-        connection.send_bytes(encode_call(search, culprit="the search"))
+        with suppress(TimeoutError):
+            for _ in self._measure():
+                # Without their configs, so that the caller's own classes do not come back as copies.
+                self.notify([(each.candidate.overrides, each[1:]) for each in self._estimates()])
 
     def _measure(self) -> Iterator[None]:
         """Yields after each measurement: one process at a few sizes, the learner, then whole layouts."""
@@ -145,7 +141,7 @@ class _LayoutSearch:
             yield
 
     def _slot_counts(self) -> list[int]:
-        """Few slots first, in case the env is slow. One that may be batched gets the count it was given."""
+        """Returns the sizes to time, the smallest first. An env that may be batched gets the given one."""
         env, given = self._config.env, self._config.parallel.envs_per_worker
         if given and (env.name != "single" or "num_envs" in env.kwargs):
             return [given]
@@ -197,7 +193,7 @@ class _LayoutSearch:
         return model.estimates([(each, self._trials.get(_sampling_key(each.plan))) for each in allowed])
 
     def _most_promising(self, with_runners_up: bool) -> LayoutCandidate | None:
-        """One that would win untried, else a runner-up or the best of a strategy that has had no trial."""
+        """Returns one that would win untried, else a runner-up or the best of an untried strategy."""
         ranked = sorted(self._estimates(), key=lambda each: -each.speed)
         best = max((each.speed for each in ranked if each.measured), default=0)
         tried = {each.candidate.plan.strategy for each in ranked if each.measured}
@@ -230,7 +226,7 @@ class _LayoutSearch:
 
 
 def _sampling_key(plan: Plan) -> tuple[int, ...]:
-    """Equal for plans that sample alike, so that one trial serves them all."""
+    """Returns a key that is equal for plans that sample alike, so that one trial serves them all."""
     return (
         plan.workers,
         plan.envs_per_worker,
@@ -241,7 +237,7 @@ def _sampling_key(plan: Plan) -> tuple[int, ...]:
 
 
 def _for_trial(config: Config) -> Config:
-    """Without what reaches beyond the trial: the user's callbacks, earlier runs and evaluation."""
+    """Removes what reaches beyond the trial: the user's callbacks, earlier runs and evaluation."""
     rllib = {key: each for key, each in config.algo.rllib.items() if not key.startswith(("on_", "callbacks"))}
     return replace(
         config,

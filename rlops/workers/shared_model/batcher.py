@@ -9,6 +9,7 @@ import threading
 from collections import defaultdict
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 from time import perf_counter
 from typing import Any
@@ -17,11 +18,14 @@ import torch
 from torch import Tensor
 
 from rlops.envs.build import Model
-from rlops.processes.pool import encode_call, encode_result
-from rlops.workers.concurrent_calls import ConcurrentCalls
-from rlops.workers.serialization import PackedValue, join_tensors, split_tensors
+from rlops.processes.faults import Fault
+from rlops.processes.replies import encode_call, encode_reply
+from rlops.workers.shared_model.concurrent_calls import ConcurrentCalls
+from rlops.workers.shared_model.serialization import PackedValue, join_tensors, split_tensors
 
 log = logging.getLogger(__name__)
+
+explain_model_error = partial(Fault.raised, "the shared model")
 
 
 @dataclass(frozen=True)
@@ -58,12 +62,12 @@ class DynamicBatcher:
         threading.Thread(target=self._serve, args=(threads,), daemon=True).start()
 
     def call(self, inputs: PackedValue, wait_s: float) -> bytes:
-        """From any thread. The call waits up to `wait_s` for others. `decode_reply` decodes the reply."""
+        """Returns the encoded reply, after waiting up to `wait_s` for others. Any thread may call it."""
         now = perf_counter()
         if self._concurrent.suit(inputs):
             with self._concurrent.turn():
                 self._count(1, 1, perf_counter() - now)
-                return encode_call(self._run_one, inputs, culprit="the shared model")
+                return encode_call(explain_model_error, self._run_one, inputs)
         request = _QueuedCall(inputs, now, now + wait_s)
         with self._changed:
             self._queue.append(request)
@@ -71,7 +75,7 @@ class DynamicBatcher:
         return request.reply.result()
 
     def metrics(self) -> dict[str, float]:
-        """Since the last call."""
+        """Returns the curves of the time since the last call."""
         with self._changed:
             stats, self._stats = self._stats, _BatcherStats()
         if not stats.passes:
@@ -107,7 +111,7 @@ class DynamicBatcher:
         queued_s = perf_counter() - fmean(each.arrived for each in requests)
         calls = [each.inputs for each in requests]
         merged = self._try_merged(signature, calls)
-        replies = merged or [encode_call(self._run_one, each, culprit="the shared model") for each in calls]
+        replies = merged or [encode_call(explain_model_error, self._run_one, each) for each in calls]
         self._concurrent.after_pass()
         self._count(len(requests), 1 if merged else len(requests), queued_s)
         for request, reply in zip(requests, replies, strict=True):
@@ -123,7 +127,7 @@ class DynamicBatcher:
         if len(calls) == 1 or signature in self._unmergeable:
             return None
         try:
-            return [encode_result(each) for each in self._run_merged(calls)]
+            return [encode_reply(each) for each in self._run_merged(calls)]
         except Exception as error:
             # One caller's bad input is not the model's fault, and must not end the merging.
             if all(self._works(each) for each in calls):
