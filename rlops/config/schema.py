@@ -1,7 +1,4 @@
-"""The typed config of a training job. conf/ holds the defaults and says what each key means.
-
-A key added after a release needs a default here too, so that saved configs still open.
-"""
+"""The typed config of a training job. conf/ holds the defaults and says what each key means."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
@@ -191,10 +188,9 @@ class EnvConfig:
     wrappers: list[dict[str, Any]] = field(default_factory=list)
     frame_stack: Count = 1
     drop_keys: list[str] = field(default_factory=list)
-    # These defaults are what runs saved without the keys had. conf/ has those of new runs.
-    returns: Literal["own", "wrapped"] = "wrapped"
-    action_bounds: Literal["auto", "literal"] = "literal"
-    own_normalization: Literal["replace", "keep"] = "keep"
+    returns: Literal["own", "wrapped"] = "own"
+    action_bounds: Literal["auto", "literal"] = "auto"
+    own_normalization: Literal["replace", "keep"] = "replace"
 
 
 @section
@@ -230,9 +226,9 @@ class PolicyConfig:
     activation: Activation
     target: Target | None
     kwargs: dict[str, Any]
-    critic_only: list[str] | Literal["auto"] = field(default_factory=list)
+    critic_only: list[str] | Literal["auto"] = "auto"
     images: list[str] | Literal["auto"] = "auto"
-    architecture: Literal["auto", "rllib"] = "rllib"
+    architecture: Literal["auto", "rllib"] = "auto"
     critic: Literal["auto", "separate", "shared", "central"] = "auto"
     layer_norm: bool = False
     initial_std: Positive | None = None

@@ -10,6 +10,7 @@ from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
+from rlops import migrations
 from rlops.config.algos import BUILT_IN, AlgoConfig
 from rlops.config.composition import GROUPS, OWN_ALGO, compose, split_choices
 from rlops.config.interpolation import with_command_line
@@ -37,8 +38,6 @@ from rlops.utils import write_atomically
 
 log = logging.getLogger(__name__)
 
-# Versions 2 to 6 only add keys. Their defaults in the schema are what the version before did.
-FORMAT_VERSION = 6
 # What it takes to build a run's env and policies again.
 ACTING_SECTIONS = ("env", "tasks", "policy", "policies")
 
@@ -49,26 +48,6 @@ _SHORTEST_MATCHED_SECRET = 6
 _KEPT = {
     "env": ("normalize_obs", "frame_stack", "returns", "action_bounds", "own_normalization"),
     "tasks": ("pool", "observe"),
-}
-_ADDED_SINCE_VERSION_1: Tree = {
-    "env": {
-        "wrappers": [],
-        "frame_stack": 1,
-        "drop_keys": [],
-        "returns": "wrapped",
-        "action_bounds": "literal",
-        "own_normalization": "keep",
-    },
-    "policy": {
-        "critic_only": [],
-        "images": "auto",
-        "architecture": "rllib",
-        "critic": "auto",
-        "layer_norm": False,
-        "initial_std": None,
-    },
-    "self_play": {"name": "none"},
-    "search": {"name": "none"},
 }
 
 
@@ -163,11 +142,11 @@ def _without_example_stop(saved: Tree) -> Tree:
 
 def to_dict(config: Config) -> Tree:
     """JSON-safe and lossless, so it holds the secrets."""
-    return {"format_version": FORMAT_VERSION, **_encode(asdict(config))}
+    return {"format_version": migrations.CONFIG_VERSION, **_encode(asdict(config))}
 
 
 def from_dict(data: Tree) -> Config:
-    return validate(Config, _decode(_without_version(data, "The job's config")))
+    return validate(Config, _decode(migrations.config(data, "The job's config")))
 
 
 def _encode(value: Any) -> Any:
@@ -189,18 +168,6 @@ def _decode(value: Any) -> Any:
     if _FLOAT in value:
         return float(value[_FLOAT])
     return {name: _decode(item) for name, item in value.get(_PAIRS, value.items())}
-
-
-def _without_version(data: Tree, source: str) -> Tree:
-    version = data.get("format_version")
-    if version is None:
-        raise ConfigError(f"{source} has no format_version, so it is not a config that rlops saved.")
-    if version not in range(1, FORMAT_VERSION + 1):
-        raise ConfigError(
-            f"{source} has format_version {version}, and this rlops reads up to {FORMAT_VERSION}. "
-            "Upgrade rlops."
-        )
-    return {name: value for name, value in data.items() if name != "format_version"}
 
 
 def flatten(config: Config) -> dict[str, str]:
@@ -232,7 +199,9 @@ def without_secrets(config: Config) -> Tree:
 
 
 def save_config(config: Config, path: Path, warn: bool = True) -> None:
-    write_atomically(path, dump_yaml({"format_version": FORMAT_VERSION, **without_secrets(config)}))
+    write_atomically(
+        path, dump_yaml({"format_version": migrations.CONFIG_VERSION, **without_secrets(config)})
+    )
     if warn and (keys := ",".join(_guessed_secrets(config))):
         log.warning(
             f"the saved config leaves out what looks like a secret, so resuming and evaluating must be given "
@@ -264,8 +233,7 @@ def load_saved_config(
     path: Path, overrides: Sequence[str] = (), needs: Sequence[str] = ACTING_SECTIONS
 ) -> Config:
     """A secret that was left out of one of the sections in `needs` must be given again."""
-    saved = checked_references(_without_version(read_yaml(path), str(path)), str(path))
-    saved = merged(_ADDED_SINCE_VERSION_1, saved)
+    saved = checked_references(migrations.config(read_yaml(path), str(path)), str(path))
     if "algo" not in needs and lookup(saved, "algo.target"):
         saved["algo"] = _loadable(saved["algo"])
     # By the saved rules, since an override may change what counts as a secret.
@@ -280,7 +248,7 @@ def _loadable(algo: Tree) -> Tree:
     try:
         AlgoConfig.variants(algo)
     except ConfigError:
-        common = {key.name: algo[key.name] for key in fields(AlgoConfig)}
+        common = {key.name: algo[key.name] for key in fields(AlgoConfig) if key.name in algo}
         return common | {"target": f"{AlgoConfig.__module__}:{AlgoConfig.__name__}"}
     return algo
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rlops import migrations
 from rlops.config.schema import Config
 from rlops.config.sides import Sides, find_sides, side_name
 from rlops.config.targets import is_scripted
@@ -20,12 +21,10 @@ from rlops.models.policy_set import (
     policy_set_to_data,
     save_tensors,
 )
-from rlops.runs.folder import require_format, write_json
+from rlops.runs.folder import write_json
 from rlops.sampling.seats import DRAW, LOSS, OUTCOMES
 from rlops.sampling.self_play import Games, Matchmaking
 
-# Version 2 adds `anchor` and `margins`.
-FORMAT_VERSION = 2
 SUPPORTED_RATING = "elo_low"
 """The curve that is the score under self-play."""
 _DESCRIPTION, _TENSORS = "pool.json", "pool.pt"
@@ -186,7 +185,7 @@ class OpponentPool:
                     member.player, None if member.name else self._config
                 )
         description = {
-            "format_version": FORMAT_VERSION,
+            "format_version": migrations.POOL_VERSION,
             "learner": self._learner,
             "next_id": self._next_id,
             "members": members,
@@ -200,14 +199,14 @@ class OpponentPool:
 
     def read(self, folder: Path) -> None:
         """Call `set_opponents` next, which gives the scripted members their functions."""
-        saved = json.loads((folder / _DESCRIPTION).read_bytes())
-        require_format(folder / _DESCRIPTION, saved.get("format_version"), FORMAT_VERSION)
+        file = folder / _DESCRIPTION
+        saved = migrations.pool(json.loads(file.read_bytes()), file)
         tensors = load_tensors(folder / _TENSORS)
         self._learner, self._next_id = saved["learner"], saved["next_id"]
         self.ratings = {each: value for each, value, _ in saved["ratings"]}
         self._expected = {each: value for each, _, value in saved["ratings"]}
         self._results = {(first, second): counts for first, second, *counts in saved["results"]}
-        self._anchor, self._margins = saved.get("anchor", _FIRST_SELF), dict(saved.get("margins", ()))
+        self._anchor, self._margins = saved["anchor"], dict(saved["margins"])
         self.members = {}
         for entry in saved["members"]:
             player: Any = None

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from gymnasium import spaces
 
+from rlops import migrations
 from rlops.config.policies import network_of
 from rlops.config.schema import Config
 from rlops.config.secrets import MASK, redact
@@ -18,17 +19,13 @@ from rlops.envs.row_parts import as_image
 from rlops.envs.space_json import space_from_json, space_to_json
 from rlops.envs.space_parts import is_pixels, nest
 from rlops.envs.spaces import Leaf
-from rlops.runs.folder import require_format, write_json
+from rlops.runs.folder import write_json
 from rlops.sampling.columns import Arrays, to_arrays, to_tensors
 from rlops.sampling.moments import Moments, as_floats
 from rlops.sampling.observation_moments import ObservationMoments
 from rlops.sampling.policy import CriticInput
 from rlops.sampling.reward_moments import RewardMoments
 
-# Version 2 adds `literal_bounds`, `reward_moments`, and keys of `model_config` that version 1 would not heed.
-# Version 3 adds central critics, with their `global_moments`.
-# Version 4 adds statistics that leave outliers out, and `secret_kwargs`.
-FORMAT_VERSION = 4
 _DESCRIPTION = "policies.json"
 _TENSORS = "policies.pt"
 STATISTICS = ("moments", "reward_moments", "global_moments")
@@ -191,7 +188,7 @@ def write_policy_set(policy_set: PolicySet, folder: Path, config: Config | None 
 def policy_set_to_data(policy_set: PolicySet, config: Config | None) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns what goes into JSON, and the tensors. `config` says which module arguments are secret."""
     description = {
-        "format_version": FORMAT_VERSION,
+        "format_version": migrations.POLICIES_VERSION,
         "assignment": policy_set.assignment,
         "multi_agent": policy_set.multi_agent,
         "tasks": policy_set.tasks,
@@ -211,8 +208,8 @@ def policy_set_to_data(policy_set: PolicySet, config: Config | None) -> tuple[di
 
 def read_policy_set(folder: Path, config: Config | None = None) -> PolicySet:
     """`folder` is a checkpoint. A `config` says where the file of the user's own RLModule is now."""
-    description = json.loads((folder / _DESCRIPTION).read_bytes())
-    require_format(folder / _DESCRIPTION, description.get("format_version"), FORMAT_VERSION)
+    file = folder / _DESCRIPTION
+    description = migrations.policies(json.loads(file.read_bytes()), file)
     return policy_set_from_data(description, load_tensors(folder / _TENSORS), config)
 
 
@@ -222,9 +219,7 @@ def policy_set_from_data(
     policies = {}
     for name, entry in description["policies"].items():
         both = (space_from_json(entry[key]) for key in ("observation_space", "action_space"))
-        agent = AgentSpec(
-            name, next(both), next(both), entry["task_inputs"], entry.get("literal_bounds", True)
-        )
+        agent = AgentSpec(name, next(both), next(both), entry["task_inputs"], entry["literal_bounds"])
         target = entry["target"]
         if target and config and not entry["frozen"]:
             target = network_of(config, name).target or target
@@ -232,7 +227,7 @@ def policy_set_from_data(
             saved and _moments_from(saved) for saved in map(tensors[name].get, STATISTICS)
         )
         model, kwargs = entry["model_config"], network_of(config, name).kwargs if config else {}
-        model = model | {key: kwargs[key] for key in entry.get("secret_kwargs", ()) if key in kwargs}
+        model = model | {key: kwargs[key] for key in entry["secret_kwargs"] if key in kwargs}
         spec = PolicySpec(entry["algo"], agent, model, target)
         weights = to_arrays(tensors[name]["weights"])
         policies[name] = SavedPolicy(

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from rlops import migrations
 from rlops.config.resume import resume_marks
 from rlops.config.schema import Config
 from rlops.config.stored import load_saved_config
@@ -17,7 +18,7 @@ from rlops.errors import Failure
 from rlops.games.pool import SUPPORTED_RATING
 from rlops.models.policy_set import PolicySet
 from rlops.runs.checkpoints import PROGRESS
-from rlops.runs.folder import require_format, write_json
+from rlops.runs.folder import write_json
 from rlops.sampling.tasks import TaskSchedule
 from rlops.sampling.transitions import Episodes
 from rlops.training.returns import Estimate, RecentReturns
@@ -25,9 +26,6 @@ from rlops.training.score_check import ScoreCheck
 
 log = logging.getLogger(__name__)
 
-# Version 1 holds the last episodes to end. Their mean is biased, so only its counters are read.
-# Version 3 adds `marks`, `env_changed_at`, and which info keys are no flags.
-FORMAT_VERSION = 3
 _MOST_EMPTY_ITERATIONS = 1000
 
 
@@ -202,23 +200,24 @@ class Progress:
             "marks": self._marks,
             "env_changed_at": self._env_changed_at,
         }
-        write_json(folder / PROGRESS, {"format_version": FORMAT_VERSION, **counters, **parts, **score})
+        write_json(
+            folder / PROGRESS, {"format_version": migrations.PROGRESS_VERSION, **counters, **parts, **score}
+        )
 
     def read(self, folder: Path, saved_config: Path | None = None) -> set[str]:
-        """Returns the `resume_marks` that have changed. Before version 3, only the run's config tells."""
-        saved = json.loads((folder / PROGRESS).read_bytes())
-        require_format(folder / PROGRESS, saved.get("format_version"), FORMAT_VERSION)
+        """Restores a checkpoint's progress, and returns the `resume_marks` that have changed since."""
+        saved = migrations.progress(json.loads((folder / PROGRESS).read_bytes()), folder / PROGRESS)
         self.env_steps, self.iterations = saved["env_steps"], saved["iterations"]
         self.seconds = saved["seconds"]
-        marks = saved.get("marks")
+        marks = saved["marks"]
         if not marks and saved_config and saved_config.exists():
             marks = resume_marks(load_saved_config(saved_config, needs=()))
         changed = {key for key, mark in (marks or {}).items() if self._marks.get(key, mark) != mark}
         is_same_env = "env" not in changed
-        self._env_changed_at = saved.get("env_changed_at", 0) if is_same_env else self.env_steps
+        self._env_changed_at = saved["env_changed_at"] if is_same_env else self.env_steps
         self.returns.restore(saved["returns"], is_same_env)
         self.schedule.restore(saved["schedule"])
-        if is_same_env and (score := saved.get("score")) and score["name"] == self.score_name:
+        if is_same_env and (score := saved["score"]) and score["name"] == self.score_name:
             self._score = None if score["value"] is None else Estimate(score["value"])
             self._check = None if score["has_appeared"] else self._check
         self.read_score({})

@@ -175,17 +175,11 @@ class RecentReturns:
     def restore(self, state: dict[str, Any], with_means: bool = True) -> None:
         self.episodes = state["episodes"]
         self._task_counts |= {task: saved["episodes"] for task, saved in state["tasks"].items()}
-        if with_means and (saved := state.get("estimate")):
+        if with_means and (saved := state["estimate"]):
             self._recent.restore(saved)
             self.info_keys = saved["info_keys"]
-            self._quantities = set(saved["quantities"]) if "quantities" in saved else self._beyond_flags()
+            self._quantities = set(saved["quantities"])
             self._mix = np.array(saved["mix"]) if self._one_at_a_time else self._mix
-
-    def _beyond_flags(self) -> set[str]:
-        """For a file of version 2: the info keys whose saved means no flag could have."""
-        infos = self._recent.means[:, len(self._assignment) + 1 :].T
-        pairs = zip(self.info_keys, infos[::2], infos[1::2], strict=False)
-        return {key for key, totals, shares in pairs if ((totals < 0) | (totals > shares + 1e-9)).any()}
 
     def _only(self, task: int) -> np.ndarray:
         mix = np.zeros(len(self._mix))
