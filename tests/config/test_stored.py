@@ -162,3 +162,13 @@ def test_resume_needs_the_env_file_and_the_tracking_secret(saved, tmp_path, monk
     monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://me:hunter2@h")
     assert "there is no file" in refusal(config_for_resume, path)
     assert config_for_resume(path, [f"env.target={tmp_path}/new.py:E"]).tracking.uri == "http://me:hunter2@h"
+
+
+@pytest.mark.parametrize("name", ["ppo", "appo", "dqn", "sac"])
+def test_an_old_config_takes_no_behaviour_from_todays_defaults(name):
+    config = load_saved_config(ROOT / f"tests/fixtures/release-1/{name}/run/config.yaml")
+    assert (config.algo.normalize_rewards, config.algo.compile) == (False, False)
+    assert getattr(config.algo, "q_loss", "huber") == "huber"
+    env, policy = config.env, config.policy
+    assert (env.returns, env.action_bounds, env.own_normalization) == ("wrapped", "literal", "keep")
+    assert (policy.architecture, policy.critic_only) == ("rllib", [])
