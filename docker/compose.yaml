@@ -2,7 +2,7 @@
 name: rlops
 
 x-service: &service
-  image: ${RLOPS_IMAGE:-rlops:0.1.0}
+  image: ${RLOPS_IMAGE:-rlops:0.2.0}
   init: true
   read_only: true
   cap_drop: [ALL]

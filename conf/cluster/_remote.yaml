@@ -1,5 +1,5 @@
 job_name: null  # the job's name on the cluster; null: run.name and a random ending
-detach: false  # submit and return; see `python -m rlops.cluster --help`
+detach: false  # submit and return; see `rlops cluster --help`
 include: []  # more files or folders to upload with your code, even if git ignores them
 exclude: []  # patterns not to upload, such as [videos, "*.mp4"]
 pip: []  # packages or requirements files to install for this job

@@ -7,7 +7,7 @@ name: kuberay  # a RayJob on Kubernetes
 context: null  # of the kubeconfig; null: the one from `make cluster-up`, else the current one
 namespace: rlops  # where the RayJob goes
 ray_cluster: null  # a running RayCluster to run on; null: the job gets its own, sized for the plan
-image: rlops:0.1.0  # from `make image`, pushed where the cluster can pull it
+image: rlops:0.2.0  # from `make image`, pushed where the cluster can pull it
 gpu_image: null  # for pods with a GPU; null: image with -cuda at its end, unless that has a digest
 pull_secrets: []  # names of image pull Secrets
 env_from: []  # names of Secrets whose entries become environment variables

@@ -39,7 +39,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: mlflow
-          image: rlops:0.1.0
+          image: rlops:0.2.0
           command: [mlflow, server, --host=0.0.0.0, --port=5000, --workers=1]
           env:
             - {name: MLFLOW_BACKEND_STORE_URI, value: "sqlite:////data/mlflow.db"}

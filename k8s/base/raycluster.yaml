@@ -31,7 +31,7 @@ spec:
           seccompProfile: {type: RuntimeDefault}
         containers:
           - name: ray
-            image: rlops:0.1.0
+            image: rlops:0.2.0
             # The operator runs this before `ray start`. With the file, Ray asks no cloud metadata address.
             command: ["echo 'provider: {type: local}' >~/ray_bootstrap_config.yaml"]
             env: &env
@@ -78,7 +78,7 @@ spec:
           securityContext: *pod-security
           containers:
             - name: ray
-              image: rlops:0.1.0
+              image: rlops:0.2.0
               env: *env
               lifecycle: *notice
               resources:
@@ -103,7 +103,7 @@ spec:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:
             - name: ray
-              image: rlops:0.1.0-cuda
+              image: rlops:0.2.0-cuda
               env: *env
               lifecycle: *notice
               resources:

@@ -23,7 +23,8 @@ from typing import Any
 
 from rlops.backends.credential_files import is_credential_file
 from rlops.backends.request import REQUEST_FILE, JobRequest
-from rlops.config.schema import Config, RemoteCluster
+from rlops.config.clusters import RemoteCluster
+from rlops.config.schema import Config
 from rlops.config.stored import to_dict
 from rlops.config.targets import (
     absolute,

@@ -1,4 +1,4 @@
-"""What cluster=ray and cluster=kuberay share: how a job reaches MLflow, and how it is followed."""
+"""What remote backends share: how a job reaches MLflow, and how it is followed."""
 
 import logging
 import os
@@ -11,7 +11,8 @@ from rlops.backends.dev_cluster.state import DevCluster
 from rlops.backends.jobs_api import Unreachable
 from rlops.backends.log_relay import LogRelay
 from rlops.backends.request import JobOutcome
-from rlops.config.schema import Config, RemoteCluster
+from rlops.config.clusters import RemoteCluster
+from rlops.config.schema import Config
 from rlops.errors import ConfigError, Failure
 from rlops.runs.commands import PROGRAM_VARIABLE, program
 from rlops.tracking.destination import (
@@ -56,8 +57,13 @@ class MlflowRoute:
         return store | {PROGRAM_VARIABLE: program()}
 
 
-def find_route(config: Config, cluster: RemoteCluster, dev: DevCluster | None) -> MlflowRoute:
-    """`dev` is the cluster from `make cluster-up`, if the job goes to that one."""
+def find_route(
+    config: Config, cluster: RemoteCluster, dev: DevCluster | None = None, forwards_loopback: bool = False
+) -> MlflowRoute:
+    """Chooses the job's MLflow server. `dev` is the cluster from `make cluster-up`, if the job goes there.
+
+    With `forwards_loopback`, a loopback address is taken for a port-forward to the cluster's own server.
+    """
     given = (config.tracking.uri or os.environ.get("MLFLOW_TRACKING_URI") or "").strip()
     if not given:
         return MlflowRoute(dev.mlflow if dev else None, cluster.tracking_uri)
@@ -68,9 +74,8 @@ def find_route(config: Config, cluster: RemoteCluster, dev: DevCluster | None) -
             "Give an MLflow server, or set neither tracking.uri nor MLFLOW_TRACKING_URI to use the cluster's."
         )
     forwarded = dev is not None and uri in (dev.mlflow, f"http://localhost:{dev.mlflow_port}")
-    # For a job in a pod, a loopback address can only be a port-forward to the cluster's own server.
     is_loopback = is_server(uri) and urlsplit(uri).hostname in ("127.0.0.1", "localhost", "::1")
-    forwarded |= config.cluster.name == "kuberay" and is_loopback
+    forwarded |= forwards_loopback and is_loopback
     return MlflowRoute(uri, cluster.tracking_uri or (None if forwarded else uri))
 
 

@@ -59,8 +59,6 @@ class JobRequest:
     """For the driver alone. Unlike a runtime env, it is not shown in Ray's dashboard."""
     elastic: bool = False
     """The cluster adds nodes on demand."""
-    sized_for_plan: bool = False
-    """The cluster was sized for the plan, so the job plans as the launcher did."""
     search: dict[str, Any] | None = None
     """Set if `config` is that of a sweep or a search, from `SearchUpload.portable`."""
     submission: dict[str, Any] | None = None

@@ -6,16 +6,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from rlops.backends import kuberay, ray_jobs
-from rlops.backends.bundle import CodeUpload, SearchUpload, add_targets
+from rlops.backends.base import NewJob, remote_backend
+from rlops.backends.bundle import CodeUpload, SearchUpload, add_targets, portable_config
 from rlops.backends.remote import Interrupted, JobFollower, MlflowRoute, reattach_commands
-from rlops.backends.request import EXIT_STOPPED, JOB_TAG, JobOutcome
-from rlops.config.schema import Config, RemoteCluster
+from rlops.backends.request import EXIT_STOPPED, JOB_TAG, JobOutcome, JobRequest
+from rlops.config.schema import Config
 from rlops.config.stored import to_dict
 from rlops.errors import ConfigError, Failure
+from rlops.plan.describe import describe_plan
+from rlops.plan.model import described_capacity
+from rlops.plan.planner import make_plan
 from rlops.plan.processes import Demand
 from rlops.runs.commands import program
 from rlops.runs.folder import RunFolder, write_json
@@ -24,9 +26,6 @@ from rlops.tracking.destination import run_arguments
 
 log = logging.getLogger(__name__)
 
-# Each has `start`, `start_command`, `capacity`, `route`, `attach` and `list_jobs`. The key is `cluster.name`.
-REMOTE_BACKENDS: dict[str, ModuleType] = {"ray": ray_jobs, "kuberay": kuberay}
-
 Collect = Callable[[int, JobOutcome | None, str, str | None], dict[str, Any] | None]
 """Brings back what a job left. It is given the exit code, the outcome, the request's key and the MLflow."""
 
@@ -34,27 +33,39 @@ Collect = Callable[[int, JobOutcome | None, str, str | None], dict[str, Any] | N
 def submit(
     config: Config, search: SearchUpload | None = None, collect: Collect | None = None
 ) -> tuple[int, dict[str, Any] | None]:
-    """Run a job with cluster=ray or cluster=kuberay. Returns its exit code and its result.json.
+    """Runs a job on the config's cluster. Returns its exit code and its result.json.
 
     There is no result after a dry run, for a detached job, or from a job that died without writing one.
     A KeyboardInterrupt stops the job, waits for its checkpoint, and is raised again as `Interrupted`.
     """
     collect = collect or partial(_collect, config)
     require_empty_run_dir(config)
-    key = uuid.uuid4().hex
-    if not (started := REMOTE_BACKENDS[config.cluster.name].start(config, key, search)):
+    backend = remote_backend(config)
+    cluster, plan = backend.cluster, make_plan(config, backend.capacity())
+    # A described cluster need not exist, so nothing is asked of it.
+    if config.dry_run and described_capacity(config) and not cluster.prints_manifests:
+        log.info(describe_plan(config, plan))
         return 0, None
-    job, mlflow = started
-    if getattr(config.cluster, "detach", False):
+    code, route = CodeUpload(cluster.include, cluster.exclude), backend.route()
+    key, mlflow = uuid.uuid4().hex, route.launcher
+    request = JobRequest(
+        key, portable_config(config, code, mlflow), search=search.portable(code, mlflow) if search else None
+    )
+    new = NewJob(request, code, route, search.plans if search else plan)
+    if config.dry_run:
+        backend.dry_run(new, describe_plan(config, plan))
+        return 0, None
+    job = backend.submit(new)
+    if cluster.detach:
         log.info(reattach_commands(job))
         return 0, None
-    follower = JobFollower(job, config.cluster.wait_s)
+    follower = JobFollower(job, cluster.wait_s)
     try:
-        code = follower.wait_or_stop()
+        exit_code = follower.wait_or_stop()
     except Interrupted as stop:
         stop.result = collect(stop.exit_code, follower.outcome, key, mlflow)
         raise
-    return code, collect(code, follower.outcome, key, mlflow)
+    return exit_code, collect(exit_code, follower.outcome, key, mlflow)
 
 
 def submit_command(
@@ -64,13 +75,13 @@ def submit_command(
 
     `targets` are added to `args` as key=target, with the paths that they have on the nodes.
     """
-    cluster = config.cluster
-    assert isinstance(cluster, RemoteCluster)
+    backend = remote_backend(config)
+    cluster = backend.cluster
     code = CodeUpload(cluster.include, cluster.exclude)
     moved = [f"{key}={code.add_target(target, key)}" for key, target in targets.items()]
     add_targets({"env": to_dict(config)["env"]}, code)
-    backend = REMOTE_BACKENDS[config.cluster.name]
-    job = backend.start_command(config, uuid.uuid4().hex, [module, *args, *moved], code, demand)
+    request = JobRequest(uuid.uuid4().hex, command=[module, *args, *moved])
+    job = backend.submit(NewJob(request, code, backend.route(), demand))
     if cluster.detach:
         log.info(reattach_commands(job))
         return 0

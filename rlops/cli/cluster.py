@@ -5,14 +5,15 @@ import signal
 from collections.abc import Callable
 
 from rlops.backends import dev_cluster
+from rlops.backends.base import remote_backend
 from rlops.backends.dev_cluster.state import UpOptions
 from rlops.backends.dev_cluster.targets import TARGETS
 from rlops.backends.remote import Interrupted, JobFollower
 from rlops.backends.request import EXIT_STOPPED
-from rlops.backends.submit import REMOTE_BACKENDS, submit
+from rlops.backends.submit import submit
 from rlops.config.loading import load_config
 from rlops.config.schema import Config
-from rlops.errors import EXIT_FAILED, ConfigError
+from rlops.errors import EXIT_FAILED
 from rlops.runs.commands import program
 
 
@@ -33,7 +34,7 @@ def main(args: list[str]) -> int:
 
 
 def run_remote(config: Config) -> int:
-    """Train with cluster=ray or cluster=kuberay, and return the job's exit code."""
+    """Trains on the config's cluster, and returns the job's exit code."""
     return run_until_signal(lambda: submit(config)[0])
 
 
@@ -69,15 +70,13 @@ def run_until_signal(work: Callable[[], int]) -> int:
 
 def _job_command(command: str, name: str, settings: list[str]) -> int:
     config = load_config(["cluster=ray", *settings])
-    if not config.cluster.is_remote:
-        raise ConfigError("cluster=local keeps no list of jobs. Use cluster=ray or cluster=kuberay.")
-    backend = REMOTE_BACKENDS[config.cluster.name]
+    backend = remote_backend(config)
     if command == "jobs":
-        jobs = sorted(backend.list_jobs(config), key=lambda job: job[2])
-        lines = [f"{started:%Y-%m-%d %H:%M}  {state:<18}  {job}" for job, state, started in jobs]
+        jobs = sorted(backend.list_jobs())
+        lines = [f"{job.started:%Y-%m-%d %H:%M}  {job.status:<18}  {job.name}" for job in jobs]
         print("\n".join(lines) or "No jobs.")
         return 0
-    job = backend.attach(config, name)
+    job = backend.attach(name)
     if command == "follow":
         return JobFollower(job, config.cluster.wait_s).wait()
     job.stop()

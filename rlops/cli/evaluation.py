@@ -117,7 +117,8 @@ def _prepare_process(threads: int) -> None:
 
 
 def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> int:
-    from rlops.backends.submit import REMOTE_BACKENDS, submit_command
+    from rlops.backends.base import remote_backend
+    from rlops.backends.submit import submit_command
     from rlops.cli.cluster import run_until_signal
     from rlops.plan.processes import Demand
     from rlops.tracking.fetch import open_run, run_id_of
@@ -126,7 +127,7 @@ def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> 
         raise ConfigError(f"out={options.out}: a cluster leaves its results in MLflow. Leave it out.")
     here = [str(each) for each in parse_command_line(overrides).overrides if _is_for_launcher(each.key)]
     launch = load_config(here)
-    uri = REMOTE_BACKENDS[launch.cluster.name].route(launch).launcher
+    uri = remote_backend(launch).route().launcher
 
     def in_mlflow(key: str, run: str) -> tuple[RunFolder, str]:
         folder = open_run(run, uri, checkpoints=False)

@@ -59,8 +59,8 @@ class JobEntrypoint:
         # rlops itself was uploaded, so this is where a node that lacks its dependencies shows.
         try:
             module = import_module(request.command[0] if request.command else "rlops.cli.train")
+            from rlops.backends.base import remote_backend
             from rlops.backends.continuation import await_mlflow, config_of_attempt
-            from rlops.backends.ray_cluster import ClusterBackend
         except ModuleNotFoundError as error:
             raise ConfigError(
                 f"The cluster's nodes have no module {error.name}. Use the image from `make image`, "
@@ -73,7 +73,7 @@ class JobEntrypoint:
         config, elapsed_s = config_of_attempt(request, self._folder)
         self._set_deadline(elapsed_s, config.resume)
         if not request.search:
-            backend = ClusterBackend(request.elastic, request.sized_for_plan)
+            backend = remote_backend(config).on_node(request)
             return module.run_job(config, backend, [_ProgressMarker()], before_exit=self.report)
         from rlops.cli.cluster import run_until_signal
         from rlops.cli.host import rays_log_in

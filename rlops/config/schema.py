@@ -1,11 +1,12 @@
 """The typed config of a training job. conf/ holds the defaults and says what each key means."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from rlops.config.algos import AlgoConfig, make_algo
+from rlops.config.clusters import Cluster, any_cluster
 from rlops.config.registrations import Registrations
 from rlops.config.targets import Target
 from rlops.config.types import Count, NonNegative, Positive, PositiveFraction, Real, Whole, section
@@ -40,124 +41,15 @@ EXAMPLES = {
 }
 
 
-# The Makefile, docker/ and k8s/ name it too. Its CUDA build adds the suffix.
-DEFAULT_IMAGE = "rlops:0.1.0"
-CUDA_SUFFIX = "-cuda"
 # Of a sweep or a search.
 MAX_JOBS = 1000
 
 
-@section
-class NodeConfig:
-    """`count` like nodes of a cluster that is described, for a dry run."""
-
-    cpus: Positive
-    gpus: Whole = 0
-    count: Count = 1
-
-
-def _no_address(value: Any) -> None:
-    if value is not None:
-        raise ValueError("it is read only by cluster=ray, so remove it or choose that")
-
-
-@section
-class _ClusterBase:
-    """The `cluster` keys of every backend."""
-
-    address: Annotated[str | None, BeforeValidator(_no_address)]
-    nodes: list[NodeConfig]
-    wait_s: NonNegative
-    max_jobs: Count | None = None
-
-    @property
-    def is_remote(self) -> bool:
-        """Whether the job is submitted to other machines."""
-        return isinstance(self, RemoteCluster)
-
-
-@section
-class LocalCluster(_ClusterBase):
-    """`cluster=local`: this machine."""
-
-    name: Literal["local"]
-
-
-@section
-class RemoteCluster(_ClusterBase):
-    """The `cluster` keys of the backends that submit a job."""
-
-    job_name: str | None = None
-    detach: bool = False
-    include: list[str] = field(default_factory=list)
-    exclude: list[str] = field(default_factory=list)
-    pip: list[str] = field(default_factory=list)
-    env_vars: dict[str, str] = field(default_factory=dict)
-    tracking_uri: str | None = None
-
-
-@section
-class RayCluster(RemoteCluster):
-    """`cluster=ray`: a running Ray cluster, through its Jobs API."""
-
-    name: Literal["ray"]
-    address: str | None
-    autoscaling: bool | Literal["auto"] = "auto"
-
-
-@section
-class Toleration:
-    """A Kubernetes toleration of the job's pods."""
-
-    key: str | None = None
-    operator: Literal["Equal", "Exists"] | None = None
-    value: str | None = None
-    effect: Literal["NoSchedule", "PreferNoSchedule", "NoExecute"] | None = None
-
-
-@section
-class Volume:
-    """Something that the job's Ray pods mount at `path`. It has one of the three sources."""
-
-    path: str
-    claim: str | None = None
-    config_map: str | None = None
-    secret_name: str | None = None
-    read_only: bool = False
-
-
-@section
-class KubeRayCluster(RemoteCluster):
-    """`cluster=kuberay`: a RayJob on Kubernetes."""
-
-    name: Literal["kuberay"]
-    context: str | None = None
-    namespace: str = "rlops"
-    ray_cluster: str | None = None
-    image: str = DEFAULT_IMAGE
-    gpu_image: str | None = None
-    pull_secrets: list[str] = field(default_factory=list)
-    env_from: list[str] = field(default_factory=list)
-    service_account: str | None = None
-    pod_cpus: Count = 4
-    memory_gb_per_cpu: Positive = 2
-    node_selector: dict[str, str] = field(default_factory=dict)
-    gpu_node_selector: dict[str, str] = field(default_factory=dict)
-    tolerations: list[Toleration] = field(default_factory=list)
-    queue: str | None = None
-    deadline_s: Count | None = None
-    retries: Whole = 0
-    keep_s: Whole | None = 60
-    grace_s: Count = 30
-    labels: dict[str, str] = field(default_factory=dict)
-    annotations: dict[str, str] = field(default_factory=dict)
-    priority_class: str | None = None
-    volumes: list[Volume] = field(default_factory=list)
-    pod_patch: dict[str, Any] = field(default_factory=dict)
-
-
-ClusterConfig = Annotated[LocalCluster | RayCluster | KubeRayCluster, Field(discriminator="name")]
-
+# A type checker cannot read the table of backends, so it sees the keys that they share.
+if TYPE_CHECKING:
+    ClusterConfig = Cluster
+else:
+    ClusterConfig = any_cluster()
 
 Activation = Literal["tanh", "relu", "elu", "silu"]
 Strategy = Literal["serial", "vector", "subprocess", "remote_envs", "workers", "data_parallel", "auto"]

@@ -84,7 +84,8 @@ def _with_run(entry: ListedRun, folder: RunFolder) -> ListedRun:
         result = read_result(folder)
         score = result.get("score", result["return_mean"])
         return replace(entry, status=result["status"], env_steps=result["env_steps"], score=score)
-    steps, latest = 0, {}
+    latest: dict[str, float] = {}
+    steps = 0
     for steps, curves in iter_points(folder.metrics):  # noqa: B007
         latest |= curves
     # A run has a curve named `score` only if that is not its return.

@@ -10,11 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rlops.backends.base import remote_backend
 from rlops.backends.bundle import SearchUpload
 from rlops.backends.local import backend_for_caller, local_capacity
 from rlops.backends.ray_cluster import ClusterBackend
 from rlops.backends.request import JOB_TAG, JobOutcome
-from rlops.backends.submit import REMOTE_BACKENDS, report_lost_job, submit
+from rlops.backends.submit import report_lost_job, submit
 from rlops.config.schema import Config
 from rlops.config.stored import from_dict
 from rlops.errors import ConfigError, Failure
@@ -37,7 +38,7 @@ log = logging.getLogger(__name__)
 def capacity_for(study: Study) -> Capacity:
     config = study.config
     if config.cluster.is_remote:
-        return REMOTE_BACKENDS[config.cluster.name].capacity(config)
+        return remote_backend(config).capacity()
     return described_capacity(config) or local_capacity(config, *study.jobs)
 
 
@@ -84,7 +85,7 @@ def _as_saved(study: Study, folder: RunFolder) -> Study:
 def _launchers_mlflow(config: Config) -> str:
     if not config.cluster.is_remote:
         return uri_for(RunFolder(Path(str(config.resume or config.run.dir))), config.tracking.uri)
-    if not (uri := REMOTE_BACKENDS[config.cluster.name].route(config).launcher):
+    if not (uri := remote_backend(config).route().launcher):
         raise ConfigError(
             "This sweep makes its parent run from this machine. Set tracking.uri to the cluster's MLflow as "
             "this machine reaches it, and cluster.tracking_uri if the nodes reach it by another address."
@@ -95,7 +96,7 @@ def _launchers_mlflow(config: Config) -> str:
 def _submit(study: Study, upload: SearchUpload) -> int:
     config, folder = study.config, RunFolder(Path(str(study.config.run.dir)))
     if config.resume and os.path.isdir(config.resume):
-        mlflow = REMOTE_BACKENDS[config.cluster.name].route(config).launcher
+        mlflow = remote_backend(config).route().launcher
         if not mlflow or fetch.uri_of(RunFolder(Path(config.resume))) != without_credentials(mlflow):
             raise ConfigError(
                 f"resume={config.resume} is not tracked in the cluster's MLflow, where its trials would look "

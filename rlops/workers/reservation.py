@@ -14,7 +14,7 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rlops.config.schema import Config, KubeRayCluster
+from rlops.config.schema import Config
 from rlops.errors import ConfigError
 from rlops.plan.model import Bundle, Plan, Role
 
@@ -27,10 +27,7 @@ _given_group: ContextVar[Any] = ContextVar("given_group", default=None)
 
 
 def node_wait_s(config: Config, has_begun: bool) -> float:
-    """Returns how long a job waits for nodes. A RayJob gives up only if it may never fit its cluster."""
-    cluster = config.cluster
-    is_sure = isinstance(cluster, KubeRayCluster) and (has_begun or not cluster.ray_cluster)
-    return math.inf if is_sure else cluster.wait_s
+    return config.cluster.node_wait_s(has_begun)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from rlops.backends.notice import FOLDER_VARIABLE, PRE_STOP
-from rlops.config.schema import DEFAULT_IMAGE
+from rlops.config.clusters import DEFAULT_IMAGE
 from tests.backends.container_store import store_environment
 from tests.backends.project import TINY, Mlflow, read_result, write_project
 from tests.backends.sandbox import Host, own_address

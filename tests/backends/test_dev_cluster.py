@@ -2,16 +2,16 @@ import os
 import re
 import socket
 import threading
-from importlib import metadata
 
 import pytest
 import yaml
 
-from rlops.backends.dev_cluster.host import require_free_ports
+import rlops
+from rlops.backends.dev_cluster.host import require_free_ports, reserve_port
 from rlops.backends.dev_cluster.state import DevCluster
 from rlops.backends.dev_cluster.targets import LocalTarget
 from rlops.cli.cluster import main
-from rlops.config.schema import DEFAULT_IMAGE
+from rlops.config.clusters import DEFAULT_IMAGE
 from rlops.errors import ConfigError, Failure
 from tests.backends.tools import REPO, make, run
 from tests.tracking.server import free_port
@@ -106,8 +106,15 @@ def test_a_local_ray_is_set_to_call_nobody(tmp_path, monkeypatch):
     assert settings["HOME"] == str(tmp_path) and (tmp_path / "ray_bootstrap_config.yaml").is_file()
 
 
+def test_a_reserved_port_is_free_for_a_server_and_for_no_socket_that_takes_any_port():
+    address = ("127.0.0.1", reserve_port())
+    with socket.socket() as plain, pytest.raises(OSError, match="in use"):
+        plain.bind(address)
+    socket.create_server(address).close()
+
+
 def test_every_file_names_this_version_of_the_image_and_of_ray():
-    assert f"rlops:{metadata.version('rlops')}" == DEFAULT_IMAGE
+    assert f"rlops:{rlops.__version__}" == DEFAULT_IMAGE
     files = [
         REPO / "Makefile",
         *(path for top in ("conf", "docker", "k8s") for path in (REPO / top).rglob("*.yaml")),

@@ -31,10 +31,12 @@ class Waits(rlops.Callback):
 
 def test_a_job_outlasts_an_outage_at_its_end(tmp_path):
     (tmp_path / "waits.py").write_text(WAITS)
-    config = load_config(["cluster=ray", "parallel=vector", *TINY, f"callbacks=[{tmp_path}/waits.py:Waits]"])
+    config = load_config(
+        ["cluster=kuberay", "parallel=vector", *TINY, f"callbacks=[{tmp_path}/waits.py:Waits]"]
+    )
     log = tmp_path / "log"
     with MlflowServer(tmp_path / "server") as server, log.open("w") as output:
-        settings = {"environment": {"MLFLOW_TRACKING_URI": server.uri}, "sized_for_plan": True}
+        settings = {"environment": {"MLFLOW_TRACKING_URI": server.uri}}
         (tmp_path / REQUEST_FILE).write_bytes(JobRequest("key", to_dict(config), **settings).encode())
         environment = os.environ | {"PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path)}
         command = [sys.executable, "-m", "rlops.cli.job"]

@@ -1,5 +1,6 @@
 import pytest
 
+from rlops.backends.base import remote_backend
 from rlops.backends.dev_cluster.state import DevCluster
 from rlops.backends.remote import MlflowRoute, find_route
 from rlops.config.loading import load_config
@@ -11,6 +12,8 @@ OWN, SHARED = DEV.mlflow, "https://mlflow.example"
 
 def route(settings, dev=None):
     config = load_config(settings.split())
+    if config.cluster.name == "kuberay":
+        return remote_backend(config).route()
     return find_route(config, config.cluster, dev)
 
 

@@ -50,11 +50,9 @@ def test_a_notice_in_the_middle_of_an_iteration_leaves_the_newest_weights_in_mlf
     long = ("algo.num_epochs=100", "stop.env_steps=1e6", "checkpoint.every_s=null")
     short = [each for each in TINY if not each.startswith(("algo.num_epochs", "stop.env_steps"))]
     config = load_config(
-        ["cluster=ray", "parallel=vector", *short, *long, f"callbacks=[{pod}/slow.py:{stuck_in}]"]
+        ["cluster=kuberay", "parallel=vector", *short, *long, f"callbacks=[{pod}/slow.py:{stuck_in}]"]
     )
-    request = JobRequest(
-        "key", to_dict(config), environment={"MLFLOW_TRACKING_URI": uri}, sized_for_plan=True
-    )
+    request = JobRequest("key", to_dict(config), environment={"MLFLOW_TRACKING_URI": uri})
     (pod / REQUEST_FILE).write_bytes(request.encode())
     variables = os.environ | {"PYTHONPATH": str(REPO), notice.FOLDER_VARIABLE: str(pod)}
     with Background(tmp_path / "log", sys.executable, "-m", "rlops.cli.job", cwd=pod, env=variables) as job:

@@ -12,7 +12,7 @@ import pytest
 
 import rlops
 from rlops import evaluate
-from rlops.backends import ray_jobs
+from rlops.backends.ray_jobs.backend import RayJobsBackend
 from rlops.backends.remote import MlflowRoute
 from rlops.config.stored import load_saved_config, save_config
 from rlops.errors import ConfigError
@@ -166,7 +166,7 @@ def test_help_imports_nothing_heavy():
 
 def test_a_cluster_is_sent_the_run_id_the_code_and_no_key_of_this_machine(trained, monkeypatch):
     sent = []
-    monkeypatch.setattr(ray_jobs, "route", lambda config: MlflowRoute(None, None))
+    monkeypatch.setattr(RayJobsBackend, "route", lambda _: MlflowRoute(None, None))
     monkeypatch.setattr("rlops.backends.submit.submit_command", lambda *call: sent.append(call) or 0)
     hook, run = f"{ROOT / 'examples' / 'hook.py'}:on_step", f"run={trained / 'run'}"
     assert evaluate.main([run, "cluster=ray", "cluster.detach=true", "workers=3", f"hook={hook}"]) == 0
@@ -177,7 +177,7 @@ def test_a_cluster_is_sent_the_run_id_the_code_and_no_key_of_this_machine(traine
 
 def test_a_cluster_is_sent_no_code_that_only_training_needs_and_no_object(trained, tmp_path, monkeypatch):
     sent = []
-    monkeypatch.setattr(ray_jobs, "route", lambda config: MlflowRoute(None, None))
+    monkeypatch.setattr(RayJobsBackend, "route", lambda _: MlflowRoute(None, None))
     monkeypatch.setattr("rlops.backends.submit.submit_command", lambda *call: sent.append(call) or 0)
     run = RunFolder(shutil.copytree(trained / "run", tmp_path / "run"))
     config = load_saved_config(run.config, [f"env.target={ENVS}:Mix", f"+algo.losses.extra={ENVS}:note"])

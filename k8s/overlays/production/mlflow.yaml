@@ -11,7 +11,7 @@ spec:
       # MLflow takes no lock while it makes its tables, so of two replicas that start together, one would crash.
       initContainers:
         - name: schema
-          image: rlops:0.1.0
+          image: rlops:0.2.0
           command:
             - python
             - -c

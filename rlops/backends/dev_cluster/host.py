@@ -84,9 +84,14 @@ def require_free_ports(cluster: DevCluster, wait_s: float = 0) -> None:
             time.sleep(0.1)
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+def reserve_port() -> int:
+    """Returns a port that a server can take by its number, and that the kernel gives no other for a minute.
+
+    A connection that the server's side has closed first keeps the port in TIME_WAIT for that long.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 def log_path(name: str) -> Path:

@@ -90,6 +90,12 @@ class DevCluster:
                 f"{path} cannot be read ({error}). Remove it, then run `make cluster-up`."
             ) from None
 
+    @classmethod
+    def at(cls, address: str) -> "DevCluster | None":
+        """Returns the dev cluster, if `address` is its dashboard's."""
+        dev = cls.load()
+        return dev if dev and dev.address == address else None
+
     def save(self) -> None:
         partial = state_file().with_suffix(".partial")
         partial.unlink(missing_ok=True)

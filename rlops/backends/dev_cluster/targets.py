@@ -15,9 +15,9 @@ import yaml
 
 from rlops.backends.dev_cluster import host
 from rlops.backends.dev_cluster.state import DevCluster, UpOptions, state_folder
+from rlops.backends.kuberay.names import ENDED_STAGES, JOB_LABEL, OTHER_MLFLOW_LABEL
 from rlops.backends.local import private_ray_environment
-from rlops.backends.rayjob_names import ENDED_STAGES, JOB_LABEL, OTHER_MLFLOW_LABEL
-from rlops.config.schema import CUDA_SUFFIX, DEFAULT_IMAGE
+from rlops.config.clusters import CUDA_SUFFIX, DEFAULT_IMAGE
 from rlops.errors import ConfigError, Failure
 from rlops.tracking.destination import QUIET_ENVIRONMENT, sqlite_uri
 from rlops.tracking.server import server_command
@@ -110,9 +110,9 @@ class LocalTarget(DevTarget):
             "dashboard-port": self.cluster.dashboard_port,
             "temp-dir": self.cluster.scratch,
             # Not Ray's usual ports, which another Ray on this machine may hold.
-            "port": host.free_port(),
-            "dashboard-agent-listen-port": host.free_port(),
-            "ray-client-server-port": host.free_port(),
+            "port": host.reserve_port(),
+            "dashboard-agent-listen-port": host.reserve_port(),
+            "ray-client-server-port": host.reserve_port(),
             "min-worker-port": 0,
             "max-worker-port": 0,
             **({"num-cpus": cpus} if cpus else {}),

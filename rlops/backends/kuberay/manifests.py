@@ -8,12 +8,13 @@ from importlib import metadata
 
 import yaml
 
+from rlops.backends.base import Workload
 from rlops.backends.kuberay import pods
+from rlops.backends.kuberay.config import KubeRayCluster
+from rlops.backends.kuberay.names import JOB_LABEL, OTHER_MLFLOW_LABEL, QUEUE_LABEL
 from rlops.backends.kuberay.pods import Manifest, without_empty
-from rlops.backends.kuberay.sizing import Workload, size_cluster
-from rlops.backends.rayjob_names import JOB_LABEL, OTHER_MLFLOW_LABEL, QUEUE_LABEL
+from rlops.backends.kuberay.sizing import size_cluster
 from rlops.backends.request import ENTRYPOINT
-from rlops.config.schema import KubeRayCluster
 
 MOST_SECONDS = 2**31 - 1
 

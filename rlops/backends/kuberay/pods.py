@@ -5,9 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from rlops.backends import notice
+from rlops.backends.kuberay.config import KubeRayCluster, Volume
+from rlops.backends.kuberay.names import COMPONENT_LABEL, JOB_LABEL
 from rlops.backends.kuberay.sizing import PodSize
-from rlops.backends.rayjob_names import COMPONENT_LABEL, JOB_LABEL
-from rlops.config.schema import CUDA_SUFFIX, KubeRayCluster, Volume
+from rlops.config.clusters import CUDA_SUFFIX
 from rlops.errors import ConfigError
 
 Manifest = dict[str, Any]
@@ -30,8 +31,8 @@ _RAY_GB, _HEAD_GB, _CUDA_GB = 2, 2, 4
 _NO_METADATA_PROBE = "echo 'provider: {type: local}' >~/ray_bootstrap_config.yaml"
 # The code comes in parts, and the submitter is part of it.
 _SUBMIT = (
-    "cat parts/* >code.zip && "
-    "PYTHONPATH=code.zip${PYTHONPATH:+:$PYTHONPATH} exec python -P -m rlops.cli.submitter code.zip"
+    "cat parts/* >code.zip && PYTHONPATH=code.zip${PYTHONPATH:+:$PYTHONPATH} "
+    "exec python -P -m rlops.backends.kuberay.submitter code.zip"
 )
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterator
 
 from rlops.backends.kuberay.pods import Manifest
+from rlops.backends.kuberay.retries import MEMORY_ADVICE
 from rlops.backends.request import Marker
-from rlops.backends.retries import MEMORY_ADVICE
 
 _PULL = (
     "cannot pull its image. Push it where the cluster can reach it, and check cluster.image, "

@@ -7,13 +7,11 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
+from rlops.backends.base import Workload
+from rlops.backends.kuberay.config import KubeRayCluster
 from rlops.backends.ray_cluster import ON_DEMAND_TRIALS, driver_reservation, trial_reservation
-from rlops.config.schema import KubeRayCluster
 from rlops.plan.model import Bundle, Plan
 from rlops.plan.processes import WHOLE, Demand, units
-
-Workload = Plan | Sequence[Plan] | Demand
-"""The plan of one run, those of a search's trials, or what a command needs on one node."""
 
 
 @dataclass(frozen=True)

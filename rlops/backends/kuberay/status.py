@@ -7,12 +7,12 @@ from contextlib import suppress
 from rlops.backends.jobs_api import NotFound
 from rlops.backends.kuberay import problems
 from rlops.backends.kuberay.api import KubernetesApi
+from rlops.backends.kuberay.names import COMPONENT_LABEL, ENDED_STAGES, JOB_LABEL
 from rlops.backends.kuberay.pods import Manifest
+from rlops.backends.kuberay.retries import MOST_LOSSES_WITHOUT_PROGRESS
 from rlops.backends.log_relay import LogRelay
-from rlops.backends.rayjob_names import COMPONENT_LABEL, ENDED_STAGES, JOB_LABEL
 from rlops.backends.remote import RejectedJob
 from rlops.backends.request import EXIT_STOPPED
-from rlops.backends.retries import MOST_LOSSES_WITHOUT_PROGRESS
 from rlops.errors import EXIT_FAILED, EXIT_REFUSED, ConfigError, Failure
 
 log = logging.getLogger(__name__)

@@ -4,11 +4,12 @@ import posixpath
 import re
 from dataclasses import asdict
 
+from rlops.backends.kuberay.config import KubeRayCluster
 from rlops.backends.kuberay.manifests import MOST_SECONDS
+from rlops.backends.kuberay.names import COMPONENT_LABEL, JOB_LABEL, OTHER_MLFLOW_LABEL, QUEUE_LABEL
 from rlops.backends.kuberay.pods import FOLDERS, RAY_PODS_ONLY
-from rlops.backends.rayjob_names import COMPONENT_LABEL, JOB_LABEL, OTHER_MLFLOW_LABEL, QUEUE_LABEL
 from rlops.backends.request import JobRequest
-from rlops.config.schema import KubeRayCluster
+from rlops.config.clusters import DEFAULT_IMAGE
 from rlops.config.secrets import redact
 from rlops.config.tree import Tree, dotted, leaves, setting
 from rlops.errors import ConfigError
@@ -86,7 +87,7 @@ def _check_names(cluster: KubeRayCluster) -> None:
                 )
     for key in ("image", "gpu_image"):
         if (image := getattr(cluster, key)) is not None and not re.fullmatch(r"[\w./:@-]+", image, re.ASCII):
-            raise _invalid(cluster, key, "name an image, as in registry.example/rlops:0.1.0")
+            raise _invalid(cluster, key, f"name an image, as in registry.example/{DEFAULT_IMAGE}")
 
 
 def _check_scheduling(cluster: KubeRayCluster) -> None:

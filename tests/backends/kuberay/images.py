@@ -14,7 +14,7 @@ import tarfile
 from importlib import metadata
 from pathlib import Path
 
-from rlops.config.schema import DEFAULT_IMAGE
+from rlops.config.clusters import DEFAULT_IMAGE
 from tests.backends.sandbox import own_address
 from tests.backends.tools import REPO, run, tool
 

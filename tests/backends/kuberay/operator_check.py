@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from rlops.config.schema import DEFAULT_IMAGE
+from rlops.config.clusters import DEFAULT_IMAGE
 from tests.backends.kuberay.node import running_node
 from tests.backends.tools import Background, wait_for
 

@@ -5,6 +5,7 @@ exits with 1 to get a new cluster, and leaves a job that no retry would cure as 
 """
 
 import json
+import logging
 import os
 import secrets
 import signal
@@ -18,6 +19,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rlops.backends.jobs_api import ENDED, JobsApi, NotFound, Unreachable, users_token
+from rlops.backends.kuberay.retries import Attempt, NextStep, RetryPolicy
 from rlops.backends.request import (
     ENTRYPOINT,
     EXIT_STOPPED,
@@ -27,8 +29,9 @@ from rlops.backends.request import (
     Marker,
     Submission,
 )
-from rlops.backends.retries import Attempt, NextStep, RetryPolicy
 from rlops.errors import EXIT_FAILED, ConfigError, Failure
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -75,7 +78,7 @@ class Submitter:
                 if self.is_terminating and self._attempt.status != "SUCCEEDED":
                     raise _Leaving
                 if step.message:
-                    print(f"rlops: {step.message}")
+                    log.info(f"rlops: {step.message}")
                 if step.action == "new cluster":
                     raise _Leaving
                 if step.action == "end":
@@ -140,11 +143,11 @@ class Submitter:
                 attempt.status = "LOST"
                 return
             if printed is None:
-                print(Marker.ATTEMPT + info["entrypoint"].removesuffix(ENTRYPOINT).strip())
+                log.info(Marker.ATTEMPT + info["entrypoint"].removesuffix(ENTRYPOINT).strip())
                 printed = 0
             # The loss of this pod ends the job's own cluster, and a stop now lets it relay the save.
             if self.is_terminating and self._submission.owns_cluster and not is_stopping:
-                print(f"{Marker.NOTICE}submitter")
+                log.info(f"{Marker.NOTICE}submitter")
                 is_stopping = True
                 with suppress(Failure):
                     self._api.stop(self._id)
@@ -179,7 +182,7 @@ class Submitter:
         text = whole.partition(f"{info['entrypoint']}\n")[2].partition(_SUPERVISOR_DIED)[0]
         end = len(text) if info["status"] in ENDED else text.rfind("\n") + 1
         for line in text[printed:end].splitlines():
-            print(line)
+            log.info(line)
             self._attempt.had_notice |= Marker.NOTICE in line
             if (progress := line.partition(Marker.PROGRESS)[2]).isdigit():
                 self._attempt.progress = int(progress)
@@ -217,14 +220,14 @@ def main(archive: Path) -> int:
         try:
             exit_code = submitter.run().exit_code
         except (ConfigError, Failure) as error:
-            print(f"rlops: {error}")
+            log.info(f"rlops: {error}")
             exit_code = EXIT_FAILED
         with suppress(ConfigError, Failure):
             submitter.prevent_retry()
     except _Leaving:
         time.sleep(_LINGER_S)
         return EXIT_FAILED
-    print(f"{Marker.END}{exit_code}")
+    log.info(f"{Marker.END}{exit_code}")
     if exit_code not in (0, EXIT_STOPPED):
         with suppress(OSError):
             _TERMINATION_LOG.write_text(f"{Marker.END}{exit_code}")
@@ -232,4 +235,6 @@ def main(archive: Path) -> int:
 
 
 if __name__ == "__main__":
+    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.setLevel(logging.INFO)
     sys.exit(main(Path(sys.argv[1])))

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rlops.backends.kuberay.retries import Attempt, RetryPolicy
 from rlops.backends.request import JobOutcome, Submission
-from rlops.backends.retries import Attempt, RetryPolicy
 
 
 def verdicts(*attempts, retries=0, owns_cluster=True):

@@ -1,0 +1,1 @@
+"""`cluster=ray`: jobs on a running Ray cluster, through its Jobs API."""

@@ -1,0 +1,46 @@
+"""A new backend is one folder, its YAML and one line. A copy of rlops gets the one in shell/."""
+
+import json
+import re
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+
+from tests.backends.tools import run, user_environment
+from tests.commands import ROOT, TINY
+from tests.tracking.server import MlflowServer
+
+YAML = "defaults: [_common, _remote, _self_]\nname: shell\nfolder: jobs\ncpus: 2\n"
+
+
+def test_a_backend_that_is_added_to_the_table_takes_jobs(tmp_path):
+    copy, project = tmp_path / "copy", tmp_path / "project"
+    for name in ("rlops", "conf"):
+        shutil.copytree(ROOT / name, copy / name)
+    shutil.copytree(Path(__file__).with_name("shell"), copy / "rlops/backends/shell")
+    (copy / "conf/cluster/shell.yaml").write_text(YAML)
+    table = copy / "rlops/config/clusters.py"
+    line = '    "rlops.backends.shell.config:ShellCluster",\n'
+    table.write_text(table.read_text().replace("BACKENDS = (\n", f"BACKENDS = (\n{line}"))
+    project.mkdir()
+    with MlflowServer(tmp_path / "server") as server:
+        environment = user_environment(tmp_path) | {
+            "PYTHONPATH": str(copy),
+            "MLFLOW_TRACKING_URI": server.uri,
+        }
+        rlops = partial(run, sys.executable, "-m", "rlops", cwd=project, env=environment)
+        job = ("launch", "cluster=shell", "parallel=vector", *TINY)
+        assert "cluster.cpus" in rlops(*job, "cluster.cpus=0", expect=2)
+        assert "It would start in jobs." in rlops(*job, "dry_run=true")
+        assert "Finished at 512 steps" in rlops(*job, "cluster.job_name=first", "run.dir=run")
+        result = json.loads((project / "run/result.json").read_text())
+        assert result["status"] == "finished" and Path(result["checkpoint"]).is_dir()
+        assert "Played" in rlops("evaluate", f"run={result['mlflow_run_id']}", "episodes=2", "cluster=shell")
+    assert rlops("cluster", "jobs", "cluster=shell").count("code 0") == 2
+    assert "Finished at 512 steps" in rlops("cluster", "follow", "first", "cluster=shell")
+
+
+def test_nothing_decides_by_a_backends_name():
+    comparison = re.compile(r"cluster\.name\s*(==|!=|in\b|not in\b)|\[[\w.]*cluster\.name\]")
+    assert [path for path in (ROOT / "rlops").rglob("*.py") if comparison.search(path.read_text())] == []
