@@ -10,6 +10,7 @@ from pathlib import Path
 
 import yaml
 
+from rlops.config.targets import RUN_ID
 from rlops.config.tree import lookup
 from rlops.errors import ConfigError
 from rlops.runs.folder import RunFolder, read_result
@@ -46,14 +47,15 @@ def list_runs(root: Path) -> list[ListedRun]:
 
 def _find(root: Path) -> Iterator[Path]:
     for parent, folders, _ in os.walk(root):
-        # os.walk does not enter a link, which keeps it out of loops.
-        links = filter(Path.is_symlink, (Path(parent, name) for name in folders))
+        # MLflow keeps a copy of each run in ID/artifacts.
+        copies = ["artifacts"] if RUN_ID.fullmatch(Path(parent).name) else []
         if _is_run(Path(parent)):
             folders.clear()
             yield Path(parent)
         else:
-            folders[:] = [name for name in folders if not name.startswith(".")]
-            yield from filter(_is_run, links)
+            folders[:] = [name for name in folders if not name.startswith(".") and name not in copies]
+            # os.walk does not enter a link, which keeps it out of loops.
+            yield from filter(_is_run, filter(Path.is_symlink, (Path(parent, name) for name in folders)))
 
 
 def _is_run(path: Path) -> bool:

@@ -18,7 +18,8 @@ from rlops.config.stored import load_saved_config, save_config
 from rlops.errors import ConfigError
 from rlops.evaluation.comparison import group_runs
 from rlops.runs import checkpoints
-from rlops.runs.folder import RunFolder
+from rlops.runs.folder import RunFolder, read_result
+from rlops.runs.listing import list_runs
 from tests.commands import ROOT, TINY, Command, points_of, result_of, train
 from tests.config.support import load
 from tests.evaluation.support import ENVS, random_policies, rows_of, save_run, summary_of
@@ -114,6 +115,22 @@ def test_runs_are_compared_across_algorithms_on_the_same_episodes(trained):
     ]
     assert pair["probability"] == (np.mean(wins) if pair["group"] == "algo=ppo" else 1 - np.mean(wins))
     assert (trained / "compared" / "comparison.png").stat().st_size > 10_000
+
+
+def test_a_sweeps_folder_is_listed_compared_and_exported_after_a_move(tmp_path):
+    Command("launch", tmp_path, "-m", *TINY, "algo.lr=0.01,0.001", "run.dir=first").wait()
+    sweep = (tmp_path / "first").rename(tmp_path / "sweep")
+    results = [read_result(RunFolder(sweep / name)) for name in "01"]
+    best = max(results, key=lambda result: result["score"])
+    (listed,) = list_runs(tmp_path)
+    assert (listed.status, listed.env_steps, listed.score) == ("finished", 1024, best["score"])
+
+    Command("compare", tmp_path, "runs=[sweep]", "episodes=2", "out=compared").wait()
+    groups = {each["name"]: each["runs"][0]["run"] for each in summary_of(tmp_path / "compared")["groups"]}
+    assert groups == {"algo.lr=0.01": "sweep/0", "algo.lr=0.001": "sweep/1"}
+    Command("export", tmp_path, "run=sweep", "formats=[rllib]", "out=exported").wait()
+    about = json.loads((tmp_path / "exported" / "export.json").read_text())
+    assert about["training_run_id"] == best["mlflow_run_id"]
 
 
 def test_groups_are_named_by_what_sets_them_apart():
