@@ -10,7 +10,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-from rlops.runs.folder import require_format
+from rlops.migrations import require_format
 
 FORMAT_VERSION = 1
 REQUEST_FILE = "rlops-job.json"

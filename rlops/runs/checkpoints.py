@@ -16,7 +16,8 @@ from itertools import islice
 from pathlib import Path
 
 from rlops.errors import ConfigError
-from rlops.runs.folder import RunFolder, require_format, write_json
+from rlops.migrations import require_format
+from rlops.runs.folder import RunFolder, write_json
 
 log = logging.getLogger(__name__)
 

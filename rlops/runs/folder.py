@@ -6,7 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from rlops.errors import ConfigError
+from rlops import migrations
+from rlops.migrations import require_format
 from rlops.utils import write_atomically
 
 FORMAT_VERSION = 1
@@ -97,13 +98,6 @@ def write_json(path: Path, data: Any) -> None:
     write_atomically(path, json.dumps(data, indent=2, allow_nan=False) + "\n")
 
 
-def require_format(path: Path, found: object, newest: int) -> None:
-    if not isinstance(found, int) or not 1 <= found <= newest:
-        raise ConfigError(
-            f"{path} has format_version {found}, and this rlops reads up to {newest}. Upgrade rlops."
-        )
-
-
 @dataclass
 class Result:
     """How a run ended: the content of result.json."""
@@ -131,12 +125,10 @@ def write_result(folder: RunFolder, result: Result) -> None:
 
 
 def read_result(folder: RunFolder) -> dict[str, Any]:
-    """`checkpoint` is where it is now, if the folder has moved."""
+    """Returns the content of result.json. `checkpoint` is where it is now, if the folder has moved."""
     result = json.loads(folder.result.read_bytes())
     require_format(folder.result, result.get("format_version"), FORMAT_VERSION)
-    result.setdefault("info_means", {})
-    result.setdefault("diagnoses", [])
-    result.setdefault("elo", None)
+    result = migrations.result(result)
     if result["checkpoint"]:
         result["checkpoint"] = str(folder.checkpoints / Path(result["checkpoint"]).name)
     return result

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rlops.errors import ConfigError
-from rlops.runs.folder import RunFolder, require_format
+from rlops.migrations import require_format
+from rlops.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rlops.errors import ConfigError
-from rlops.runs.folder import require_format
+from rlops.migrations import require_format
 
 FORMAT_VERSION = 1
 
