@@ -13,6 +13,7 @@ from rlops.plan.model import Capacity
 from rlops.plan.placement import place
 from rlops.plan.planner import make_plan
 from rlops.plan.traits import is_batched, iteration_steps, shares_model, shortest_fragment
+from rlops.utils import format_table
 
 _MOST_ENV_PROCESSES = 128
 _HEADINGS = (
@@ -106,23 +107,15 @@ def _doublings(most: int) -> set[int]:
     return {2**power for power in range(most.bit_length())} | {most}
 
 
-def format_table(estimates: Sequence[LayoutEstimate], chosen: LayoutCandidate) -> str:
-    """Shows those that had a trial, the fastest few, and the best of each strategy."""
+def describe_layouts(estimates: Sequence[LayoutEstimate], chosen: LayoutCandidate) -> str:
+    """Returns a table of those that had a trial, the fastest few, and the best of each strategy."""
     ranked = sorted(estimates, key=lambda each: -each.speed)
     best_of_kind = {
         (each.candidate.plan.strategy, each.candidate.plan.overlap): each for each in ranked[::-1]
     }
     notable = [*ranked[:_FASTEST_SHOWN], *best_of_kind.values()]
     shown = [each for each in ranked if each.measured or each.candidate == chosen or each in notable]
-    rows = [_HEADINGS, *(_cells(each, each.candidate == chosen) for each in shown)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join(
-            cell.rjust(width) if 1 < index < len(row) - 1 else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
+    lines = format_table([("", *_HEADINGS, ""), *(_cells(each, each.candidate == chosen) for each in shown)])
     learning = estimates[0].learning
     note = (
         "The learner could not be timed, so steps/s is of sampling alone."

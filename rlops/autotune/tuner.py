@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from rlops.autotune.candidates import format_table, list_candidates
+from rlops.autotune.candidates import describe_layouts, list_candidates
 from rlops.autotune.cost_model import CostModel, LayoutCandidate, LayoutEstimate, Timing, choose_fastest
 from rlops.autotune.measurements import Sample, time_learning, time_pipe, time_sampling
 from rlops.config.schema import Config
@@ -58,7 +58,7 @@ def choose_layout(config: Config, capacity: Capacity, logs: Path, check: Callabl
         estimates = search.run(check)
     if estimates:
         chosen = choose_fastest(estimates).candidate
-        log.info(format_table(estimates, chosen))
+        log.info(describe_layouts(estimates, chosen))
     else:
         usual = make_plan(config, capacity).envs_per_worker
         chosen = min(

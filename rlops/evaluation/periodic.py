@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
@@ -85,11 +84,13 @@ class PeriodicEvaluator:
         """Builds the env. `worker_index` is one that no training env has: an env may take a port from it."""
         self._shared_model = shared_model
         self._opening = ("open", shared_model is not None, worker_index, threads)
-        return self._in_thread(self._open_first)
+        self._work = in_thread(self._open_first)
+        return self._work
 
     def submit(self, policy_set: PolicySet) -> Future[Evaluated]:
         """Starts an evaluation. The one before it must have ended."""
-        return self._in_thread(partial(self._score, policy_set))
+        self._work = in_thread(partial(self._score, policy_set))
+        return self._work
 
     def close(self) -> None:
         """Ends an evaluation in progress. The env gets some seconds to close."""
@@ -98,25 +99,18 @@ class PeriodicEvaluator:
             wait([self._work], _CLOSE_S)
         self._pool.terminate(_CLOSE_S)
 
-    def _in_thread(self, work: Callable[[], Any]) -> Future[Any]:
-        self._work = in_thread(work)
-        return self._work
-
     def _open_first(self) -> None:
         try:
-            self._open()
+            self._call(self._opening, self._timeouts.build_s, _START_S)
         except Fault as fault:
             raise Failure(f"Evaluation could not start: {fault}") from None
-
-    def _open(self) -> None:
-        self._call(self._opening, self._timeouts.build_s, _START_S)
 
     def _score(self, policy_set: PolicySet) -> Evaluated:
         def attempt() -> Evaluated:
             try:
                 if not len(self._pool):
                     self._pool = self._replacement()
-                    self._open()
+                    self._call(self._opening, self._timeouts.build_s, _START_S)
                 return self._call(("score", policy_set), self._timeouts.step_s)
             except (EnvRaised, UnusableEnv) as error:
                 raise Fault(str(error)) from None
@@ -169,15 +163,13 @@ class _EvaluationServer(Server):
     """The evaluation's process. A thread sends its heartbeat for as long as a call lasts."""
 
     is_interruptible = True
+    explain = staticmethod(explain_env_error)
 
     def __init__(self, config: Config, opponent: Player | None) -> None:
         self._config, self._opponent = config, opponent
         self._evaluator: Evaluator | None = None
         self._scratch: TemporaryDirectory[str] | None = None
         self._steps = 0
-
-    def explain(self, error: BaseException) -> Exception:
-        return explain_env_error(error)
 
     def answer(self, method: str, *arguments: Any) -> bytes:
         done = threading.Event()

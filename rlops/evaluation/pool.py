@@ -36,26 +36,37 @@ Candidate = tuple[EvaluatorSettings, Player]
 """Policies to evaluate, and how."""
 
 
-class EvaluationWorker:
-    """Evaluates one candidate at a time in the process that holds it."""
+class EvaluationWorker(Server):
+    """Evaluates one candidate at a time, in this process or in a child of an `EvaluationPool`."""
 
-    def __init__(self, candidates: Sequence[Candidate], worker_index: int = 0, num_workers: int = 0) -> None:
-        self._candidates = candidates
-        self._worker_index, self._num_workers = worker_index, num_workers
+    is_interruptible = True
+    explain = staticmethod(explain_env_error)
+
+    def __init__(self, candidates: Sequence[Candidate], threads: int, index: int = 0, count: int = 0) -> None:
+        self._candidates, self._threads, self._place = candidates, threads, (index, count)
         self._evaluator: Evaluator | None = None
+
+    def serve(self, connection: Connection) -> None:
+        guard_output(SecretMasker(*(settings.config for settings, _ in self._candidates)))
+        with thread_limit(self._threads):
+            super().serve(connection)
 
     def open(self, candidate: int) -> SlotLayout:
         """Builds the env and the policies of the candidate with this index, in place of any earlier ones."""
         self.close()
         settings, player = self._candidates[candidate]
         model = build_model(settings.config, settings.device)
-        self._evaluator = Evaluator(settings, model, self._worker_index, self._num_workers)
+        self._evaluator = Evaluator(settings, model, *self._place)
         self._evaluator.load(player)
         return self._evaluator.layout
 
     def run(self, blocks: Sequence[Block], on_step: OnStep) -> list[Episode]:
         assert self._evaluator
         return self._evaluator.run(blocks, on_step)
+
+    def run_block(self, block: Block) -> list[Episode]:
+        """Runs in a child, and sends the parent a count whenever episodes end."""
+        return self.run([block], lambda ended: self.notify(ended) if ended else None)
 
     def close(self) -> None:
         evaluator, self._evaluator = self._evaluator, None
@@ -67,7 +78,7 @@ class EvaluationPool:
     """An `EvaluationWorker` in each of several processes. Whichever is free takes the next block."""
 
     def __init__(self, candidates: Sequence[Candidate], workers: int, threads: int) -> None:
-        servers = [_WorkerServer(candidates, index + 1, workers, threads) for index in range(workers)]
+        servers = [EvaluationWorker(candidates, threads, index + 1, workers) for index in range(workers)]
         self._pool = ProcessPool(servers, can_fork())
 
     def open(self, candidate: int) -> SlotLayout:
@@ -116,7 +127,7 @@ def open_workers(
         with closing(EvaluationPool(candidates, workers, threads)) as pool:
             yield pool
     else:
-        worker = EvaluationWorker(candidates)
+        worker = EvaluationWorker(candidates, threads)
         with _IN_PROCESS, preserve_random_state(), thread_limit(threads), closing(worker):
             yield worker
 
@@ -131,24 +142,3 @@ def thread_limit(threads: int) -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(before)
-
-
-class _WorkerServer(EvaluationWorker, Server):
-    """An `EvaluationWorker` in a child process. While it runs a block, it reports the episodes that end."""
-
-    is_interruptible = True
-
-    def __init__(self, candidates: Sequence[Candidate], index: int, workers: int, threads: int) -> None:
-        super().__init__(candidates, index, workers)
-        self._threads = threads
-
-    def serve(self, connection: Connection) -> None:
-        guard_output(SecretMasker(*(settings.config for settings, _ in self._candidates)))
-        with thread_limit(self._threads):
-            super().serve(connection)
-
-    def explain(self, error: BaseException) -> Exception:
-        return explain_env_error(error)
-
-    def run_block(self, block: Block) -> list[Episode]:
-        return self.run([block], lambda ended: self.notify(ended) if ended else None)

@@ -14,7 +14,7 @@ from rlops.plan.model import Plan, Role, device_for
 from rlops.plan.traits import has_model, shares_model
 from rlops.processes.pool import can_fork
 from rlops.workers.remote_envs import RemoteEnv
-from rlops.workers.reservation import Reservation, node_wait_s, reserve, reserve_driver_gpus
+from rlops.workers.reservation import Reservation, reserve, reserve_driver_gpus
 from rlops.workers.shared_model.server import SharedModel, open_shared_model
 from rlops.workers.subprocess_env import SubprocessEnv
 
@@ -48,7 +48,7 @@ def open_services(config: Config, plan: Plan, check: Callable[[], None]) -> Iter
         # On a cluster, the job's entrypoint holds the driver's GPU fraction.
         if plan.driver_gpus and not config.cluster.is_remote:
             stack.enter_context(reserve_driver_gpus(plan.driver_gpus))
-        wait_s = node_wait_s(config, has_begun=config.resume is not None)
+        wait_s = config.cluster.node_wait_s(has_begun=config.resume is not None)
         reservation = stack.enter_context(reserve(plan, wait_s, check))
         model = None
         if shares_model(config):

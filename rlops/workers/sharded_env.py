@@ -58,15 +58,14 @@ class FrameRows:
 class ShardServer(Server):
     """One shard's envs, in the process that steps them. A `ShardedEnv` calls its methods by name."""
 
+    explain = staticmethod(explain_env_error)
+
     def __init__(self, config: Config, shard: EnvShard, shared_model: Model | None) -> None:
         self._config, self._shard, self._shared_model = config, shard, shared_model
         self._lifetime = ExitStack()
         self._reset_seconds = 0.0
         self.rows: FrameRows | None = None
         """Its frame, once it is open."""
-
-    def explain(self, error: BaseException) -> Exception:
-        return explain_env_error(error)
 
     def open(self) -> tuple[list[AgentSpec], bool, bool, GlobalStateSpec | None]:
         """Builds the envs. Returns their `agents`, `multi_agent`, `has_own_rewards` and `global_state`."""

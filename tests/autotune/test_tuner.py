@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.autotune.candidates import format_table, list_candidates
+from rlops.autotune.candidates import describe_layouts, list_candidates
 from rlops.autotune.cost_model import CostModel, Timing, choose_fastest
 from rlops.autotune.tuner import choose_layout
 from rlops.errors import ConfigError
@@ -143,7 +143,7 @@ def test_a_trial_overrules_an_estimate_and_the_table_says_which_is_which():
     vector, two, four = candidates("parallel.workers=1 parallel.envs_per_worker=4")
     found = costs.estimates([(vector, Timing(0.008, 0, 0)), (two, None), (four, Timing(0.02, 0, 0))])
     assert choose_fastest(found).candidate == vector
-    lines = [line.split() for line in format_table(found, vector).splitlines()]
+    lines = [line.split() for line in describe_layouts(found, vector).splitlines()]
     assert lines[1] == ["*", "vector", "1", "4", "-", "no", "4,096", "488", "measured"]
     assert [(line[3], line[-1]) for line in lines[2:4]] == [("4", "measured"), ("2", "estimated")]
 
@@ -151,7 +151,7 @@ def test_a_trial_overrules_an_estimate_and_the_table_says_which_is_which():
 def test_the_table_says_that_rays_costs_are_assumed_only_where_it_shows_them():
     def table(overrides):
         found = estimates(timings(cpu=2e-3), overrides)
-        return format_table(found, choose_fastest(found).candidate)
+        return describe_layouts(found, choose_fastest(found).candidate)
 
     assert "Ray's costs are assumed, not measured" in table("")
     assert "Ray" not in table("parallel.workers=1")
