@@ -12,7 +12,7 @@ _PACKAGE = str(Path(__file__).parent)
 
 
 class ConfigError(Exception):
-    """Input that cannot work. The message names the key, the value and the remedy."""
+    """Raised for input that cannot work. The message names the key, the value and the remedy."""
 
 
 class Failure(Exception):

@@ -1,4 +1,4 @@
-"""Base classes for envs that step all of their slots in one call. Both are public."""
+"""The public base classes for envs that step all of their slots in one call."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -11,67 +11,78 @@ from rlops.envs.seeding import SlotStreams
 
 
 class BatchedEnvBase:
-    """The base of both kinds of batched env: the slot count, the time limit and random numbers."""
+    """Holds what both kinds of batched env share: the slot count, the time limit and random numbers."""
 
     max_episode_steps: int | None = None
+    """Episodes are truncated at this length. The config's `env.max_episode_steps` overrides it."""
 
     def __init__(self, num_envs: int) -> None:
         self.num_envs = num_envs
         self.seed_slots(np.arange(num_envs))
 
     def seed_slots(self, seeds: np.ndarray) -> None:
-        """Called with one seed per slot before all slots are reset. Extend it to seed your own generators."""
+        """Seeds `random`, with one seed per slot, before all slots are reset. Extend it to seed your own."""
         self._slot_streams = SlotStreams(seeds)
 
     def random(self, slots: np.ndarray | None = None, *shape: int) -> np.ndarray:
-        """[len(slots), *shape] float32 in [0, 1), each row from its slot's own stream. None: all slots."""
+        """Returns uniform float32 numbers in [0, 1), of shape `[len(slots), *shape]`.
+
+        Each row comes from its slot's own stream. `slots=None` means all slots.
+        """
         return self._slot_streams.uniform(np.arange(self.num_envs) if slots is None else slots, shape)
 
     def close(self) -> None:
-        """Release what the env holds."""
+        """Releases what the env holds, such as files or processes."""
 
 
 class BatchedEnv(BatchedEnvBase, ABC):
-    """An env that steps all of its slots in one call. rlops does the resets and the time limit.
+    """A vectorised env: one object that steps `num_envs` copies, called slots, in one call.
 
-    Arrays are [num_envs, ...], in numpy or torch. Actions arrive as the kind that you return.
+    Set the two spaces, and define `reset_slots` and `step_slots`. rlops decides when to reset, and applies
+    the time limit. Arrays are `[num_envs, ...]`, in numpy or torch. Actions arrive as the kind you return.
 
-    On a GPU, `reset_where(done)` spares a wait for it at each step. It begins an episode in the slots where
-    the bool tensor `done` is true, and returns the observations of all slots.
+    On a GPU, also define `reset_where(done)`, which avoids a host sync at each step. It begins an episode in
+    the slots where the bool tensor `done` is true, and returns the observations of all slots.
     """
 
     observation_space: spaces.Space
-    """Of one slot, as is the action space."""
+    """The space of one slot's observation, with no batch axis."""
     action_space: spaces.Space
+    """The space of one slot's action, with no batch axis."""
 
     @abstractmethod
     def reset_slots(self, slots: np.ndarray) -> Any:
-        """Begin an episode in the slots with these indices. Return their observations alone."""
+        """Begins an episode in the slots with these indices, and returns only their observations."""
 
     @abstractmethod
     def step_slots(self, actions: Any) -> tuple[Any, ...]:
-        """Step all slots. Return (observations, rewards, terminated), and truncated and info if any."""
+        """Steps all slots. Returns `(observations, rewards, terminated[, truncated[, info]])`."""
 
 
 class BatchedMultiAgentEnv(BatchedEnvBase, ABC):
-    """A `BatchedEnv` for several agents, with a dict by agent in place of each [num_envs, ...] array.
+    """A `BatchedEnv` for several agents, with a dict by agent in place of each `[num_envs, ...]` array.
 
     A slot is reset once all of its agents have ended. One array in place of a dict holds for all agents.
     """
 
     observation_spaces: Mapping[str, spaces.Space]
+    """Each agent's observation space, for one slot. The keys name the agents."""
     action_spaces: Mapping[str, spaces.Space]
+    """Each agent's action space, for one slot."""
     acting: dict[str, Any]
-    """Set before each step: per agent, the slots in which it acts. Its other actions are filler."""
+    """Each agent's bool mask of the slots in which it acts, set before each step. The rest are filler."""
 
     @abstractmethod
     def reset_slots(self, slots: np.ndarray) -> Mapping[str, Any]:
-        """Begin an episode in the slots with these indices. Return their observations alone."""
+        """Begins an episode in the slots with these indices, and returns only their observations."""
 
     @abstractmethod
     def step_slots(self, actions: dict[str, Any]) -> tuple[Any, ...]:
-        """Step all slots. Return (observations, rewards, terminated), and truncated and info if any."""
+        """Steps all slots. Returns `(observations, rewards, terminated[, truncated[, info]])`."""
 
     def turns(self) -> Mapping[str, Any] | None:
-        """For turns and late joiners: per agent, the slots that want its action next. None: all do."""
+        """Returns each agent's bool mask of the slots in which it acts next, or None if all agents act.
+
+        Override it for a turn-based game, or for agents that join late.
+        """
         return None

@@ -10,28 +10,35 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Code that runs in the driver at points of the training loop. Override the methods that you need."""
+    """Runs your code at fixed points of the training loop, in the driver process.
+
+    Override the methods that you need. Pass an instance to `train(callbacks=[...])`, or name the class in the
+    config, as `callbacks=[path/file.py:Name]`. A callback that raises fails the run, after a checkpoint.
+    """
 
     def on_start(self, trainer: Trainer) -> None:
-        """Before the first iteration of each launch, when the envs exist and a resumed state is loaded."""
+        """Runs before each launch's first iteration, once the envs exist and a resumed state is loaded."""
 
     def on_iteration(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        """After sampling and learning. `return_mean` is NaN until every slot has finished an episode."""
+        """Runs after each round of sampling and learning. `metrics` has its value of each curve.
+
+        `return_mean` is NaN until every slot has finished an episode.
+        """
 
     def on_evaluation(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        """After each evaluation during training, with its `evaluation/...` curves."""
+        """Runs after each evaluation during training, with its `evaluation/...` curves."""
 
     def on_checkpoint(self, trainer: Trainer, path: Path) -> None:
-        """After a checkpoint has been written to the folder `path`."""
+        """Runs after a checkpoint has been written to the folder `path`."""
 
     def on_error(self, trainer: Trainer, error: BaseException) -> None:
-        """When an error or a signal cuts training short."""
+        """Runs when an error or a signal cuts training short, before `on_end`."""
 
     def on_end(self, trainer: Trainer) -> None:
-        """However training ends, after the last checkpoint."""
+        """Runs after the last checkpoint, however training ends."""
 
     def state_dict(self) -> Any:
-        """What to keep in each checkpoint: anything that pickles."""
+        """Returns the state to keep in each checkpoint, which may be anything that pickles."""
 
     def load_state_dict(self, state: Any) -> None:
-        """When a run is resumed, before `on_start`."""
+        """Restores what `state_dict` returned. Runs when a run is resumed, before `on_start`."""
