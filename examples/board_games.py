@@ -1,6 +1,6 @@
 """Scripted players for PettingZoo's tic-tac-toe and Connect Four.
 
-python -m rlops.evaluate run=runs/tictactoe opponent=examples/board_games.py:perfect
+rlops evaluate run=runs/tictactoe opponent=examples/board_games.py:perfect
 """
 
 import random

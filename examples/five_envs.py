@@ -1,6 +1,6 @@
 """A VectorEnv of five envs keeps one core busy. With workers, each core steps a copy of it.
 
-python -m rlops.launch env=batched env.target=examples/five_envs.py:FiveEnvs parallel=workers
+rlops launch env=batched env.target=examples/five_envs.py:FiveEnvs parallel=workers
 """
 
 import gymnasium

@@ -1,6 +1,6 @@
 """Four farmers share one harvest, which depends far more on everyone's soil than on anyone's work.
 
-python -m rlops.launch env=multi_agent env.target=examples/harvest.py:Harvest policy.critic=central
+rlops launch env=multi_agent env.target=examples/harvest.py:Harvest policy.critic=central
 """
 
 import numpy as np

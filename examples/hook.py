@@ -1,6 +1,6 @@
 """Scores a saved CartPole policy on several cores, and reads the env itself at every step.
 
-python -m rlops.evaluate run=RUN workers=2 hook=examples/hook.py:on_step
+rlops evaluate run=RUN workers=2 hook=examples/hook.py:on_step
 """
 
 import math

@@ -1,6 +1,6 @@
 """The env's step is a neural network. One copy of it steps all 64 slots in one forward pass.
 
-python -m rlops.launch env=batched env.target=examples/network_env.py:NetworkEnv parallel=vector
+rlops launch env=batched env.target=examples/network_env.py:NetworkEnv parallel=vector
 """
 
 import numpy as np

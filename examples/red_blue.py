@@ -1,6 +1,6 @@
 """A VectorEnv of two-agent worlds. Red and blue each get an LSTM, and the loss gets a term of one's own.
 
-python -m rlops.launch env=multi_agent env.target=examples/red_blue.py:Worlds policy=lstm \
+rlops launch env=multi_agent env.target=examples/red_blue.py:Worlds policy=lstm \
     +algo.losses.small_logits=examples/red_blue.py:small_logits
 """
 

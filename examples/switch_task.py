@@ -1,6 +1,6 @@
 """Old gym's calls, and a switch_task() with no argument. All workers change task together, between episodes.
 
-python -m rlops.launch env.target=examples/switch_task.py:TwoEnds algo=dqn tasks=phases \
+rlops launch env.target=examples/switch_task.py:TwoEnds algo=dqn tasks=phases \
     '+tasks.pool={right:{},left:{}}' tasks.observe=true tasks.steps=512 tasks.repeat=true
 """
 
