@@ -66,6 +66,8 @@ def _shell_lines(text):
         match shlex.split(line, comments=True):
             case ["export", *assignments]:
                 exports = exports | dict(each.split("=", 1) for each in assignments)
+            case ["source", ".venv/bin/activate"]:
+                pass  # The tests run from that environment.
             case [_, *_] as words:
                 # Brackets mark an optional argument, as in `[uri=STORE]`.
                 yield ShellLine([word for word in words if not word.startswith("[")], exports)

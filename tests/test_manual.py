@@ -1,7 +1,8 @@
 """Every command and Python block of the manual is run, in page order, in a project folder for each page.
 
 A block headed `# name.py` or `# path.yaml` is a file of that folder. Commands are shortened only by adding
-overrides. `RUN` and `runs/my-run` are real runs of `my_env.py:MyEnv`, which has CartPole's spaces.
+overrides, and the tutorial's not at all.
+`RUN` and `runs/my-run` are real runs of `my_env.py:MyEnv`, which has CartPole's spaces.
 """
 
 import ast
@@ -12,6 +13,7 @@ import shutil
 import signal
 import sys
 import urllib.request
+from collections import defaultdict
 
 import pytest
 
@@ -40,11 +42,12 @@ RUN_ELSEWHERE = {
         "tests/backends/test_compose.py",
         "def test_the_image_is_not_root_and_is_set_to_call_nobody(",
     ),
+    r"make docs": ("tests/test_docs_site.py", 'make("--dry-run", "docs"'),
     r"make test-pods": ("tests/backends/kuberay/pods_check.py", "def test_down_lets_every_job_save"),
     r"make test-kind": ("tests/backends/kind_check.py", "def test_a_job_trains_on("),
 }
-# These download gigabytes or need an idle machine, so make only expands them.
-ONLY_EXPANDED = r"make image .+|make bench.*"
+# These download gigabytes, need an idle machine or are part of `make test`, so make only expands them.
+ONLY_EXPANDED = r"make image .+|make bench.*|make test-quick"
 # These only wrap one of rlops's commands, which is run in their place.
 WRAPPERS = r"make (train|mlflow-ui).*"
 
@@ -68,6 +71,7 @@ USER_FILES = {
     **{f"examples/{file.name}": file.read_text() for file in EXAMPLES},
 }
 MANUAL_FILES = {name: text for page in PAGES for name, text in page.files.items()}
+TUTORIAL = next(page for page in PAGES if page.path.name == "tutorial.md")
 
 # Just past the step at which DQN and SAC begin to learn.
 SHORT = "stop.env_steps=1100"
@@ -75,6 +79,7 @@ SHORT = "stop.env_steps=1100"
 _RESUME_STOPS = itertools.count(4096, 512)
 _PRINTS_ONLY = re.compile(r" (dry_run=true|--cfg|--info|--help|-c|-h)\b")
 _JOB = "my-job"
+HEADLINE = "rlops launch env=batched parallel=workers"
 
 
 def recipe(line):
@@ -124,6 +129,7 @@ class Reader:
 
     def __init__(self, folder):
         self.folder = folder
+        self.printed = defaultdict(str)
         self.earlier = write_files(folder / "earlier", USER_FILES)
         uri = train(self.earlier, "env.target=my_env.py:MyEnv", *TINY).uri
         self.run_id = result_of(self.earlier)["mlflow_run_id"]
@@ -192,8 +198,16 @@ def shortening(line):
         return ["dry_run=true"]
     if re.search(r" gpu(=(?!none|auto)|\.)", line):
         return ["dry_run=true", "cluster.nodes=[{cpus: 32, gpus: 4, count: 4}]"]
-    stop = f"stop.env_steps={next(_RESUME_STOPS)}" if " resume=" in line else SHORT
-    return [stop, "parallel.budget_s=3"] if " parallel=auto" in line else [stop]
+    overrides = [f"stop.env_steps={next(_RESUME_STOPS)}" if " resume=" in line else SHORT]
+    if " parallel=auto" in line:
+        overrides.append("parallel.budget_s=3")
+    # The default algorithm is PPO, whose ten passes are most of a short run.
+    if not re.search(r" (algo|algo\.num_epochs|experiment|resume)=| --config", line):
+        overrides.append("algo.num_epochs=1")
+    # Each worker imports torch. The README's command keeps its worker per core.
+    if re.search(r" (parallel=workers|experiment=maze)", line) and "parallel.workers" not in line:
+        overrides += [] if line == HEADLINE else ["parallel.workers=1"]
+    return overrides
 
 
 def run_python(args, project, environment):
@@ -223,14 +237,15 @@ def test_it_works_as_written(page, step, reader, request):
     project, environment, placeholders = reader.project(page), reader.environment, {"RUN_ID": reader.run_id}
     if isinstance(step, Script):
         (project / "script.py").write_text(fill_in(step, placeholders))
-        run_python(["script.py"], project, environment)
+        reader.printed[page.path] += run_python(["script.py"], project, environment)
         return
     if on_dev_cluster(step):
         environment, placeholders = request.getfixturevalue("dev_cluster")
     elif " cluster=kuberay" in str(step):
         environment = {name: value for name, value in environment.items() if name != "MLFLOW_TRACKING_URI"}
     environment = environment | {name: fill_in(value, placeholders) for name, value in step.exports.items()}
-    args = [fill_in(word, placeholders) for word in step.python_args] + shortening(str(step))
+    args = [fill_in(word, placeholders) for word in step.python_args]
+    args += [] if page is TUTORIAL else shortening(str(step))
     args = [reader.distinct_runs(each) if each.startswith("runs=") else each for each in args]
     if str(step).startswith("rlops tracking ui"):
         serve_ui(args, project, environment)
@@ -243,6 +258,15 @@ def test_it_works_as_written(page, step, reader, request):
         assert ("Resuming at step" in output) == (" resume=" in line)
     elif " cluster=kuberay" in line and "dry_run=true" in line:
         assert "kind: RayJob" in output
+
+
+def test_the_tutorial_s_scripts_print_what_it_says(reader):
+    printed = reader.printed[TUTORIAL.path]
+    policy, thermostat = (float(each) for each in re.findall(r"return (-\d+)", printed))
+    too_cold, too_warm = (float(each) for each in re.findall(r"\[([\d.]+) *\]", printed))
+
+    assert policy > thermostat + 40
+    assert too_cold > 0.9 and too_warm < 0.1
 
 
 OTHER_LINES = [step for page in PAGES for step in page.steps if not run_here(step)]
