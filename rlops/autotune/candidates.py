@@ -16,17 +16,7 @@ from rlops.plan.traits import is_batched, iteration_steps, shares_model, shortes
 from rlops.utils import format_table
 
 _MOST_ENV_PROCESSES = 128
-_HEADINGS = (
-    "",
-    "parallel",
-    "workers",
-    "slots each",
-    "env processes",
-    "overlap",
-    "sampling ms",
-    "steps/s",
-    "",
-)
+_HEADINGS = ("parallel", "workers", "slots each", "env processes", "overlap", "sampling ms", "steps/s")
 _FASTEST_SHOWN = 3
 
 
