@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import multiprocessing
 import os
 import sys
 import time
@@ -14,6 +13,8 @@ import psutil
 
 from rlops.backends.local import QUIET_RAY
 from rlops.cli.process import run_command
+from tests.forking import FORKS
+from tests.forking.warm import warm_children, warm_python
 from tests.tracking.inline import INLINE, inline_delivery
 from tests.tracking.stores import fresh_store
 
@@ -22,13 +23,9 @@ TINY = ("algo.train_batch_size=256", "algo.minibatch_size=128", "algo.num_epochs
 _MARK = "RLOPS_TEST_COMMAND"
 
 os.environ.update(QUIET_RAY)
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(
-    ["rlops.training.assembly", "torch._dynamo", "rlops.evaluation.plots", "tests.commands"]
-)
 
 
-def _main(module, args, folder, log, environment):
+def _main(module, args, folder, log, python, environment):
     os.setsid()
     os.chdir(folder)
     os.environ.clear()
@@ -37,6 +34,7 @@ def _main(module, args, folder, log, environment):
         os.dup2(os.open(log + suffix, os.O_WRONLY | os.O_APPEND), descriptor)
     if INLINE in environment:
         inline_delivery()
+    warm_children(python)
     sys.argv = [module, *args]
     run_command(importlib.import_module(module).main)
 
@@ -61,8 +59,9 @@ class Command:
             [str(each) for each in args],
             str(folder),
             self._log,
+            warm_python(),
         )
-        self._process = _FORKS.Process(
+        self._process = FORKS.Process(
             target=_main, args=(*arguments, {**os.environ, **own, **(environment or {})})
         )
         self._process.start()

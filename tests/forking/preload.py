@@ -1,0 +1,30 @@
+"""What the fork server loads, once, for all of its forks."""
+
+import gc
+import importlib
+import pkgutil
+import tempfile
+from pathlib import Path
+
+import rlops
+
+gc.disable()
+for module in pkgutil.walk_packages(rlops.__path__, "rlops."):
+    # Entry points are left to `runpy`.
+    if module.name.count(".") > 1 and not module.name.endswith("__main__"):
+        importlib.import_module(module.name)
+for name in (
+    "torch._dynamo",
+    "torch.onnx._internal.exporter._compat",
+    "rlops.api",
+    "tests.commands",
+):
+    importlib.import_module(name)
+
+# These fill caches on their first use. None of them starts a thread, which a fork would lose.
+rlops.config.loading.load_config([])
+importlib.import_module("sqlalchemy.orm").configure_mappers()
+with tempfile.TemporaryDirectory() as folder:
+    rlops.evaluation.plots.plot_curves(Path(folder, "curves.png"), "", {1: {"score": 1}})
+gc.freeze()
+gc.enable()
