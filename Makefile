@@ -15,7 +15,7 @@ BASE_IMAGE ?=
 BUILD_OPTIONS ?=
 ENGINE ?= $(shell docker info >/dev/null 2>&1 && echo docker || command -v podman)
 
-.PHONY: install train test test-cluster test-gpu test-kind test-pods lint docs bench mlflow-ui image
+.PHONY: install train test test-quick test-cluster test-gpu test-kind test-pods lint docs bench mlflow-ui image
 .PHONY: cluster-up cluster-status cluster-down
 
 install: $(VENV)/.installed
@@ -46,8 +46,12 @@ $(VENV)/.bench: $(VENV)/.installed
 train: install
 	$(WRAP) $(PY) -m rlops launch env=batched $(ARGS)
 
+# Three workers keep two cores busy, since many tests wait for a timeout or a process.
 test: install
-	$(WRAP) $(PY) -m pytest -m 'not cluster' --numprocesses=2 --dist=loadfile $(ARGS)
+	$(WRAP) $(PY) -m pytest -m 'not cluster' --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(ARGS)
+
+test-quick: install
+	$(WRAP) $(PY) -m pytest -m 'not cluster and not slow' --numprocesses=2 --dist=loadfile $(ARGS)
 
 test-cluster: install
 	$(WRAP) $(PY) -m pytest -m cluster --numprocesses=2 --dist=loadfile --durations=15 $(ARGS)

@@ -1,7 +1,12 @@
+import gc
 import os
+import re
 import secrets
 import signal
+from collections import defaultdict
+from contextlib import ExitStack
 from pathlib import Path
+from statistics import fmean
 from unittest import mock
 
 import pytest
@@ -9,6 +14,8 @@ import pytest
 from rlops.backends.local import QUIET_RAY
 from rlops.cli.process import log_to_terminal
 from rlops.tracking.destination import mlflow_environment
+from tests.forking.warm import COLD, warm_children
+from tests.slow import is_slow
 
 # Before any test imports Ray or MLflow.
 os.environ.update(QUIET_RAY | mlflow_environment())
@@ -21,23 +28,32 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 # These deliver to MLflow without the sender's process. All others have it.
-_NOT_ABOUT_THE_SENDER = (
-    *(
-        "algorithms/",
-        "envs/",
-        "evaluation/",
-        "games/",
-        "gpu/",
-        "workers/",
-        "autotune/",
-        "test_manual",
-        "test_release_1",
-    ),
-    *(
-        f"training/test_{name}"
-        for name in ("callbacks", "diagnosis", "learning", "pairwise", "resume", "score")
-    ),
+_NOT_ABOUT_THE_SENDER = re.compile(
+    r"(algorithms|autotune|data|deploy|envs|evaluation|games|gpu|learning|rllib|workers)/|test_(manual|stored_runs)"
+    r"|training/test_(callbacks|diagnosis|learning|pairwise|resume|score)"
 )
+# These start each process as a new interpreter. All others fork it: see forking/warm.py.
+_ABOUT_PROCESSES = re.compile(
+    r"(backends|processes|tracking)/|workers/test_subprocess|training/test_(crashes|worker_faults)"
+)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out of `make test-quick`; slow.py marks most by itself")
+    # The collector would otherwise spend a tenth of the time on the libraries' objects.
+    gc.set_threshold(100_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks the slow tests, and puts their files first, so that no worker is left with one at the end."""
+    by_file = defaultdict(list)
+    for test in items:
+        if is_slow(test):
+            test.add_marker("slow")
+        by_file[test.path].append(bool(test.get_closest_marker("slow")))
+    items.sort(key=lambda test: -fmean(by_file[test.path]))
+    gc.freeze()
 
 
 @pytest.fixture(scope="module")
@@ -64,13 +80,17 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module", autouse=True)
-def delivery(request):
-    if not request.path.relative_to(Path(__file__).parent).as_posix().startswith(_NOT_ABOUT_THE_SENDER):
-        yield
-        return
-    from tests.tracking.inline import INLINE, inline_delivery
+def shortcuts(request):
+    """Spares a file's tests the start-up that they are not about."""
+    name = request.path.relative_to(Path(__file__).parent).as_posix()
+    with ExitStack() as undo:
+        variables = undo.enter_context(pytest.MonkeyPatch.context())
+        undo.enter_context(warm_children())
+        if _ABOUT_PROCESSES.match(name):
+            variables.setenv(COLD, "1")
+        if _NOT_ABOUT_THE_SENDER.match(name):
+            from tests.tracking.inline import INLINE, inline_delivery
 
-    os.environ[INLINE] = "1"
-    with inline_delivery():
+            variables.setenv(INLINE, "1")
+            undo.enter_context(inline_delivery())
         yield
-    del os.environ[INLINE]
