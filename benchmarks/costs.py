@@ -12,8 +12,9 @@ from torch import distributed, multiprocessing
 from benchmarks.harness import rlops, table
 from benchmarks.workloads import WORKLOADS
 from rlops import Callback
-from rlops.algorithms.peers import Peers, own_minibatches
-from rlops.algorithms.shared_sum import open_shared_sum
+from rlops.learning.gradient_sync import Peers
+from rlops.learning.minibatches import own_minibatches
+from rlops.learning.shared_sum import open_shared_sum
 
 _WEIGHTS, _REPEATS = 9_155, 300
 
@@ -40,7 +41,7 @@ def _exchange(rank, count, file, results):
     distributed.init_process_group("gloo", f"file://{file}", rank=rank, world_size=count)
     message, work = torch.zeros(_WEIGHTS), torch.ones(384, 384)
     for shared in (open_shared_sum("this"), None):
-        peers, spent = Peers(False, shared), np.zeros(2)
+        peers, spent = Peers(shared), np.zeros(2)
         for _ in range(_REPEATS):
             work @ work
             spent -= time.perf_counter(), time.process_time()

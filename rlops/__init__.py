@@ -20,7 +20,12 @@ _MODULES = {
     "ConfigError": "rlops.errors",
     "Callback": "rlops.training.callback",
     "ProgressBar": "rlops.cli.progress",
-    "OnPolicyAlgorithm": "rlops.algorithms.base",
+    "OnPolicyAlgorithm": "rlops.algorithms.on_policy",
+    "OffPolicyAlgorithm": "rlops.algorithms.off_policy",
+    "PPO": "rlops.algorithms.ppo",
+    "APPO": "rlops.algorithms.appo",
+    "DQN": "rlops.algorithms.dqn",
+    "SAC": "rlops.algorithms.sac",
     "BatchedEnv": "rlops.envs.batched",
     "BatchedMultiAgentEnv": "rlops.envs.batched",
 }

@@ -5,7 +5,7 @@ else knows of old formats, so a class's defaults are today's, and a saved run ke
 To change a format, raise its version here, add the step that fills in old files, and add a fixture.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from rlops.errors import ConfigError
@@ -16,6 +16,7 @@ CONFIG_VERSION = 6
 POLICIES_VERSION = 4
 PROGRESS_VERSION = 3
 POOL_VERSION = 2
+LEARNER_VERSION = 2
 
 # The keys that a config before version 6 may lack, each with the value that stands for what rlops did then.
 _CONFIG_KEYS: Data = {
@@ -57,6 +58,12 @@ _ALGO_KEYS: Data = {
     "ppo": {"adaptive_lr": False, "early_stop_kl": None, "recompute_advantages": False},
     "dqn": {"q_loss": "huber", "prioritized_alpha": 0, "prioritized_beta": 0.4},
     "sac": {"q_loss": "huber"},
+}
+# The adapted values of a learner's state in version 1: their names now, and the keys that start them anew.
+_ADAPTED = {
+    "kl_coeff": ("kl_weight", {"algo.kl_coeff", "algo.rllib.kl_coeff"}),
+    "log_alpha": ("log_alpha", {"algo.initial_alpha"}),
+    "lr": ("adapted_lr", {"algo.lr"}),
 }
 
 
@@ -139,3 +146,17 @@ def pool(data: Data, source: object) -> Data:
 def result(data: Data) -> Data:
     """Migrates result.json, which has gained keys within its version 1."""
     return _filled(data, {"info_means": {}, "diagnoses": [], "elo": None})
+
+
+def learner_state(data: Data, source: object, changed: Collection[str] = ()) -> Data:
+    """Returns one policy's entry of learner.pt. `changed` holds the keys that a resume gives other values."""
+    if "format_version" in data:
+        _version(data, source, LEARNER_VERSION)
+        return data
+    state = {"target_updated_at": data["target_updated_at"]} if data["target_updated_at"] else {}
+    for old, (name, keys) in _ADAPTED.items():
+        # A KL coefficient of 0 was never adapted: the penalty was off.
+        if old in data and keys.isdisjoint(changed) and (old != "kl_coeff" or data[old] > 0):
+            state[name] = float(data[old]) if old == "lr" else data[old]
+    same = {key: data[key] for key in ("optimizers", "targets")}
+    return {"format_version": LEARNER_VERSION, "state": state, **same}

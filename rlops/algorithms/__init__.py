@@ -1,1 +1,1 @@
-"""The algorithms, and the RLlib learners that run them."""
+"""The algorithms: for each, its settings, its loss and the order of its updates."""

@@ -10,11 +10,12 @@ from typing import Any
 
 import psutil
 
-from rlops.algorithms.learner_group import ArrayLearners
 from rlops.autotune.cost_model import Timing
 from rlops.config.schema import Config
+from rlops.data.sources import SOURCES
 from rlops.envs.build import Model, build_model
 from rlops.games.pool import OpponentPool
+from rlops.learning.group import LocalLearners
 from rlops.models.assignment import new_policy_set
 from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
@@ -22,6 +23,7 @@ from rlops.plan.traits import shares_model, shortest_fragment
 from rlops.processes.pool import ProcessPool, Server
 from rlops.sampling.tasks import TaskSchedule
 from rlops.utils import busy_seconds
+from rlops.workers.learner_actor import make_learner
 from rlops.workers.services import Services
 from rlops.workers.worker import Fragment, SampleRequest, Worker
 from rlops.workers.worker_group import merge_fragments
@@ -136,7 +138,7 @@ def _sample(
         worker.set_policies(policy_set)
         pool = OpponentPool(config, policy_set) if config.self_play.is_on else None
         tasks = TaskSchedule(config.tasks).request(0)
-        request = SampleRequest.of(policy_set, tasks, 0.5, pool.matchmaking() if pool else None)
+        request = SampleRequest.of(policy_set, tasks, 0, pool.matchmaking() if pool else None)
         steps = shortest_fragment(config)
         worker.sample(request, steps, pool.players if pool else None)
         wait_for_all()
@@ -180,14 +182,16 @@ def _no_earlier_run(run: str) -> PolicySet:
 
 def _learn(config: Config, plan: Plan, sample: Sample, logs: Path, wait_for_all: Callable[[], None]) -> float:
     algo, repeats = config.algo.for_timing()
-    learners = ArrayLearners(replace(config, algo=replace(algo, compile=False)), plan, sample.policy_set)
+    config, policies = replace(config, algo=replace(algo, compile=False)), sample.policy_set
+    learners = LocalLearners(config, plan, policies, make_learner(config, plan, policies))
     copies = max(1, round(plan.steps_per_iteration / max(1, sample.fragment.env_steps)))
     samples = merge_fragments([sample.fragment] * copies, sample.policy_set)
+    source = SOURCES[algo.source](lambda *_: samples, config, policies)
     wait_for_all()
     seconds = []
     for index in range(3):
         started = time.perf_counter()
-        learners.learn(samples, index * samples.env_steps)
+        learners.learn(source.next(policies, index * samples.env_steps), index * samples.env_steps)
         seconds.append(time.perf_counter() - started)
     # The first iteration warms up.
     return min(seconds[1:]) * repeats

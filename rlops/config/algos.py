@@ -1,10 +1,11 @@
 """The `algo` section. Its class is the algorithm's own: one of rlops/algorithms/, or the user's."""
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, dataclass_transform, get_type_hints
 
-from rlops.config.targets import Target, load_target
+from rlops.config.targets import ObjectTarget, Target, is_object_target, load_target
 from rlops.config.types import Count, Fraction, Positive, PositiveSchedule, Whole, section
 from rlops.errors import ConfigError, did_you_mean
 
@@ -32,18 +33,23 @@ class AlgoConfig:
     gamma: Fraction = 0.99
     grad_clip: Positive | None = 0.5
     anneal: list[str] = field(default_factory=list)
-    normalize_rewards: bool | Literal["auto"] = False
+    normalize_rewards: bool | Literal["auto"] = "auto"
     reward_scale: Positive = 1
     num_learners: Whole = 0
-    compile: bool | Literal["auto"] = False
+    compile: bool | Literal["auto"] = "auto"
     precision: Literal["fp32", "bf16"] = "fp32"
     losses: dict[str, Target] = field(default_factory=dict)
     learner: Target | None = None
     rllib: dict[str, Any] = field(default_factory=dict)
 
     module_family: ClassVar[str] = "ppo"
-    """Its kind of RLModule: a key of `models.modules.FAMILIES`."""
-    on_policy: ClassVar[bool] = True
+    """How the network's outputs are read, and which is the default: `ppo`, `appo`, `dqn`, `sac` or `ddpg`."""
+    module_class: ClassVar[type | None] = None
+    """A TorchRLModule of its own, in place of the family's default."""
+    source: ClassVar[str] = "rollouts"
+    """Where its batches come from: a key of `data.sources.SOURCES`."""
+    compiles_by_default: ClassVar[bool] = False
+    """Compiling its update is known to pay."""
     steps_key: ClassVar[str] = "train_batch_size"
     """The key that sets the env steps of one iteration."""
     fixed_on_resume: ClassVar[tuple[str, ...]] = ()
@@ -55,11 +61,39 @@ class AlgoConfig:
         # A new default for an inherited key keeps that key's checks, and counts without an annotation too.
         inherited = get_type_hints(cls.__mro__[1], include_extras=True)
         cls.__annotations__ |= {key.name: inherited[key.name] for key in fields(cls) if key.name in vars(cls)}
+        for name in cls.__annotations__.keys() - {key.name for key in fields(cls)}:
+            if hasattr(cls.__mro__[1], name) and "ClassVar" not in str(cls.__annotations__[name]):
+                raise ConfigError(
+                    f"{cls.__name__} has the key {name}, which hides an attribute of its base class. "
+                    "Give the key another name, or drop the annotation if you meant to override that."
+                )
         section(cls)
+        cls.__setattr__ = _set_state  # type: ignore[method-assign, assignment]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """By target, since another process may not be able to import the user's file by name."""
-        return make_algo, (vars(self),)
+        return make_algo, (self._settings(),)
+
+    def bound(self, **tools: Any) -> Any:
+        """Returns a copy for one policy, with `tools` as attributes. With a `_learner`, it may keep state."""
+        copy = object.__new__(type(self))
+        vars(copy).update(self._settings(), **tools, _tools=frozenset(tools))
+        return copy
+
+    def kept(self) -> dict[str, Any]:
+        """Returns the attributes that the algorithm has set on itself."""
+        given = {*self._settings(), *vars(self).get("_tools", ()), "_tools"}
+        return {name: value for name, value in vars(self).items() if name not in given}
+
+    def digest(self) -> int:
+        """Returns a number that changes with the settings, but not with the places of files."""
+        settings = [
+            each for key, each in self._settings().items() if key not in ("target", "learner", "losses")
+        ]
+        return zlib.crc32(repr(settings).encode())
+
+    def _settings(self) -> dict[str, Any]:
+        return {key.name: getattr(self, key.name) for key in fields(self)}
 
     @classmethod
     def variants(cls, data: Any = None) -> list[type]:
@@ -67,6 +101,23 @@ class AlgoConfig:
         if isinstance(data, dict):
             return [_class_of(data)]
         return [load_target(target, "algo") for target in BUILT_IN.values()]
+
+    @property
+    def on_policy(self) -> bool:
+        return self.source == "rollouts"
+
+    @property
+    def module_target(self) -> str | None:
+        """`module_class` as a target, which follows the algorithm's file wherever that goes."""
+        if not (self.module_class and self.target):
+            return None
+        target = f"{self.target}.module_class"
+        return ObjectTarget.of(self.module_class, target) if is_object_target(target) else target
+
+    @property
+    def priority_exponents(self) -> tuple[float, float] | None:
+        """Alpha and beta of prioritised replay, which needs a loss that logs `td_error`. None: uniform."""
+        return None
 
     @property
     def expects_raw_rewards(self) -> bool:
@@ -127,12 +178,26 @@ class AlgoConfig:
         raise NotImplementedError
 
 
+def _set_state(algorithm: AlgoConfig, name: str, value: Any) -> None:
+    if name in algorithm.__dataclass_fields__:
+        raise AttributeError(
+            f"algo.{name} is a setting, and cannot change. Keep the value under another name."
+        )
+    if "_learner" not in vars(algorithm):
+        raise AttributeError(
+            f"self.{name} would be lost: an algorithm has state only on the learner. Set it in setup, "
+            "bonus, update or loss."
+        )
+    object.__setattr__(algorithm, name, value)
+
+
 def make_algo(data: Any) -> Any:
     """The algorithm that a section describes. Anything but a dict is left for pydantic to judge."""
     if not isinstance(data, dict):
         return data
     found = _class_of(data)
-    return found(**data | {"name": data.get("name") or found.__name__.lower()})
+    name = found.__name__.lower()
+    return found(**data | {"name": data.get("name") or (f"own_{name}" if name in BUILT_IN else name)})
 
 
 def _class_of(data: dict[str, Any]) -> type:
@@ -152,5 +217,8 @@ def _class_of(data: dict[str, Any]) -> type:
         )
     found = load_target(target, "algo.target")
     if not (isinstance(found, type) and issubclass(found, AlgoConfig)):
-        raise ConfigError(f"algo={target} is not an algorithm. Subclass rlops.OnPolicyAlgorithm.")
+        raise ConfigError(
+            f"algo={target} is not an algorithm. Subclass rlops.OnPolicyAlgorithm, "
+            "rlops.OffPolicyAlgorithm, or one such as rlops.PPO."
+        )
     return found

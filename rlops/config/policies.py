@@ -1,7 +1,7 @@
 """Which policy acts for which agent, and with what network."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 
 from rlops.config.schema import Config, PolicyConfig
@@ -12,6 +12,15 @@ from rlops.errors import ConfigError
 
 
 def network_of(config: Config, policy_name: str) -> PolicyConfig:
+    return _with_algorithms_module(config, _configured_network(config, policy_name))
+
+
+def _with_algorithms_module(config: Config, network: PolicyConfig) -> PolicyConfig:
+    target = network.target or config.algo.module_target
+    return network if target == network.target else replace(network, target=target)
+
+
+def _configured_network(config: Config, policy_name: str) -> PolicyConfig:
     entry = config.policies.get(policy_name)
     if entry is None or not entry.network:
         return config.policy
@@ -25,7 +34,8 @@ def network_of(config: Config, policy_name: str) -> PolicyConfig:
 def networks(config: Config) -> dict[str, PolicyConfig]:
     """Every network that the config describes, by the key that sets it."""
     own = [name for name, entry in config.policies.items() if entry.network]
-    return {"policy": config.policy} | {f"policies.{name}.network": network_of(config, name) for name in own}
+    common = _with_algorithms_module(config, config.policy)
+    return {"policy": common} | {f"policies.{name}.network": network_of(config, name) for name in own}
 
 
 def has_central_critic(config: Config) -> bool:

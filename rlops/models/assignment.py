@@ -108,7 +108,8 @@ def _new_policy(
     if earlier:
         return _continued(config, name, network, agent, earlier, view)
     # Code and weights from elsewhere were made for the values that the env gives.
-    is_raw = config.sampler == "rllib" or bool(network.target) or is_file or entry.frozen
+    is_foreign = network.target not in (None, config.algo.module_target)
+    is_raw = config.sampler == "rllib" or is_foreign or is_file or entry.frozen
     normalize = config.env.normalize_obs
     spec = policy_spec(config, network, agent, False if normalize == "auto" and is_raw else normalize, view)
     weights, columns = (

@@ -20,17 +20,23 @@ from rlops.errors import ConfigError
 from rlops.models.encoders import OwnActorCriticCatalog, OwnDQNCatalog, OwnSACCatalog
 from rlops.models.policy_set import PolicySpec
 from rlops.sampling.columns import Arrays, to_arrays
-from rlops.sampling.distributions import Distribution, EpsilonGreedy, SquashedGaussian, scored_distribution
+from rlops.sampling.distributions import (
+    Deterministic,
+    Distribution,
+    EpsilonGreedy,
+    SquashedGaussian,
+    scored_distribution,
+)
 
 
 @dataclass(frozen=True)
 class ModuleFamily:
     """A kind of RLModule: RLlib's default one, what a user's must subclass, and how its outputs are read."""
 
-    default: type
+    default: type | None
     bases: tuple[type, ...]
     distribution: Callable[[ActionCodec], Distribution]
-    own_catalog: type
+    own_catalog: type | None
 
     @property
     def is_actor_critic(self) -> bool:
@@ -57,12 +63,13 @@ FAMILIES = {
     "sac": ModuleFamily(
         DefaultSACTorchRLModule, (DefaultSACTorchRLModule,), SquashedGaussian.of, OwnSACCatalog
     ),
+    "ddpg": ModuleFamily(None, (TorchRLModule,), Deterministic, None),
 }
 
 
 def module_spec(spec: PolicySpec) -> RLModuleSpec:
     return RLModuleSpec(
-        module_class=_module_class(spec),
+        module_class=module_class(spec),
         observation_space=spec.module_space(),
         action_space=spec.agent.action.policy_space,
         model_config=spec.model_config,
@@ -70,7 +77,7 @@ def module_spec(spec: PolicySpec) -> RLModuleSpec:
     )
 
 
-def _module_class(spec: PolicySpec) -> type:
+def module_class(spec: PolicySpec) -> Any:
     if spec.target is None:
         return FAMILIES[spec.algo].default
     found = load_target(spec.target, "policy.target")
@@ -80,6 +87,15 @@ def _module_class(spec: PolicySpec) -> type:
                 f"policy.target={spec.target}: for algo={spec.algo}, subclass RLlib's {needed.__name__}."
             )
     return found
+
+
+def target_pairs(module: Any) -> list[tuple[nn.Module, nn.Module]]:
+    """Returns the RLModule's networks that have a target, each with it."""
+    try:
+        return module.get_target_network_pairs()
+    except AttributeError:
+        # It has no such API, or the algorithm has not asked it to make them.
+        return []
 
 
 def first_weights(spec: PolicySpec) -> Arrays:

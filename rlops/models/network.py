@@ -15,11 +15,11 @@ from ray.rllib.core.rl_module.rl_module import RLModule
 from torch import Tensor, nn
 
 from rlops.errors import ConfigError
-from rlops.models.modules import FAMILIES, module_spec
+from rlops.models.modules import FAMILIES, module_spec, target_pairs
 from rlops.models.policy_set import PolicySpec, SavedPolicy
 from rlops.models.traced_layers import traced_stack
 from rlops.sampling.columns import Arrays, Columns, to_tensors
-from rlops.sampling.distributions import EpsilonGreedy, Hybrid, apply_mask
+from rlops.sampling.distributions import Deterministic, EpsilonGreedy, Hybrid
 from rlops.sampling.policy import Policy
 
 
@@ -40,7 +40,7 @@ class ModuleNetwork:
         self._forward_inference = partial(methods.forward_inference, module)
         self.forward_train = partial(methods.forward_train, module)
         self._actor = self._critic = None
-        self._target: Callable[[Tensor], Tensor] | None = None
+        self._output = Key.ACTIONS if isinstance(self.distribution, Deterministic) else Key.ACTION_DIST_INPUTS
         # The dense stack's own backward pass stops at its input, so it cannot follow a CNN.
         is_plain = spec.is_dense and bool(spec.model_config.get("fcnet_hiddens"))
         if is_plain and family.is_actor_critic and hasattr(module.encoder, "actor_encoder"):
@@ -50,6 +50,8 @@ class ModuleNetwork:
         elif is_plain and spec.algo == "dqn" and module.num_atoms == 1:
             heads = [module.af, module.vf] if module.uses_dueling else [module.af]
             self._actor = _q_function(module.encoder, *heads)
+        self.shortcuts: dict[str, Callable[[dict[str, Any]], Tensor]] = {}
+        """In a learner: for entries of `forward_train`, quicker ways to get each alone."""
         self.critic_input = spec.critic_input()
         self.global_states: Tensor | None = None
         """In a learner, for a central critic: the table that the batch points into."""
@@ -63,10 +65,10 @@ class ModuleNetwork:
             encoded = self.module.encoder.actor_encoder(self.batch(obs, None))[ENCODER_OUT]
             return self.module.pi(encoded), None
         if state is None:
-            return self._forward_inference(self.batch(obs, None))[Key.ACTION_DIST_INPUTS], None
+            return self._forward_inference(self.batch(obs, None))[self._output], None
         result = self._forward_inference(self.batch(obs[:, None], state))
         parts = [each.flatten(1) for each in tree.flatten(result[Key.STATE_OUT])]
-        return result[Key.ACTION_DIST_INPUTS][:, 0], torch.cat(parts, dim=1)
+        return result[self._output][:, 0], torch.cat(parts, dim=1)
 
     def values(self, obs: Tensor, state: Tensor | None) -> Tensor:
         if self._critic is not None:
@@ -74,13 +76,40 @@ class ModuleNetwork:
         batch = self.batch(obs if state is None else obs[:, None], state)
         return self.module.compute_values(batch).reshape(-1)
 
-    def target_q_values(self, obs: Tensor) -> Tensor:
-        """Of DQN, in a learner."""
-        if self._actor is None:
-            return self.module.forward_target(self.batch(obs, None))["qf_preds"]
-        if self._target is None:
-            self._target = _q_function(*(target for _, target in self.module.get_target_network_pairs()))
-        return self._target(self.spec.module_input(obs))
+    def find_shortcuts(self) -> None:
+        """Fills `shortcuts`, once a default module has its target networks."""
+        module, actor, critic = self.module, self._actor, self._critic
+        if actor and critic:
+            self.shortcuts = {
+                Key.ACTION_DIST_INPUTS: lambda batch: actor(batch[Key.OBS]),
+                Key.VF_PREDS: lambda batch: critic(batch[Key.OBS])[:, 0],
+                Key.EMBEDDINGS: lambda batch: module.encoder.critic_encoder(batch)[ENCODER_OUT],
+            }
+        elif self.spec.algo == "dqn" and not self.spec.target and module.num_atoms == 1:
+            online = actor or (lambda obs: module.compute_q_values({Key.OBS: obs})["qf_preds"])
+            target = (
+                _q_function(*(each for _, each in target_pairs(module)))
+                if actor and target_pairs(module)
+                else lambda obs: module.forward_target({Key.OBS: obs})["qf_preds"]
+            )
+            self.shortcuts = {
+                "qf_preds": lambda batch: online(batch[Key.OBS]),
+                "qf_next_preds": lambda batch: online(batch[Key.NEXT_OBS]),
+                "qf_target_next_preds": lambda batch: target(batch[Key.NEXT_OBS]),
+            }
+        elif self.spec.algo == "sac" and not self.spec.target:
+
+            def run(encoder: Any, head: Any, obs: str, batch: dict[str, Any]) -> Tensor:
+                return head(encoder({Key.OBS: batch[obs], Key.ACTIONS: batch[Key.ACTIONS]})[ENCODER_OUT])
+
+            self.shortcuts = {
+                Key.ACTION_DIST_INPUTS: partial(run, module.pi_encoder, module.pi, Key.OBS),
+                "action_dist_inputs_next": partial(run, module.pi_encoder, module.pi, Key.NEXT_OBS),
+                "qf_preds": lambda batch: run(module.qf_encoder, module.qf, Key.OBS, batch)[:, 0],
+                "qf_twin_preds": lambda batch: run(module.qf_twin_encoder, module.qf_twin, Key.OBS, batch)[
+                    :, 0
+                ],
+            }
 
     def rows(self, obs: Tensor, global_index: Tensor | None) -> Tensor:
         """A batch's observations, with what a central critic reads after them."""
@@ -88,18 +117,6 @@ class ModuleNetwork:
             return obs
         assert self.critic_input and self.global_states is not None
         return self.critic_input.join(obs, self.global_states, global_index)
-
-    def outputs_and_values(self, columns: Columns) -> tuple[Tensor, Tensor]:
-        """For training: the masked distribution inputs, and the values."""
-        obs = self.rows(columns["obs"], columns.get("global_index"))
-        if self._actor is not None:
-            inputs, values = self.outputs(obs, None)[0], self.values(obs, None)
-        else:
-            batch = self.batch(obs, columns.get("state"))
-            result = self.forward_train(batch)
-            inputs = result[Key.ACTION_DIST_INPUTS]
-            values = self.module.compute_values(batch, embeddings=result.get(Key.EMBEDDINGS))
-        return apply_mask(inputs.float(), columns.get("action_mask")), values.float().reshape(obs.shape[:-1])
 
     def training_batch(self, columns: Columns) -> dict[str, Any]:
         """A minibatch as RLlib's modules and losses take it: [B, T, ...] with memory, else [rows, ...]."""
@@ -220,9 +237,13 @@ def _require_known_outputs(policy: Policy, network: ModuleNetwork) -> None:
     except KeyError:
         width = 0
     if width != policy.distribution.width or (own_class and not own_class.__module__.startswith("ray.")):
+        is_plain = isinstance(policy.distribution, Deterministic)
+        what = (
+            "actions in [-1, 1] for" if is_plain else "action_dist_inputs for RLlib's usual distribution over"
+        )
         raise ConfigError(
-            f"policy.target={spec.target} must return {policy.distribution.width} action_dist_inputs for "
-            f"RLlib's usual distribution over {spec.agent.action.space}; it returns {width}."
+            f"policy.target={spec.target} must return {policy.distribution.width} {what} "
+            f"{spec.agent.action.space}; it returns {width}."
         )
 
 

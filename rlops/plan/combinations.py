@@ -39,9 +39,10 @@ def _env(config: Config) -> Iterator[str]:
 
 def _networks(config: Config) -> Iterator[str]:
     for key, network in networks(config).items():
+        own = f"algo={config.algo.target}" if network.target == config.algo.module_target else f"{key}.target"
         if network.target and network.critic_only not in ("auto", []):
             yield (
-                f"{key}.critic_only does not work with {key}.target: "
+                f"{key}.critic_only does not work with {own}: "
                 "your module decides what its actor reads. "
                 "Give it `nested_observations = True`, and pick the parts there."
             )
@@ -54,10 +55,10 @@ def _networks(config: Config) -> Iterator[str]:
             ("initial_std", None),
         ):
             if network.target and getattr(network, name) != unset:
-                yield f"{key}.{name} does not work with {key}.target, which makes its own layers. Remove it."
+                yield f"{key}.{name} does not work with {own}, which makes its own layers. Remove it."
         if network.architecture == "rllib" and (network.layer_norm or network.name == "gru"):
             yield f"{key}.architecture=rllib has no GRU and no layer norm. Set {key}.architecture=auto."
-        if network.critic != "auto" and config.algo.module_family in ("dqn", "sac"):
+        if network.critic != "auto" and config.algo.module_family in ("dqn", "sac", "ddpg"):
             yield (
                 f"{key}.critic={network.critic} would be ignored with algo={config.algo.name}, which has no "
                 "value network beside its actor. Remove it."

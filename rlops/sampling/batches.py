@@ -25,7 +25,7 @@ class BatchBuilder:
     max_seq_len: int | None = None
     """Of a policy with memory."""
     with_outcomes: bool = False
-    """A user's loss may read rewards, terminateds and new_obs, so every batch gets them."""
+    """A user's loss or bonus may read rewards, terminateds and new_obs, so every batch gets them."""
     global_states: Tensor | None = None
     """The rollout's table, for a central critic."""
 
@@ -42,6 +42,8 @@ class BatchBuilder:
         advantages = estimate_advantages(rewards, values, last, end_values, gamma, lambda_)
         batch |= {"advantages": advantages, "value_targets": advantages + values}
         batch["action_dist_inputs"] = rows["action_dist_inputs"]
+        if self.with_outcomes:
+            batch |= {"last": last, "trace_decay": torch.full_like(advantages, gamma * lambda_)}
         if "state" in rows:
             assert self.max_seq_len
             return _Sequences(transitions, self.max_seq_len).pad(batch, self.max_seq_len)

@@ -5,6 +5,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from gymnasium import spaces
@@ -157,7 +158,10 @@ class Hybrid(Scored):
         first, second = (part.kl(old, new) for (part, old), (_, new) in pairs)
         return first + second
 
-    def split_actions(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+    def split_actions(self, actions: Any) -> tuple[Tensor, Tensor]:
+        """Returns the choices and the numbers. A learner's batch has them apart already."""
+        if isinstance(actions, tuple):
+            return actions
         choices, numbers = actions.split(self._entries, dim=-1)
         return choices.long(), numbers
 
@@ -195,9 +199,8 @@ class SquashedGaussian(Distribution):
 class EpsilonGreedy(Distribution):
     """The best action, or a random legal one with chance `epsilon`. The inputs are action values."""
 
-    def __init__(self, choices: int, epsilon: float = 0.05) -> None:
+    def __init__(self, choices: int) -> None:
         self.width = choices
-        self.epsilon = epsilon
 
     @classmethod
     def of(cls, action: ActionCodec) -> "EpsilonGreedy":
@@ -206,10 +209,25 @@ class EpsilonGreedy(Distribution):
     def greedy(self, inputs: Tensor) -> Tensor:
         return inputs.argmax(dim=-1)
 
-    def sample(self, inputs: Tensor, generator: Generator) -> Tensor:
+    def sample(self, inputs: Tensor, generator: Generator, epsilon: Tensor | float = 0.05) -> Tensor:
         noise = torch.rand(len(inputs), self.width + 1, generator=generator, device=inputs.device)
         any_legal = noise[:, 1:].where(inputs > _ILLEGAL, -1)
-        return self.greedy(any_legal.where(noise[:, :1] < self.epsilon, inputs))
+        return self.greedy(any_legal.where(noise[:, :1] < epsilon, inputs))
+
+
+class Deterministic(Distribution):
+    """The inputs are the actions, between -1 and 1. A sample has Gaussian noise of the spread `std`."""
+
+    def __init__(self, action: ActionCodec) -> None:
+        self.width = action.numbers
+
+    def greedy(self, inputs: Tensor) -> Tensor:
+        return inputs.clamp(-1, 1)
+
+    def sample(self, inputs: Tensor, generator: Generator, std: Tensor | float = 0.1) -> Tensor:
+        return self.greedy(
+            inputs + std * torch.randn(inputs.shape, generator=generator, device=inputs.device)
+        )
 
 
 def scored_distribution(action: ActionCodec) -> Scored:

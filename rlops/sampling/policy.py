@@ -1,6 +1,6 @@
 """From encoded observations to actions. Training, evaluation and export all act through this."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -82,6 +82,8 @@ class Policy:
         self.distribution = distribution
         self.critic_input = critic_input
         """Of a policy with a central critic."""
+        self.explore: Callable[[Tensor, Generator], Tensor] | None = None
+        """In training: the algorithm's choice of actions, in place of a sample of the distribution."""
         self.device = torch.device("cpu")
         self.set_moments(moments)
         self.set_global_moments(None)
@@ -132,7 +134,7 @@ class Policy:
         inputs = apply_mask(inputs, mask)
         if generator is None:
             return Decision(self.distribution.greedy(inputs), inputs, state)
-        return Decision(self.distribution.sample(inputs, generator), inputs, state)
+        return Decision((self.explore or self.distribution.sample)(inputs, generator), inputs, state)
 
 
 class PolicyInput(NamedTuple):

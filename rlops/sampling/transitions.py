@@ -27,7 +27,7 @@ _OVERDUE_STEPS = 1000
 
 
 def estimate_advantages(
-    rewards: Tensor, values: Tensor, last: Tensor, end_values: Tensor, gamma: float, lambda_: float
+    rewards: Tensor, values: Tensor, last: Tensor, end_values: Tensor, gamma: float, lambda_: float | Tensor
 ) -> Tensor:
     """[R] from [R] columns. `end_values` is [P]: each segment's bootstrap value, 0 if it terminated."""
     next_values = values.roll(-1)

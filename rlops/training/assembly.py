@@ -9,7 +9,6 @@ from rlops.training.callback import Callback
 from rlops.training.callbacks import Diagnosing, Scoring, TaskScheduling
 from rlops.training.checkpointing import Checkpointing
 from rlops.training.evaluation import Evaluation, LastEvaluation, may_run_in_background
-from rlops.training.rllib_callbacks import RLlibCallbacks
 from rlops.training.self_play import SelfPlay
 from rlops.training.tracking import Tracking
 from rlops.training.trainer import Trainer
@@ -31,10 +30,15 @@ def all_callbacks(
         in_background = may_run_in_background(trainer, users, capacity)
         evaluation = Evaluation(trainer, evaluator, checkpointing, tracking, in_background)
         scoring = [evaluation, *scoring, LastEvaluation(evaluation)]
+    rllibs: list[Callback] = []
+    if config.algo.has_rllib_callbacks and config.sampler == "array":
+        from rlops.training.rllib_callbacks import RLlibCallbacks
+
+        rllibs = [RLlibCallbacks(trainer)]
     return [
         *([TaskScheduling()] if config.tasks.pool else []),
         *([SelfPlay(trainer.pool)] if trainer.pool else []),
-        *([RLlibCallbacks(trainer)] if config.algo.has_rllib_callbacks and config.sampler == "array" else []),
+        *rllibs,
         *users,
         *scoring,
         Diagnosing(trainer),

@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from rlops.algorithms.learner_group import LearnerBroken
 from rlops.errors import Failure
+from rlops.learning.group import LearnerBroken
 from rlops.runs import checkpoints, recovery
 from rlops.training.callback import Callback
 from rlops.training.saving import CallbackStates, write_after_fault, write_checkpoint
@@ -139,7 +139,7 @@ class Checkpointing(Callback):
 
     def _save_buffer(self, trainer: Trainer, path: Path) -> bool:
         try:
-            trainer.watched(partial(trainer.learners.write_replay, path), "It")
+            trainer.watched(partial(trainer.source.write, path), "It")
         except Exception as error:
             log.warning(
                 f"the replay buffer could not be saved at step {trainer.env_steps}: {_cause(error)}. The "

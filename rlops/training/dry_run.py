@@ -65,7 +65,7 @@ def _check_code(config: Config, plan: Plan) -> None:
     with no_arguments():
         found = {key: load_target(target, key) for key, target in targets.items()}
     if config.algo.rllib or config.algo.learner:
-        from rlops.algorithms.settings import rllib_config, users_learner
+        from rlops.rllib.settings import rllib_config, users_learner
 
         users_learner(config)
         rllib_config(config, plan)
@@ -76,7 +76,7 @@ def _check_declared_spaces(config: Config, plan: Plan, env: object) -> None:
     """A class that declares its spaces shows, unbuilt, how much memory the run will take."""
     from gymnasium import Space
 
-    from rlops.algorithms.memory import require_memory
+    from rlops.data.memory import require_memory
     from rlops.envs.contract import SINGLE_AGENT, AgentSpec
     from rlops.envs.frame_stack import stacked_space
 

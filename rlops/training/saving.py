@@ -12,11 +12,12 @@ from pathlib import Path
 
 from ray import cloudpickle
 
-from rlops.algorithms.learner_state import LEARNER_FILE, blank_snapshot, is_finite
 from rlops.errors import user_traceback
+from rlops.learning.group import read_learner_file
+from rlops.learning.state import LEARNER_FILE, is_finite, without_optimizers
+from rlops.migrations import require_format
 from rlops.models.policy_set import load_tensors, save_tensors, write_policy_set
 from rlops.runs.checkpoints import listed_file
-from rlops.runs.folder import require_format
 from rlops.training.callback import Callback
 from rlops.training.trainer import Trainer
 
@@ -96,12 +97,12 @@ def write_after_fault(trainer: Trainer, states: CallbackStates, ask_learner: boo
     earlier = {}
     if trainer.checkpoint:
         with suppress(OSError):
-            earlier = load_tensors(trainer.checkpoint.path / LEARNER_FILE)
-    blank = {name: blank_snapshot(earlier.get(name, {})) for name in trainer.learners.ids}
+            earlier = read_learner_file(trainer.checkpoint.path)
+    blank = {name: without_optimizers(earlier.get(name, {})) for name in trainer.policies.trained}
     save_tensors(blank, folder / LEARNER_FILE)
     log.warning(
         f"the checkpoint at step {trainer.env_steps} has the last sound weights, but not the learner's "
-        "state. A resumed run starts its optimisers afresh."
+        "state. A resumed run starts its optimisers afresh, and takes the rest from any earlier checkpoint."
     )
 
 

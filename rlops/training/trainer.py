@@ -6,18 +6,19 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from rlops.algorithms.learner_group import ArrayLearners, Learners, Samples
-from rlops.algorithms.memory import learning_agents, require_memory
-from rlops.algorithms.stock import StockAlgorithm
 from rlops.config.schema import Config
+from rlops.data.memory import learning_agents, require_memory
+from rlops.data.samples import BatchSource, Samples
+from rlops.data.sources import SOURCES
 from rlops.envs.build import EnvShard, build_env
 from rlops.envs.contract import AgentSpec, GlobalStateSpec
 from rlops.envs.messages import capture_env_metrics
 from rlops.errors import ConfigError, Failure, user_traceback
 from rlops.games.players import open_player, require_playable
 from rlops.games.pool import OpponentPool
+from rlops.learning.group import Learners, LocalLearners
 from rlops.models.assignment import new_policy_set, require_fit, require_same_global_state
 from rlops.models.describe import describe_policies
 from rlops.models.policy_set import PolicySet, read_policy_set
@@ -37,10 +38,14 @@ from rlops.training.callback import Callback
 from rlops.training.env_calls import SavedEnvCalls
 from rlops.training.progress import Progress
 from rlops.workers.data_parallel import DataParallelWorkers
-from rlops.workers.learner_group import DataParallelLearners
+from rlops.workers.learner_actor import make_learner
+from rlops.workers.learner_group import LearnerActors, RemoteLearners
 from rlops.workers.remote_workers import RemoteWorkers
 from rlops.workers.services import Services, open_services, unplanned_env_device
 from rlops.workers.worker_group import LocalWorkers, WorkerGroup
+
+if TYPE_CHECKING:
+    from rlops.rllib.stock import StockAlgorithm
 
 T = TypeVar("T")
 
@@ -59,7 +64,8 @@ class Trainer:
     `call_envs`. The other attributes are for rlops's own callbacks.
     """
 
-    workers: WorkerGroup | StockAlgorithm
+    workers: "WorkerGroup | StockAlgorithm"
+    source: BatchSource
     learners: Learners
     policies: PolicySet
 
@@ -109,14 +115,7 @@ class Trainer:
             self.progress.start_clock()
             while self.stop_reason is None:
                 self.host.check()
-                samples = self.workers.sample(
-                    self.policies,
-                    self.env_steps,
-                    self.tasks,
-                    self.pool,
-                    self._sampling_limit_s(),
-                    self._on_sampling,
-                )
+                samples = self.source.next(self.policies, self.env_steps)
                 sampled_at = time.perf_counter()
                 learn = partial(self.learners.learn, samples, self.env_steps)
                 self.policies, metrics = self.watched(learn, "The update", self._learner is not None, True)
@@ -134,15 +133,17 @@ class Trainer:
 
     @property
     def env_steps(self) -> int:
+        """The env steps taken so far, over all launches."""
         return self.progress.env_steps
 
     @property
     def iteration(self) -> int:
-        """How many are done, over all launches."""
+        """The number of iterations that are done, over all launches."""
         return self.progress.iterations
 
     @property
     def dir(self) -> Path:
+        """The run's folder."""
         return self.folder.path
 
     @property
@@ -223,6 +224,10 @@ class Trainer:
     def adopt_edits(self) -> None:
         self.policies = self.learners.with_edits(self.policies, self.env_steps)
 
+    def _sample(self, policies: PolicySet, env_steps: int) -> Samples:
+        limit_s = self._sampling_limit_s()
+        return self.workers.sample(policies, env_steps, self.tasks, self.pool, limit_s, self._on_sampling)
+
     def _on_sampling(self, steps: int) -> None:
         for function in self.while_sampling:
             function(steps)
@@ -234,6 +239,7 @@ class Trainer:
     def _resume_from(self, checkpoint: Checkpoint) -> None:
         changed = self.progress.read(checkpoint.path, self.folder.config)
         self.learners.read_state(checkpoint.path, checkpoint.env_steps, changed)
+        self.source.read(checkpoint.path, checkpoint.env_steps)
         if "env" in changed:
             log.info(
                 "The env has changed, so earlier scores neither stop the run nor choose its best checkpoint."
@@ -243,7 +249,9 @@ class Trainer:
         self.env_calls.replay(checkpoint)
 
     def _record(self, samples: Samples, metrics: dict[str, float], learning_s: float) -> None:
-        seconds = samples.seconds and samples.seconds | {"learning": learning_s}
+        seconds = samples.seconds and samples.seconds | {
+            "learning": learning_s + samples.seconds.get("learning", 0)
+        }
         self.metrics = (
             samples.metrics | metrics | self.progress.add(samples.env_steps, samples.episodes, seconds)
         )
@@ -251,9 +259,8 @@ class Trainer:
         self.stop_reason = self.progress.stop_reached()
 
     def _start_watch(self, cleanup: ExitStack) -> None:
-        """Only a learner in this process shows that it gets on, so only its updates are timed."""
-        is_visible = self.config.sampler == "array" and self.learners.is_local
-        self._learner = self.learners.call(lambda learner: learner) if is_visible else None
+        """It times the updates of a learner in this process. Actors are timed where they are asked."""
+        self._learner = self.learners.learner if isinstance(self.learners, LocalLearners) else None
         self._is_calling_envs = False
         timeouts = Timeouts(self.config.watchdog.stall_s)
         self._limit_s = timeouts.build_s
@@ -267,7 +274,7 @@ class Trainer:
         is_compiling = self._learner and self._learner.is_compiling and not self.host.stop_requested
         if self._is_calling_envs or is_compiling:
             return time.monotonic_ns()
-        return self._learner.gradient_steps if self._learner else 0
+        return self._learner.progress if self._learner else 0
 
     def _start_array(self, cleanup: ExitStack) -> None:
         config, plan = self.config, self.plan
@@ -289,14 +296,21 @@ class Trainer:
         require_memory(config, plan, learning_agents(self.policies))
         self.pool = self._first_pool(agents) if config.self_play.is_on else None
         workers.set_policies(self.policies)
-        reservation = self.services.reservation
+        self.source = SOURCES[config.algo.source](self._sample, config, self.policies)
         if isinstance(workers, DataParallelWorkers):
-            self.learners = DataParallelLearners(config, plan, self.policies, workers)
+            self.learners = RemoteLearners(config, plan, self.policies, workers)
+        elif config.algo.num_learners:
+            actors = LearnerActors(config, plan, self.policies, self.services)
+            last.callback(actors.close)
+            self.learners = RemoteLearners(config, plan, self.policies, actors)
         else:
-            self.learners = ArrayLearners(config, plan, self.policies, reservation and reservation.group)
-        last.callback(self.learners.close)
+            self.learners = LocalLearners(
+                config, plan, self.policies, make_learner(config, plan, self.policies)
+            )
 
     def _start_stock(self, cleanup: ExitStack) -> None:
+        from rlops.rllib.stock import StockAlgorithm
+
         self.services = Services()
         with capture_env_metrics(closing=True):
             probe = build_env(
@@ -307,6 +321,7 @@ class Trainer:
         require_memory(self.config, self.plan, learning_agents(self.policies))
         stock = StockAlgorithm(self.config, self.plan, self._launch, self.policies, self.folder.logs)
         self.workers = self.learners = stock
+        self.source = BatchSource(self._sample)
         cleanup.callback(stock.close)
 
     def _first_pool(self, agents: list[AgentSpec]) -> OpponentPool:

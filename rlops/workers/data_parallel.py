@@ -8,7 +8,8 @@ from typing import Any
 from rlops.models.policy_set import PolicySet
 from rlops.processes.actors import as_actor, poll
 from rlops.processes.faults import Crash, Fault
-from rlops.workers.learning_worker import ExchangeFailed, LearningWorker
+from rlops.workers.learner_actor import ExchangeFailed
+from rlops.workers.learning_worker import LearningWorker
 from rlops.workers.remote_workers import RemoteWorkers, WorkerHandle
 from rlops.workers.worker import SampleRequest
 

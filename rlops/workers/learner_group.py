@@ -1,138 +1,173 @@
-"""The driver's side of `parallel=data_parallel`: it forms the workers into a group, and sees no batch."""
+"""Learners in Ray actors, which share their gradients: those of `algo.num_learners`, or the workers'."""
 
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from statistics import fmean
+from operator import methodcaller
 from typing import Any
 
-from rlops.algorithms import learner_state
-from rlops.algorithms.learner import LearnerResult, weights_of
-from rlops.algorithms.learner_group import ArrayLearners, LearnerBroken, Samples
+import ray
+
 from rlops.config.schema import Config
+from rlops.errors import ConfigError, Failure
+from rlops.learning.group import LearnerBroken, Learners, summed_curves
+from rlops.learning.learner import Learner, LearnerResult, UpdateRequest
 from rlops.models.policy_set import PolicySet
 from rlops.plan.model import Plan
+from rlops.processes.actors import WatchedActor, as_actor, poll
+from rlops.processes.faults import Fault
 from rlops.processes.host import Stopped
+from rlops.processes.watchdog import Timeouts
 from rlops.sampling.columns import to_arrays
 from rlops.workers.data_parallel import DataParallelWorkers, Replies
+from rlops.workers.learner_actor import LearnerActor
+from rlops.workers.services import Services
 
 log = logging.getLogger(__name__)
 
 
-class DataParallelLearners(ArrayLearners):
-    """The learners inside the workers. The driver keeps what it takes to go on if all of them are lost."""
+class LearnerActors:
+    """The actors of `algo.num_learners`, asked as `DataParallelWorkers` are. Losing one ends the run."""
 
-    def __init__(self, config: Config, plan: Plan, policies: PolicySet, workers: DataParallelWorkers) -> None:
-        self._workers = workers
-        self._state: dict[str, Any] | None = None
-        """The learners' state when it was last read or written."""
-        self._env_steps = 0
+    def __init__(self, config: Config, plan: Plan, policies: PolicySet, services: Services) -> None:
+        self._timeouts = Timeouts(config.watchdog.stall_s)
+        self._actors = [WatchedActor(self._timeouts) for _ in range(config.algo.num_learners)]
+        for index, each in enumerate(self._actors):
+            each.attach(
+                as_actor(LearnerActor).options(**services.options("learner", index)).remote(config, plan)
+            )
+        self.current = set(self.ready())
+        self.group: list[int] = []
+        self.ask(self.ready(), lambda actor, _: actor.build_learner.remote(policies))
+
+    def ready(self, wait: bool = False) -> list[int]:
+        return list(range(len(self._actors)))
+
+    def ask(self, indices: list[int], call: Callable[[Any, int], Any]) -> Replies:
+        waiting = {
+            call(self._actors[each].actor, rank): self._actors[each] for rank, each in enumerate(indices)
+        }
+        for each in waiting.values():
+            each.watch(self._timeouts.build_s)
+        replies = {}
+        try:
+            while waiting:
+                for _, job, outcome in poll(waiting):
+                    if isinstance(outcome, Fault):
+                        raise LearnerBroken(f"A learner failed: {outcome}")
+                    replies[self._actors.index(waiting.pop(job))] = outcome
+        except (ConfigError, Failure):
+            # The others would wait for ever, and could not be asked for their state.
+            for each in self._actors:
+                each.actor.cancel_exchange.remote()
+            raise
+        return replies
+
+    def close(self) -> None:
+        for each in self._actors:
+            ray.kill(each.actor)
+
+
+class RemoteLearners(Learners):
+    """Keeps the actors' learners alike, and keeps what it takes to go on if all of them are lost."""
+
+    def __init__(
+        self, config: Config, plan: Plan, policies: PolicySet, actors: LearnerActors | DataParallelWorkers
+    ) -> None:
         super().__init__(config, plan, policies)
-        self._weights = self._weights_by_id(policies)
+        self.actors = actors
+        self._weights = {name: policies.policies[name].weights for name in policies.trained}
+        self._state: dict[str, Any] = {}
+        """The learners' state when it was last read or written."""
 
-    @property
-    def is_local(self) -> bool:
-        return False
-
-    def update(self, samples: Samples, env_steps: int, compiled: bool) -> LearnerResult | None:
-        workers, self._env_steps = self._workers, env_steps
-        is_whole = workers.group and workers.group == workers.ready()
-        if not (is_whole or self._form_group()):
+    def update(self, request: UpdateRequest) -> LearnerResult | None:
+        actors, step = self.actors, request.steps_before
+        if not ((actors.group and actors.group == actors.ready()) or self._form_group()):
+            log.warning(f"the update at step {step:,} is left out, since a worker was lost.")
             return None
-        group, empty = workers.group, {name: to_arrays(each) for name, each in samples.batches.items()}
-        # A worker has the policies, and no use for the episodes.
-        changes: dict[str, Any] = {"batches": empty, "policies": None, "episodes": None, "games": None}
-        shared = replace(samples, **changes)
-        replies = workers.ask(
-            group, lambda actor, rank: actor.learn.remote(shared, env_steps, compiled, not rank)
+        group = actors.group
+        replies = actors.ask(
+            group, lambda actor, rank: actor.learn.remote(_part(request, rank, len(group)), rank)
         )
         if len(replies) < len(group):
-            log.warning(f"the update at step {env_steps:,} was cut short. The workers form a new group.")
+            log.warning(f"the update at step {step:,} was cut short. The workers form a new group.")
             self._share_state()
-            return LearnerResult({}, {}, self._weights, 0, {})
-        if replies[group[0]] is None:
-            return None
+            return LearnerResult(self._weights)
         results, checksums = zip(*(replies[index] for index in group), strict=True)
-        self._weights, self._env_steps = results[0].weights, env_steps + samples.env_steps
-        # Gradients do not reach a module's buffers, and two kinds of CPU may round Adam's step differently.
+        self._weights = results[0].weights
+        # Gradients reach no buffer or counter, and two kinds of CPU may round Adam's step differently.
         if len(set(checksums)) > 1:
             self._share_state()
         return replace(
             results[0],
-            curves={name: _means([each.curves[name] for each in results]) for name in results[0].curves},
-            user_curves=_means([each.user_curves for each in results]),
+            curves=summed_curves(each.curves for each in results),
             peak_gpu_bytes=max(each.peak_gpu_bytes for each in results),
             compile_problem=max(each.compile_problem for each in results),
         )
 
-    def call(self, function: Callable[..., Any], **arguments: Any) -> Any:
-        is_reading = function in (weights_of, learner_state.snapshot)
+    def call(self, function: Callable[[Any], Any]) -> list[Any]:
+        return self._until_answered(lambda: self._ask(sorted(self.actors.current), function))
+
+    def weights(self) -> dict[str, Any]:
+        self._weights = super().weights()
+        return self._weights
+
+    def state(self) -> dict[str, Any]:
+        self._state = super().state()
+        return self._state
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._state = state
+        super().load_state(state)
+
+    def _read(self, function: Callable[[Any], Any]) -> Any:
+        return self._until_answered(lambda: self._ask_one(function))[0]
+
+    def _until_answered(self, ask: Callable[[], Replies]) -> list[Any]:
         try:
-            while not (replies := self._ask(sorted(self._workers.current), function, arguments, is_reading)):
-                self._workers.ready(wait=True)
+            while not (replies := ask()):
+                self.actors.ready(wait=True)
                 self._share_state()
         except Stopped:
             raise LearnerBroken("A signal has ended the workers.") from None
-        (reply, *_) = replies.values()
-        if function is weights_of:
-            self._weights = reply
-        elif function is learner_state.snapshot:
-            self._state = reply
-        elif function is learner_state.restore:
-            self._state, self._env_steps = arguments["state"], arguments["env_steps"]
-        return reply
+        return [replies[index] for index in sorted(replies)]
 
-    def close(self) -> None:
-        """They end with the workers."""
+    def _ask(self, indices: list[int], function: Callable[[Any], Any]) -> Replies:
+        return self.actors.ask(indices, lambda actor, _: actor.call_learner.remote(function))
 
-    def _start_group(self, *_: Any) -> None:
-        return None
-
-    def _ask(
-        self, indices: list[int], function: Callable[..., Any], arguments: dict[str, Any], one: bool = False
-    ) -> Replies:
-        def call(actor: Any, _: int) -> Any:
-            return actor.call_learner.remote(function, arguments)
-
-        if not one:
-            return self._workers.ask(indices, call)
-        return next(filter(None, (self._workers.ask([each], call) for each in indices)), {})
+    def _ask_one(self, function: Callable[[Any], Any]) -> Replies:
+        return next(filter(None, (self._ask([each], function) for each in sorted(self.actors.current))), {})
 
     def _form_group(self) -> bool:
-        workers = self._workers
-        if not workers.current.issuperset(workers.ready()):
+        actors = self.actors
+        if not actors.current.issuperset(actors.ready()):
             self._share_state()
-        members = sorted(workers.current)
-        store = workers.ask(members[:1], lambda actor, _: actor.open_store.remote())
+        members = sorted(actors.current)
+        store = actors.ask(members[:1], lambda actor, _: actor.open_store.remote())
 
         def join(actor: Any, rank: int) -> Any:
             return actor.join.remote(store[members[0]], rank, len(members))
 
-        if store and len(workers.ask(members, join)) == len(members):
-            workers.group = members
-            return True
-        log.warning(f"the update at step {self._env_steps:,} is left out, since a worker was lost.")
-        return False
+        if store and len(actors.ask(members, join)) == len(members):
+            actors.group = members
+        return bool(store) and actors.group == members
 
     def _share_state(self) -> None:
-        """Gives every worker that is ready the weights and the state of one that has them."""
-        workers = self._workers
-        for reply in self._ask(sorted(workers.current), _whole_state, {}, one=True).values():
+        """Gives every learner that is ready the weights and the state of one that has them."""
+        for reply in self._ask_one(_everything).values():
             self._weights, self._state = reply
-        everything = {"weights": self._weights, "state": self._state, "env_steps": self._env_steps}
-        workers.current = set(self._ask(workers.ready(), _take_state, everything))
+        take = methodcaller("take_over", self._weights, self._state)
+        self.actors.current = set(self._ask(self.actors.ready(), take))
 
 
-def _whole_state(learner: Any) -> tuple[Any, Any]:
-    return weights_of(learner), learner_state.snapshot(learner)
+def _everything(learner: Learner) -> tuple[Any, Any]:
+    return learner.weights(), learner.state()
 
 
-def _take_state(learner: Any, weights: Any, state: Any, env_steps: int) -> None:
-    learner_state.start_from(learner, weights)
-    state = state or {module_id: learner_state.blank_snapshot({}) for module_id in weights}
-    learner_state.restore(learner, state, env_steps)
-
-
-def _means(values: list[dict[str, float]]) -> dict[str, float]:
-    keys = dict.fromkeys(key for each in values for key in each)
-    return {key: fmean(each[key] for each in values if key in each) for key in keys}
+def _part(request: UpdateRequest, rank: int, count: int) -> UpdateRequest:
+    """Returns the request with this learner's rows. Workers keep their own, so theirs has none."""
+    batches = {
+        name: to_arrays({key: values.tensor_split(count)[rank] for key, values in batch.items()})
+        for name, batch in request.batches.items()
+    }
+    return replace(request, batches=batches, global_states=to_arrays(request.global_states))

@@ -20,7 +20,6 @@ from rlops.runs.output import SecretMasker, guard_output
 from rlops.sampling.columns import Arrays
 from rlops.workers.env_calls import EnvCall, EnvCallLog, pickled
 from rlops.workers.inline_objects import INLINE_BYTES, INLINE_VARIABLE
-from rlops.workers.reservation import node_wait_s
 from rlops.workers.services import Services
 from rlops.workers.worker import EnvDescription, Fragment, SampleRequest, Worker
 from rlops.workers.worker_group import WorkerGroup
@@ -254,7 +253,7 @@ class RemoteWorkers(WorkerGroup):
 
     def _await_replacement(self, since: float) -> None:
         ray.wait([worker.starting for worker in self._workers if worker.starting], timeout=POLL_S)
-        if time.monotonic() - since > node_wait_s(self._config, has_begun=True):
+        if time.monotonic() - since > self._config.cluster.node_wait_s(has_begun=True):
             raise Failure(
                 "All workers are lost, and no new one started within "
                 f"cluster.wait_s={self._config.cluster.wait_s:g}. Make room for them, then resume the run."

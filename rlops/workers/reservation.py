@@ -14,7 +14,6 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rlops.config.schema import Config
 from rlops.errors import ConfigError
 from rlops.plan.model import Bundle, Plan, Role
 
@@ -24,10 +23,6 @@ _QUIET_S = 3
 _NOTICE_EVERY_S = 30
 
 _given_group: ContextVar[Any] = ContextVar("given_group", default=None)
-
-
-def node_wait_s(config: Config, has_begun: bool) -> float:
-    return config.cluster.node_wait_s(has_begun)
 
 
 @dataclass(frozen=True)

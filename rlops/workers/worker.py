@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from rlops.algorithms.base import algorithm_of
+from rlops.algorithms.base import Algorithm, algorithm_of
 from rlops.config.policies import has_central_critic, network_of
 from rlops.config.schema import Config
 from rlops.envs import messages
@@ -26,6 +26,7 @@ from rlops.envs.messages import capture_env_metrics
 from rlops.envs.options import EnvNeeds
 from rlops.errors import ConfigError, Failure, UnusableEnv
 from rlops.games.players import Player, actors_of
+from rlops.learning.schedules import Schedules
 from rlops.models.network import ModuleNetwork, make_policy
 from rlops.models.policy_set import STATISTICS, PolicySet
 from rlops.plan.model import Plan, device_for
@@ -33,7 +34,6 @@ from rlops.plan.traits import learns_in_workers
 from rlops.processes.faults import Fault
 from rlops.sampling.batches import BatchBuilder
 from rlops.sampling.columns import Arrays, Columns, to_arrays
-from rlops.sampling.distributions import EpsilonGreedy
 from rlops.sampling.moments import Moments
 from rlops.sampling.random_play import try_out
 from rlops.sampling.reward_moments import reward_limit, reward_unit
@@ -74,7 +74,8 @@ class SampleRequest:
     weights: dict[str, Arrays]
     moments: dict[str, Moments | None]
     tasks: TaskRequest | None = None
-    epsilon: float = 0
+    env_steps: int = 0
+    """The run's count so far, which exploration follows."""
     reward_moments: dict[str, Moments | None] = field(default_factory=dict)
     global_moments: dict[str, Moments | None] = field(default_factory=dict)
     matchmaking: Matchmaking | None = None
@@ -86,7 +87,7 @@ class SampleRequest:
         cls,
         policies: PolicySet,
         tasks: TaskRequest | None,
-        epsilon: float,
+        env_steps: int,
         matchmaking: Matchmaking | None = None,
     ) -> "SampleRequest":
         learning = {name: policies.policies[name] for name in policies.trained}
@@ -94,7 +95,7 @@ class SampleRequest:
         moments, rewards, of_state = (
             {name: getattr(policy, kind) for name, policy in learning.items()} for kind in STATISTICS
         )
-        return cls(weights, moments, tasks, epsilon, rewards, of_state, matchmaking)
+        return cls(weights, moments, tasks, env_steps, rewards, of_state, matchmaking)
 
 
 @dataclass(frozen=True)
@@ -177,6 +178,14 @@ class Worker:
     def set_policies(self, policy_set: PolicySet) -> None:
         self._policy_set = policy_set
         self._policies = {name: make_policy(saved) for name, saved in policy_set.policies.items()}
+        self._schedules = Schedules()
+        self._algorithms = {
+            name: self._algorithm.bound(_schedules=self._schedules, _distribution=policy.distribution)
+            for name, policy in self._policies.items()
+        }
+        if type(self._algorithm).explore is not Algorithm.explore:
+            for name in policy_set.trained:
+                self._policies[name].explore = self._algorithms[name].explore
 
     def sample(
         self, request: SampleRequest, steps: int, opponents: dict[int, Player] | None = None
@@ -194,8 +203,7 @@ class Worker:
             policy.network.load(weights)
             policy.set_moments(request.moments[name])
             policy.set_global_moments(request.global_moments.get(name))
-            if isinstance(policy.distribution, EpsilonGreedy):
-                policy.distribution.epsilon = request.epsilon
+        self._schedules.advance(request.env_steps, request.env_steps)
         try:
             rollout = self._meeting_needs(
                 lambda: self._ready_sampler().sample(steps, request.tasks, request.matchmaking, deadline)
@@ -329,7 +337,7 @@ class Worker:
                     size = partial(self._algorithm.reward_size, dense_critic=is_dense)
                     scale /= reward_unit(size, before, after)
             with torch.no_grad():
-                batch = self._algorithm.batch(self._batch_builder(name, transitions, scale, table))
+                batch = self._algorithms[name].batch(self._batch_builder(name, transitions, scale, table))
             batches[name] = self._for_reply(batch)
         masked = {name for name, each in rollout.transitions.items() if "action_mask" in each.rows}
         seconds = {"env": rollout.env_seconds, "inference": rollout.inference_seconds}

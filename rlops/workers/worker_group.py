@@ -12,8 +12,8 @@ from statistics import fmean
 from typing import Any
 
 from rlops.algorithms.base import algorithm_of
-from rlops.algorithms.learner_group import Samples
 from rlops.config.schema import Config
+from rlops.data.samples import Samples
 from rlops.envs.messages import MessageReader
 from rlops.errors import Failure
 from rlops.games.players import Player
@@ -70,11 +70,10 @@ class WorkerGroup(ABC):
         With overlap, the next ones are under way when this returns.
         """
         self._on_sampling, deadline = on_sampling, time.monotonic() + (limit_s or math.inf)
-        epsilon = 0 if self._algorithm.on_policy else self._algorithm.epsilon_at(env_steps)
 
         def ask(policies: PolicySet) -> SampleRequest:
             self._opponents = pool.players if pool else {}
-            request = SampleRequest.of(policies, tasks, epsilon, pool.matchmaking() if pool else None)
+            request = SampleRequest.of(policies, tasks, env_steps, pool.matchmaking() if pool else None)
             return self._request(
                 replace(request, limit_s=limit_s and max(_SHORTEST_S, deadline - time.monotonic()))
             )

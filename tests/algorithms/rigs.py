@@ -2,6 +2,8 @@
 
 from contextlib import ExitStack, contextmanager
 
+import torch
+
 from rlops import Callback
 from rlops.config.loading import load_config
 from rlops.plan.model import Capacity, Node
@@ -32,10 +34,11 @@ class BareTrainer(Trainer):
 
     @property
     def learner(self):
-        return self.learners.call(lambda learner: learner)
+        return next(iter(self.learners.learner.policies.values()))
 
     def batch(self, policy="agent"):
-        return self.workers.sample(self.policies, 0, None).batches[policy]
+        batch = self.workers.sample(self.policies, 0, None).batches[policy]
+        return batch | {"weights": torch.ones(len(batch["obs"]))} if "n_step" in batch else batch
 
 
 @contextmanager

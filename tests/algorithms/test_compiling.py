@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch._dynamo.utils import counters
 
-from rlops.algorithms.compile_schedule import CompileSchedule
-from rlops.algorithms.learner_state import snapshot
+from rlops.learning.compile_schedule import CompileSchedule
 from rlops.models.traced_layers import RationalTanh
 from tests.algorithms.rigs import job_of
 from tests.algorithms.test_losses import __name__ as LOSSES
@@ -34,7 +33,10 @@ def trained(folder, args, compile):
             globals()["weight"] = 10.0**iteration
             curves = {key: value for key, value in job.iterate().items() if key.startswith("learner/")}
             weights = [each.weights for each in job.policies.policies.values()]
-            state = torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, snapshot(job.learner))
+            state = [
+                [each["optimizers"], each["targets"], each["state"]] for each in job.learners.state().values()
+            ]
+            state = [each for each in torch.utils._pytree.tree_leaves(state) if torch.is_tensor(each)]
             results.append([weights, state, curves])
     return results
 
@@ -88,7 +90,7 @@ def test_priorities_agree(tmp_path, traced_only):
     def priorities(compile):
         with job_of(tmp_path, "algo=dqn", *REPLAY.split(), "algo.prioritized_alpha=0.5", compile) as job:
             job.iterate()
-            return job.learners.replay.buffers["agent"].ring.column("priority")
+            return job.source.buffers["agent"].ring.column("priority")
 
     plain = priorities("algo.compile=false")
     assert plain.std() > 0.01
@@ -155,7 +157,7 @@ def test_auto_compiles_a_run_that_repays_it(tmp_path, args, start):
 
 
 def test_auto_leaves_the_gradients_to_a_callback_that_has_the_modules(tmp_path, monkeypatch):
-    monkeypatch.setattr("rlops.algorithms.compile_schedule._FIRST_PLAIN", 4)
+    monkeypatch.setattr("rlops.learning.compile_schedule._FIRST_PLAIN", 4)
     with job_of(tmp_path, *PPO.split(), "stop.env_steps=1e9", "stop.return_mean=null") as job:
         bias = job.modules["agent"].vf.net.mlp[0].bias
         gradients = [job.iterate() and float(bias.grad) for _ in range(3)]

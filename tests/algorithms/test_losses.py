@@ -12,12 +12,11 @@ from ray.rllib.algorithms.sac.torch.sac_torch_learner import SACTorchLearner
 from ray.rllib.core.rl_module.apis import SelfSupervisedLossAPI
 
 import rlops
-from rlops.algorithms.settings import users_learner
 from rlops.config.loading import load_config
 from rlops.errors import ConfigError
 from rlops.models.modules import FAMILIES
+from rlops.rllib.settings import users_learner
 from tests.algorithms.rigs import job_of
-from tests.algorithms.test_learners import unsettle
 from tests.commands import ROOT, TINY, Command, points_of, result_of, train
 from tests.sampling.rigs import zoo
 
@@ -133,32 +132,6 @@ def test_a_function_a_learner_and_a_module_add_the_same_loss(tmp_path, case):
             assert curves[f"{prefix}/decay"] > 100
 
 
-@pytest.mark.parametrize(
-    "args",
-    [
-        "algo=dqn algo.n_step=3 +algo.rllib.td_error_loss_fn=mse",
-        f"algo=dqn policy=cnn {zoo('Spot')}",
-        "algo=sac env.id=Pendulum-v1 algo.n_step=3",
-        "algo=sac env.id=Pendulum-v1 algo.twin_q=false policy.layer_norm=true",
-    ],
-)
-def test_a_lean_replay_loss_has_rllibs_value_and_gradients(tmp_path, args):
-    with job_of(tmp_path, *args.split()) as job:
-        learner, batch = job.learner, job.batch()
-        unsettle(learner.module["policy_0"])
-        batch["weights"] = torch.rand(len(batch["rewards"]))
-        optimizers = [each for _, each in learner.get_optimizers_for_module("policy_0")]
-        parameters = [
-            each for one in optimizers for each in one.param_groups[0]["params"] if each.requires_grad
-        ]
-        torch.manual_seed(0)
-        stock = learner.loss("policy_0", batch)
-        torch.manual_seed(0)
-        lean, _ = job.config.algo.lean_loss(learner, "policy_0", batch, False)
-        ours, theirs = ([each, *torch.autograd.grad(each, parameters)] for each in (lean, stock))
-        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
-
-
 def test_a_learner_made_by_a_factory_travels_with_its_file_and_no_part_of_python():
     assert globals()["ppo_learner"].__module__ == "abc"
     users_learner(load_config([f"algo.learner={__name__}:ppo_learner"]))
@@ -169,17 +142,6 @@ def test_a_learner_made_by_a_factory_travels_with_its_file_and_no_part_of_python
 def test_a_loss_per_row_leaves_out_the_padding_of_sequences(tmp_path):
     loss = f"+algo.losses.one={__name__}:one_per_real_row"
     assert trained(tmp_path, *ON_POLICY, "policy=lstm", loss)[1]["learner/one"] == 1
-
-
-def test_sacs_one_backward_pass_gives_the_gradients_of_rllibs_four(tmp_path):
-    with job_of(tmp_path, "algo=sac", "env.id=Pendulum-v1", "algo.q_loss=huber") as job:
-        learner, batch = job.learner, job.batch()
-        loss = learner.loss("policy_0", batch | {"weights": torch.ones_like(batch["rewards"])})
-        optimizers = [each for _, each in learner.get_optimizers_for_module("policy_0")]
-        parameters = [each for optimizer in optimizers for each in optimizer.param_groups[0]["params"]]
-        ours = torch.autograd.grad(loss, parameters, retain_graph=True)
-        learner.compute_gradients({"policy_0": loss})
-        torch.testing.assert_close(list(ours), [each.grad for each in parameters])
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlops.algorithms import frames, replay_file
-from rlops.algorithms.frames import FrameLayout, frame_layouts
-from rlops.algorithms.replay_buffer import FrameReplayBuffer
 from rlops.config.loading import load_config
+from rlops.data import frames, replay_file
+from rlops.data.frames import FrameLayout, frame_layouts
+from rlops.data.replay_buffer import FrameReplayBuffer
 from rlops.envs.build import EnvShard, build_env
 from rlops.envs.contract import AgentSpec
 from rlops.errors import ConfigError, Failure
@@ -170,9 +170,9 @@ def test_a_stored_file_still_opens():
 
 _PEAK = """
 import sys, numpy as np, pathlib
-from rlops.algorithms.frames import FrameLayout
-from rlops.algorithms.replay_buffer import FrameReplayBuffer
-from rlops.algorithms.replay_file import read_buffers, write_buffers
+from rlops.data.frames import FrameLayout
+from rlops.data.replay_buffer import FrameReplayBuffer
+from rlops.data.replay_file import read_buffers, write_buffers
 
 def kilobytes(name):
     return int(pathlib.Path("/proc/self/status").read_text().partition(name + ":")[2].split()[0])

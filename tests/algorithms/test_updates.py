@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlops.algorithms.replay import ReplayBuffers, draw_by_priority
+from rlops.data.replay import ReplayBuffers, draw_by_priority
 from tests.algorithms.rigs import job_of
 
 SMALL = ("algo.train_batch_size=256", "algo.minibatch_size=128", "algo.num_epochs=3")
@@ -12,12 +12,14 @@ SMALL = ("algo.train_batch_size=256", "algo.minibatch_size=128", "algo.num_epoch
 
 def test_annealing_ends_at_the_runs_end(tmp_path):
     with job_of(tmp_path, *SMALL, "algo.anneal=[lr,clip_param]", "stop.env_steps=1024") as job:
-        rates, clips = zip(
-            *((job.iterate()["learner/lr"], job.learner.config.clip_param) for _ in range(4)), strict=True
+        algorithm, clips = job.learner.algorithm, []
+        algorithm.optimizer.register_step_pre_hook(
+            lambda *_: clips.append(float(algorithm.current("clip_param")))
         )
+        rates = [job.iterate()["learner/lr"] for _ in range(4)]
     # The rate is reported as it stands after the update, and the clip range as the update used it.
     assert rates == pytest.approx([0.00075, 0.0005, 0.00025, 0])
-    assert clips == pytest.approx([0.2, 0.15, 0.1, 0.05])
+    assert clips[::6] == pytest.approx([0.2, 0.15, 0.1, 0.05])
 
 
 @pytest.mark.parametrize(("target", "factor"), [(100, 1.5), (1e-12, 1 / 1.5)])
@@ -25,7 +27,7 @@ def test_the_rate_follows_the_kl_divergence(tmp_path, target, factor):
     with job_of(
         tmp_path, *SMALL, "algo.lr=0.0005", "algo.adaptive_lr=true", f"algo.kl_target={target}"
     ) as job:
-        ((_, optimizer),) = job.learner.get_optimizers_for_module("policy_0")
+        optimizer = job.learner.default_optimizer
         used = []
         optimizer.register_step_pre_hook(lambda *_: used.append(optimizer.param_groups[0]["lr"]))
         rates = [job.iterate()["learner/lr"] for _ in range(2)]
@@ -46,7 +48,7 @@ def test_recomputed_targets_are_the_samplers_until_the_critic_changes(tmp_path, 
         batch, learner = job.batch(), job.learner
 
         def targets():
-            return learner.algorithm.recomputed(learner, "policy_0", batch)["value_targets"]
+            return learner.algorithm._recomputed(batch)["value_targets"]
 
         torch.testing.assert_close(targets(), batch["value_targets"], atol=1e-5, rtol=1e-5)
         job.iterate()

@@ -8,9 +8,9 @@ import torch
 from ray.rllib.core.rl_module.rl_module import RLModule
 
 import rlops
+from rlops.deploy.exporting import write_policies
 from rlops.envs.build import EnvShard, build_env
 from rlops.errors import ConfigError, Failure
-from rlops.evaluation.exporting import write_policies
 from rlops.models.network import make_policy
 from rlops.sampling.sampler import Sampler
 from rlops.workers.worker import SampleRequest, Worker
@@ -142,8 +142,8 @@ def test_the_learner_values_a_batch_as_the_worker_did(tmp_path, env, network):
         job.iterate()
         samples = job.workers.sample(job.policies, 0, None)
         job.learners.learn(samples, 0)
-        batch, learner = samples.batches["team"], job.learner.networks["policy_0"]
-        values, real = learner.outputs_and_values(batch)[1], batch.get("loss_mask", ...)
+        batch, learner = samples.batches["team"], job.learner
+        values, real = learner.evaluate(batch, "vf_preds", 10**6), batch.get("loss_mask", ...)
     assert torch.allclose(values[real], (batch["value_targets"] - batch["advantages"])[real], atol=1e-5)
 
 

@@ -9,13 +9,13 @@ import torch
 from ray.rllib.env.env_context import EnvContext
 
 import rlops
-from rlops.algorithms.stock import _stock_config
-from rlops.algorithms.stock_env import StockEnv
 from rlops.envs import messages
 from rlops.envs.build import EnvShard, build_env, build_model
 from rlops.models.assignment import new_policy_set
 from rlops.models.network import make_policy
 from rlops.plan.model import Node
+from rlops.rllib.stock import _stock_config
+from rlops.rllib.stock_env import StockEnv
 from rlops.sampling.sampler import Sampler
 from tests.algorithms.rigs import trainer_of
 from tests.gpu.stand_in import stand_in_gpu

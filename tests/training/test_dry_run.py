@@ -8,8 +8,8 @@ from filelock import FileLock
 from gymnasium import spaces
 
 import rlops
-from rlops.algorithms import memory
 from rlops.cli.launch import main
+from rlops.data import memory
 from rlops.envs.contract import AgentSpec
 from rlops.runs.folder import RunFolder
 from tests.algorithms.rigs import job_of

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from rlops.algorithms.replay_file import read_buffers
+from rlops.data.replay_file import read_buffers
 from rlops.models.policy_set import load_tensors, read_policy_set
 from rlops.runs.commands import program
 from rlops.runs.folder import RunFolder
@@ -43,7 +43,7 @@ def test_ppo_goes_on_with_all_of_its_state_by_folder_moved_folder_and_id(drill):
     drill.start(*settings, *CURRICULUM, "algo.lr=[[0,0.01],[6400,0.0036]]", f"stop.env_steps={6 * BATCH}")
     drill.ends(0, "finished")
     run_id, first_seeds = drill.result["mlflow_run_id"], drill.log("seeds")
-    kl_coeff = float(state_of(drill.checkpoint)[1]["kl_coeff"])
+    kl_coeff = float(state_of(drill.checkpoint)[1]["state"]["kl_weight"])
     assert kl_coeff == 0.5**5
 
     drill.resume(f"stop.env_steps={7 * BATCH}")

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import rlops
-from rlops.algorithms.learner_group import ArrayLearners
 from rlops.backends import local
 from rlops.config.loading import load_config
+from rlops.data.samples import BatchSource
 from rlops.models.policy_set import load_tensors, read_policy_set
 from rlops.plan.model import Capacity, Node
 from rlops.plan.planner import make_plan
@@ -128,7 +128,7 @@ def test_a_buffer_that_cannot_be_saved_costs_no_weights_and_only_the_last_goes_t
             raise MemoryError
         (folder / "buffer").write_text(str(steps))
 
-    monkeypatch.setattr(ArrayLearners, "write_replay", write_replay, raising=False)
+    monkeypatch.setattr(BatchSource, "write", write_replay)
     run = rlops.train(*TINY, "stop.env_steps=768", "checkpoint.every_s=0.001")
     assert (run.result["status"], run.result["env_steps"]) == ("finished", 768)
     assert [path.read_text() for path in sorted(run.dir.glob("checkpoints/*/buffer"))] == [

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import ray
 import torch
+from torch.utils._pytree import tree_leaves
 
-from rlops.algorithms.learner import weights_of
-from rlops.algorithms.learner_state import snapshot
 from rlops.errors import Failure
 from tests.algorithms.rigs import trainer_of
 from tests.workers.support import DUEL, WALK, planned
@@ -24,14 +23,12 @@ def job_on(folder, strategy, workers, *args):
     return trainer_of(*planned(SIZES, layout, *args, nodes=NODES), folder)
 
 
-def on_each(job, function):
-    workers = job.workers
-    replies = workers.ask(workers.ready(), lambda actor, _: actor.call_learner.remote(function, {}))
-    return [replies[index] for index in sorted(replies)]
-
-
 def assert_identical(job, count):
-    first, *others = on_each(job, lambda learner: (weights_of(learner), snapshot(learner)))
+    def everything(learner):
+        parts = [[each["optimizers"], each["targets"], each["state"]] for each in learner.state().values()]
+        return learner.weights(), [each for each in tree_leaves(parts) if not isinstance(each, str | None)]
+
+    first, *others = job.learners.call(everything)
     assert len(others) == count - 1
     for each in others:
         torch.testing.assert_close(each, first, rtol=0, atol=0)
@@ -57,7 +54,9 @@ def test_three_iterations_equal_those_of_one_learner(tmp_path, workers, args, mo
         monkeypatch.setattr(job.learners, "_share_state", lambda: pytest.fail("The copies had drifted."))
         together = three_iterations(job)
         assert_identical(job, workers)
-        assert on_each(job, lambda learner: learner.peers._shared is not None) == [workers == 2] * workers
+        assert (
+            job.learners.call(lambda learner: learner.peers._shared is not None) == [workers == 2] * workers
+        )
         assert not any(
             len(each["obs"]) for each in job.workers.sample(job.policies, 0, None).batches.values()
         )
@@ -69,6 +68,7 @@ def test_three_iterations_equal_those_of_one_learner(tmp_path, workers, args, mo
 
 
 def die_within_the_update(learner):
+    (learner,) = learner.policies.values()
     step = learner.step
 
     def dying(*arguments):
@@ -86,12 +86,12 @@ def until_whole(job, workers):
 
 def test_a_lost_worker_is_replaced_and_the_group_formed_again(tmp_path, capsys):
     def adam_steps():
-        (state,) = job.learners.call(snapshot).values()
+        (state,) = job.learners.state().values()
         return {int(each["step"]) for each in state["optimizers"]["default_optimizer"].values()}
 
     with job_on(tmp_path, "data_parallel", 2, WALK) as job:
         job.iterate()
-        ray.get(job.workers._workers[0].actor.call_learner.remote(die_within_the_update, {}))
+        ray.get(job.workers._workers[0].actor.call_learner.remote(die_within_the_update))
         assert job.iterate()["env_steps"] == 192
         assert adam_steps() == {8 + 3}
         assert "was cut short" in capsys.readouterr().err
@@ -104,7 +104,7 @@ def test_a_lost_worker_is_replaced_and_the_group_formed_again(tmp_path, capsys):
         job.modules["agent"].pi.log_std.data.fill_(-3)
         job.adopt_edits()
         drift = job.workers._workers[1].actor.call_learner.remote
-        ray.get(drift(lambda learner: learner.module["policy_0"].vf.net.mlp[0].bias.data.add_(1), {}))
+        ray.get(drift(lambda learner: learner.modules()["agent"].vf.net.mlp[0].bias.data.add_(1)))
         job.iterate()
         assert_identical(job, 2)
         assert job.policies.policies["agent"].weights["pi.log_std"] == pytest.approx(-3, abs=0.1)
@@ -113,7 +113,7 @@ def test_a_lost_worker_is_replaced_and_the_group_formed_again(tmp_path, capsys):
         before, steps = job.policies.policies["agent"].weights, adam_steps()
         for worker in job.workers._workers:
             ray.kill(worker.actor)
-        np.testing.assert_equal(job.learners.call(weights_of)["policy_0"], before)
+        np.testing.assert_equal(job.learners.weights()["agent"], before)
         assert adam_steps() == steps
         job.iterate()
         assert adam_steps() == {each + 8 for each in steps}

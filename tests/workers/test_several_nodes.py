@@ -13,7 +13,6 @@ import ray
 from ray.cluster_utils import Cluster
 from ray.util import placement_group_table
 
-from rlops.algorithms.learner import weights_of
 from rlops.backends.local import private_ray_environment
 from rlops.envs.build import EnvShard
 from rlops.plan.model import Node
@@ -84,10 +83,9 @@ def test_two_learners_train_as_one_in_their_own_bundles(gpu_nodes, tmp_path):
     with trainer_of(config, plan, tmp_path) as trainer:
         ((name, first),) = trainer.policies.policies.items()
         together = trained(trainer)[name].weights
-        learners = trainer.learners.group
-        places = learners.foreach_learner(lambda _: ray.get_runtime_context().get_node_id())
-        assert sorted(each.get() for each in places) == sorted(nodes_of("learner", trainer.services))
-        each_learners = [each.get()["policy_0"] for each in learners.foreach_learner(weights_of)]
+        places = trainer.learners.call(lambda _: ray.get_runtime_context().get_node_id())
+        assert sorted(places) == sorted(nodes_of("learner", trainer.services))
+        each_learners = trainer.learners.call(lambda learner: learner.weights())
         trainer.learners.write_state(tmp_path)
         trainer.learners.read_state(tmp_path, 128)
     with trainer_of(*planned(WALK, SMALL), tmp_path) as trainer:
@@ -104,11 +102,10 @@ def test_workers_and_their_children_get_the_gpus_of_their_nodes(gpu_nodes, tmp_p
     with trainer_of(config, plan, tmp_path) as trainer:
         assert set(nodes_of("worker", trainer.services)) == gpu_nodes
         trained(trainer)
-        (place,) = trainer.learners.group.foreach_learner(lambda _: ray.get_runtime_context().get_node_id())
-        assert place.get() not in gpu_nodes
+        (place,) = trainer.learners.call(lambda _: ray.get_runtime_context().get_node_id())
+        assert place not in gpu_nodes
     built = reports(tmp_path, "env")
     assert {(each["worker"], each["slot"]) for each in built} == {(1, 0), (1, 1), (2, 0), (2, 1)}
     assert {(each["device"], each["cards"]) for each in built} == {("cuda", "0")}
-    # Ray workers were asked to close their envs before RLlib gave the reservation back.
     assert len(reports(tmp_path, "closed")) == len({each["pid"] for each in built}) == 4
     until(lambda: all(is_gone(each["pid"]) for each in built))

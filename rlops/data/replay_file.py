@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
-from rlops.algorithms.frames import FramedPart, FrameLayout, chunks
-from rlops.algorithms.replay_buffer import FrameReplayBuffer
-from rlops.runs.folder import require_format
+from rlops.data.frames import FramedPart, FrameLayout, chunks
+from rlops.data.replay_buffer import FrameReplayBuffer
+from rlops.migrations import require_format
 
 FILE = "replay.zip"
 # Version 1 is replay.pt: every row in full, as one dict of tensors.

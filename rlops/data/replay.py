@@ -3,18 +3,23 @@
 import ctypes
 import logging
 import platform
+import time
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from rlops.algorithms import replay_file
-from rlops.algorithms.base import Algorithm, ReplayAlgorithm
-from rlops.algorithms.frames import frame_layouts
-from rlops.algorithms.replay_buffer import OBSERVATIONS, FrameReplayBuffer
+from rlops.config.schema import Config
+from rlops.data import replay_file
+from rlops.data.frames import frame_layouts
+from rlops.data.replay_buffer import OBSERVATIONS, FrameReplayBuffer
+from rlops.data.samples import BatchSource, Sample, Samples
+from rlops.envs.contract import derive_seed
 from rlops.errors import ConfigError, Failure
 from rlops.models.policy_set import PolicySet
-from rlops.sampling.columns import Arrays, Columns, clamp_size, to_arrays, to_tensors
+from rlops.sampling.columns import Arrays, Columns, clamp_size, length, to_arrays, to_tensors
 from rlops.sampling.moments import Moments, Normalizer
 from rlops.sampling.reward_moments import reward_limit, reward_unit
 
@@ -29,12 +34,14 @@ _LEAST_PRIORITY = 1e-6
 _PLAUSIBLE_PRIZE = 16
 
 
-class ReplayBuffers:
-    """A buffer for each learning policy, and their file in a checkpoint."""
+class ReplayBuffers(BatchSource):
+    """The source that keeps each learning policy's rollouts in a buffer, and draws batches from those."""
 
-    def __init__(self, algorithm: Algorithm, policies: PolicySet, frame_stack: int) -> None:
-        assert isinstance(algorithm, ReplayAlgorithm)
-        self._algorithm = algorithm
+    def __init__(self, sample: Sample, config: Config, policies: PolicySet) -> None:
+        super().__init__(sample)
+        self._algorithm: Any = config.algo
+        """An `OffPolicyAlgorithm`."""
+        self._seed, frame_stack = config.seed, config.env.frame_stack
         self._layouts = {
             name: frame_layouts(policies.policies[name].spec.agent, frame_stack) for name in policies.trained
         }
@@ -42,6 +49,17 @@ class ReplayBuffers:
         self._drawn: dict[str, np.ndarray] = {}
         self._refilled_at = 0
         """The env step up to which nothing is drawn, after a resume without the buffers."""
+
+    def next(self, policies: PolicySet, env_steps: int) -> Samples:
+        samples = super().next(policies, env_steps)
+        started, after = time.perf_counter(), env_steps + samples.env_steps
+        self.add(samples.batches)
+        batches = self.draw(samples.policies, env_steps, after, derive_seed(self._seed, after))
+        updates = max((length(each) for each in batches.values()), default=0)
+        seconds = samples.seconds | {"learning": time.perf_counter() - started}
+        return replace(
+            samples, batches=batches, updates=updates, seconds=seconds, set_priorities=self.set_priorities
+        )
 
     def add(self, batches: dict[str, Columns]) -> None:
         for name, batch in batches.items():
@@ -60,12 +78,12 @@ class ReplayBuffers:
     def draw(self, policies: PolicySet, steps_before: int, steps_after: int, seed: int) -> dict[str, Columns]:
         """[updates, rows, ...] for each policy: the minibatches that fall due between the two step counts."""
         steps_before = min(max(steps_before, self._refilled_at), steps_after)
-        updates = self._algorithm.updates_by(steps_after) - self._algorithm.updates_by(steps_before)
+        updates = self._updates_by(steps_after) - self._updates_by(steps_before)
         rows, random, batches = self._algorithm.train_batch_size, np.random.default_rng(seed), {}
         for name, buffer in self.buffers.items():
             if updates and buffer.rows:
                 batch, policy = (
-                    to_tensors(self._sample(name, updates * rows, random)),
+                    to_tensors(self._rows(name, updates * rows, random)),
                     policies.policies[name],
                 )
                 if policy.moments:
@@ -73,12 +91,20 @@ class ReplayBuffers:
                     batch |= {key: normalize(batch[key]) for key in OBSERVATIONS}
                 if policy.reward_moments:
                     batch["rewards"] = self._normalized_rewards(batch["rewards"], policy.reward_moments)
+                batch.setdefault("weights", torch.ones(updates * rows))
                 batches[name] = {key: values.unflatten(0, (updates, rows)) for key, values in batch.items()}
         return batches
 
-    def set_priorities(self, name: str, td_errors: np.ndarray) -> None:
-        """Of the rows that `draw` last gave this policy, in their order."""
-        self.buffers[name].ring.put(_PRIORITY, self._drawn[name], np.abs(td_errors) + _LEAST_PRIORITY)
+    def set_priorities(self, td_errors: Arrays) -> None:
+        """Takes, by policy, the errors of the rows that `draw` last gave, in their order."""
+        for name, errors in td_errors.items():
+            self.buffers[name].ring.put(_PRIORITY, self._drawn[name], np.abs(errors) + _LEAST_PRIORITY)
+
+    def _updates_by(self, env_steps: int) -> int:
+        """Returns the updates that are due after `env_steps`, whatever the parallelism."""
+        algorithm = self._algorithm
+        learning_steps = max(0, env_steps - algorithm.num_steps_sampled_before_learning_starts)
+        return int(learning_steps * algorithm.training_intensity / algorithm.train_batch_size)
 
     def _normalized_rewards(self, rewards: torch.Tensor, moments: Moments) -> torch.Tensor:
         """The buffer keeps them whole, so a large one gets its weight back once it has recurred."""
@@ -89,12 +115,14 @@ class ReplayBuffers:
         limited = rewards.where(is_prize, clamp_size(rewards, limit))
         return limited / reward_unit(algorithm.reward_size, moments)
 
-    def _sample(self, name: str, count: int, random: np.random.Generator) -> Arrays:
+    def _rows(self, name: str, count: int, random: np.random.Generator) -> Arrays:
         """With replacement."""
         buffer = self.buffers[name]
         if exponents := self._algorithm.priority_exponents:
             priorities = buffer.ring.column(_PRIORITY)
-            self._drawn[name], weights = draw_by_priority(priorities, count, *exponents, random)
+            self._drawn[name], weights = draw_by_priority(
+                priorities, count, exponents[0], exponents[1], random
+            )
             rows = buffer.take(self._drawn[name]) | {"weights": weights}
         else:
             rows = buffer.sample_rows(count, random)

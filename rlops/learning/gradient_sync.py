@@ -1,6 +1,6 @@
 """What several learners exchange, so that together they take the steps that one would."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any
@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from rlops.algorithms.shared_sum import SharedSum
-from rlops.sampling.columns import Columns, take
+from rlops.learning.shared_sum import SharedSum
 
 # Up to here, a message takes less time to send than a hop takes.
 _SMALL_BYTES = 256 * 2**10
@@ -23,9 +22,8 @@ class PeerLost(Exception):
 class Peers:
     """One learner's link to the others in torch's default process group."""
 
-    def __init__(self, has_whole_batch: bool, shared: SharedSum | None = None) -> None:
-        """Either every learner is given all rows, or each has its own, in the order of the ranks."""
-        self.has_whole_batch = has_whole_batch
+    def __init__(self, shared: SharedSum | None = None) -> None:
+        """Each learner has its own rows of the batch, in the order of the ranks."""
         self._shared = shared
         self.is_waiting = self.has_open_exchange = False
         self.is_cancelled = False
@@ -79,24 +77,13 @@ class Peers:
         all_entries, all_rows = self.sum(sizes).T.tolist()
         return sum(all_entries[: self._rank]), sum(all_entries), sum(all_rows)
 
-    def equal_part(self, minibatch: Columns) -> Columns:
-        return {key: values.tensor_split(self._count)[self._rank] for key, values in minibatch.items()}
-
-    def moments(self, values: Tensor) -> tuple[int, Tensor, Tensor]:
-        """The count, and the [K] means and standard deviations, of all learners' [K, rows] values."""
-        exact = values.double()
+    def mean_and_std(self, columns: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
+        """Returns the mean and the standard deviation of each [rows] column, over all learners' rows."""
+        exact = torch.stack(list(columns)).double()
         count = exact.new_full((len(exact),), exact.shape[1])
         count, total, squares = self.sum(torch.stack([count, exact.sum(1), exact.square().sum(1)]))
         mean = total / count
-        return int(count[0]), mean.float(), (squares / count - mean**2).clamp(min=0).sqrt().float()
-
-
-def own_minibatches(batch: Columns, start: int, minibatches: Sequence[Tensor]) -> Iterator[Columns]:
-    """Of each minibatch of indices into the whole batch, the entries that `batch` holds from `start` on."""
-    like = next(iter(batch.values()))
-    own = [each[(each >= start) & (each < start + len(like))] - start for each in minibatches]
-    for indices in torch.cat(own).to(like.device).split([len(each) for each in own]):
-        yield take(batch, indices)
+        return list(zip(mean.float(), (squares / count - mean**2).clamp(min=0).sqrt().float(), strict=True))
 
 
 def pack(parameters: Sequence[Tensor], gradients: Sequence[Tensor | None], rows: Tensor | int) -> Tensor:

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rlops.algorithms.frames import frame_layouts, row_dtype
 from rlops.config.policies import network_of
 from rlops.config.schema import Config
+from rlops.data.frames import frame_layouts, row_dtype
 from rlops.envs.contract import AgentSpec
 from rlops.errors import ConfigError
 from rlops.models.policy_set import PolicySet

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Iterable
 
-from rlops.algorithms.base import algorithm_of
 from rlops.config.schema import Config
 from rlops.models.policy_set import PolicySpec
 from rlops.plan.model import Plan
@@ -48,11 +47,13 @@ class CompileSchedule:
 
 
 def _start(config: Config, plan: Plan, specs: Iterable[PolicySpec]) -> float:
-    algo, stop = algorithm_of(config), config.stop
+    algo, stop = config.algo, config.stop
     if algo.compile != "auto":
         return 0 if algo.compile else math.inf
     has_own_code = algo.runs_user_code or algo.has_rllib_callbacks
-    is_measured = algo.has_lean_loss and algo.precision == "fp32" and not (has_own_code or plan.learner_gpu)
+    is_measured = (
+        algo.compiles_by_default and algo.precision == "fp32" and not (has_own_code or plan.learner_gpu)
+    )
     if not (is_measured and all(spec.is_dense for spec in specs)):
         return math.inf
     repaid, first = (steps / algo.updates_per_step() for steps in (_REPAID_AFTER, _FIRST_PLAIN))

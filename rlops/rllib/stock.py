@@ -10,21 +10,23 @@ from ray.rllib.core import DEFAULT_MODULE_ID
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, LEARNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
-from rlops.algorithms.learner import weights_of
-from rlops.algorithms.learner_group import Learners, Samples, learner_curves
-from rlops.algorithms.settings import logged_by_user, rllib_config, users_learner
-from rlops.algorithms.stock_env import StockEnv
+from rlops.algorithms.base import algorithm_of
 from rlops.config.schema import Config
+from rlops.data.samples import Samples
 from rlops.envs.contract import SINGLE_AGENT, derive_seed
 from rlops.envs.messages import MessageReader
 from rlops.errors import ConfigError, Failure, user_traceback
+from rlops.learning.group import LearnerBroken, Learners
 from rlops.models.modules import module_spec
 from rlops.models.policy_set import PolicySet, PolicySpec
 from rlops.plan.model import Plan, device_for
+from rlops.rllib.metrics import CURVES, logged_by_user
+from rlops.rllib.settings import rllib_config, users_learner
+from rlops.rllib.stock_env import StockEnv
+from rlops.rllib.stock_learner import StockLearner
 from rlops.sampling.tasks import TaskRequest
 from rlops.sampling.transitions import Episodes, SlotStatus, merge_episodes
 
-_CURVES = {"policy_loss": "policy_loss", "value_loss": "vf_loss", "entropy": "entropy", "q_loss": "qf_loss"}
 _NONE = np.zeros(0, np.int64)
 _NO_EPISODES = Episodes(np.zeros((0, 1)), _NONE, _NONE, _NONE, SlotStatus(*[_NONE] * 5))
 
@@ -48,9 +50,15 @@ class StockAlgorithm(Learners):
         self._messages = MessageReader()
         self._runners = self._algorithm.env_runner_group
         self._runs_user_code = bool(config.algo.rllib or config.algo.learner or config.policy.target)
-        ids = {SINGLE_AGENT: DEFAULT_MODULE_ID}
-        super().__init__(self._algorithm.learner_group, ids, policies, plan.learner_threads)
+        super().__init__(config, plan, policies)
+        self.group = self._algorithm.learner_group
+        self.is_local = self.group.is_local
+        first = algorithm_of(config), policies.policies[SINGLE_AGENT].weights, plan.learner_threads
+        self._on_each(lambda learner: StockLearner.attach(learner, *first))
         self._send_weights()
+
+    def call(self, function: Callable[[Any], Any]) -> list[Any]:
+        return self._on_each(lambda learner: function(learner.rlops))
 
     def sample(self, policies: PolicySet, env_steps: int, tasks: TaskRequest | None, *_: object) -> Samples:
         started, settings = perf_counter(), self._algorithm.config
@@ -69,10 +77,9 @@ class StockAlgorithm(Learners):
         learned = self._result.get(LEARNER_RESULTS, {}).get(DEFAULT_MODULE_ID, {})
         # RLlib reports NaN for a loss that it did not compute in this iteration.
         trained = learned.get("num_module_steps_trained", 0) > 0
-        curves = {name: float(learned[key]) for name, key in _CURVES.items() if trained and key in learned}
+        curves = {name: float(learned[key]) for name, key in CURVES.items() if trained and key in learned}
         steps_after = env_steps + samples.env_steps
-        weights = self.call(weights_of)
-        policies = self._with_weights(samples.policies, weights, {DEFAULT_MODULE_ID: curves}, steps_after)
+        policies = self._with_weights(samples.policies, self.weights(), {SINGLE_AGENT: curves}, steps_after)
         metrics = self._users_curves() if self._runs_user_code else {}
         return policies, metrics | {f"learner/{name}": value for name, value in curves.items()}
 
@@ -86,6 +93,7 @@ class StockAlgorithm(Learners):
 
     def read_state(self, folder: Path, env_steps: int, changed: Collection[str] = ()) -> None:
         super().read_state(folder, env_steps, changed)
+        self.call(lambda learner: learner.advance(env_steps))
         # Schedules read this count, which RLlib takes only as a runner's report.
         earlier = MetricsLogger()
         earlier.log_value(NUM_ENV_STEPS_SAMPLED_LIFETIME, env_steps, reduce="lifetime_sum")
@@ -101,7 +109,16 @@ class StockAlgorithm(Learners):
         learners = {
             path.removeprefix(prefix): logged.pop(path) for path in list(logged) if path.startswith(prefix)
         }
-        return logged | learner_curves(learners, self.ids, multi_agent=False)
+        return logged | {
+            f"learner/{key.removeprefix(f'{DEFAULT_MODULE_ID}/')}": each for key, each in learners.items()
+        }
+
+    def _on_each(self, function: Callable[[Any], Any]) -> list[Any]:
+        results = list(self.group.foreach_learner(function))
+        errors = [result.get() for result in results if not result.ok]
+        if errors or len(results) < len(self.group):
+            raise LearnerBroken(f"A learner failed: {errors[0] if errors else 'it died'}")
+        return [result.get() for result in results]
 
     def _send_weights(self) -> None:
         self._runners.sync_weights(from_worker_or_learner_group=self.group, inference_only=True)

@@ -10,26 +10,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._dynamo import callback_handler
-from torch._dynamo.exc import TorchDynamoException
-from torch.utils._pytree import tree_map_only
 
-from rlops.algorithms.peers import Peers, pack, unpack
+from rlops.config.algos import AlgoConfig
+from rlops.learning.gradient_sync import Peers, pack, unpack
 from rlops.sampling.columns import Columns, real_rows
 
-Objective = Callable[..., tuple[Tensor, Columns]]
+Objective = Callable[[Columns], tuple[Tensor, Columns]]
 """Gives a minibatch's mean loss, and what to report of it."""
 
 # Shapes and masks change a few times in a run. A loss that never settles is then left uncompiled.
-_GRAPHS_PER_POLICY = 8
+_GRAPHS_PER_OPTIMIZER = 8
 # Random numbers are drawn as without compiling. More threads would only start idle processes.
 _OPTIONS = {"fallback_random": True, "compile_threads": 1}
 _ON_CPU = {"cpp_wrapper": True, "cpp.use_decompose_tanh": True}
 _ON_GPU = {"triton.cudagraphs": True, "triton.cudagraph_skip_dynamic_graphs": True}
-
-
-class CannotCompile(Exception):
-    """The step was not taken. The message says why, in one line."""
 
 
 class _Adam(NamedTuple):
@@ -47,72 +41,82 @@ class _Adam(NamedTuple):
 class CompiledSteps:
     """Takes a learner's gradient steps, on the parameters and the state of its own optimisers."""
 
-    def __init__(self, device: torch.device, grad_clip: float | None) -> None:
+    def __init__(self, algorithm: AlgoConfig, optimizers: Sequence[Any], device: torch.device) -> None:
+        self.problem = _why_not(algorithm, optimizers)
+        """Why it takes no steps, in one line."""
         self.seconds = 0.0
         """Spent compiling, in all."""
         self.compiling_since: float | None = None
-        self._grad_clip = grad_clip
-        self._options = _OPTIONS | (_ON_CPU if device.type == "cpu" else _ON_GPU)
+        self._grad_clip = algorithm.grad_clip
+        self._graph_limit = _GRAPHS_PER_OPTIMIZER * len(optimizers)
+        self._is_on_cpu = device.type == "cpu"
         self._functions: dict[Callable[..., Any], Callable[..., Any]] = {}
-        self._adams: dict[str, list[_Adam]] = {}
-        self._optimizers: dict[str, list[Any]] = {}
+        self._adams: dict[Any, _Adam] = {}
         self._rates: dict[Any, tuple[float, Tensor]] = {}
 
     @contextmanager
-    def iteration(self, policies: int) -> Iterator[None]:
+    def iteration(self) -> Iterator[None]:
         """Around the steps. Between two iterations, a checkpoint or a callback may replace tensors."""
         self._adams.clear()
         with ExitStack() as stack:
-            limit = _GRAPHS_PER_POLICY * policies
-            stack.enter_context(torch._dynamo.config.patch(trace_autograd_ops=True, recompile_limit=limit))
-            callback_handler.register_start_callback(self._on_start)
-            stack.callback(callback_handler.remove_start_callback, self._on_start)
-            callback_handler.register_end_callback(self._on_end)
-            stack.callback(callback_handler.remove_end_callback, self._on_end)
+            patch, callback_handler = torch._dynamo.config.patch, torch._dynamo.callback_handler
+            if not self.problem:
+                stack.enter_context(patch(trace_autograd_ops=True, recompile_limit=self._graph_limit))
+                callback_handler.register_start_callback(self._on_start)
+                stack.callback(callback_handler.remove_start_callback, self._on_start)
+                callback_handler.register_end_callback(self._on_end)
+                stack.callback(callback_handler.remove_end_callback, self._on_end)
             yield
 
     def step(
-        self, learner: Any, module_id: str, minibatch: Columns, objective: Objective, peers: Peers | None
-    ) -> Columns:
-        """Returns what `objective` reports."""
-        adams = self._adams_of(learner, module_id)
-        arguments = (objective, learner, module_id, minibatch, adams)
-        if peers is None:
-            return self._run(_whole_step, *arguments, self._grad_clip)
-        # A learner's part of a minibatch has another size each time.
-        for values in () if peers.has_whole_batch else minibatch.values():
-            torch._dynamo.maybe_mark_dynamic(values, 0)
-        message, terms = self._run(_own_gradient, *arguments)
-        self.apply(learner, module_id, peers.sum(message))
-        return terms
-
-    def apply(self, learner: Any, module_id: str, total: Tensor) -> None:
-        """Steps along the sum of all learners' messages."""
-        self._run(_shared_step, self._adams_of(learner, module_id), total, self._grad_clip)
-
-    def _run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        if function not in self._functions:
-            settings: dict[str, Any] = {"options": self._options, "isolate_recompiles": True}
-            self._functions[function] = torch.compile(function, **settings)
+        self, objective: Objective, minibatch: Columns, optimizers: Sequence[Any], peers: Peers | None
+    ) -> Columns | None:
+        """Returns what `objective` reports, or None if the step was not taken."""
+        if self.problem:
+            return None
+        adams = self._adams_of(optimizers)
         try:
-            return self._functions[function](*arguments)
-        except TorchDynamoException as error:
-            if function is _shared_step:
-                # The others have this gradient already, so the step cannot be taken again from its start.
-                self._functions[function] = function
-                return function(*arguments)
-            raise CannotCompile(str(error).strip().partition("\n")[0]) from None
+            if peers is None:
+                means = self._compiled(_whole_step)(objective, minibatch, adams, self._grad_clip)
+            else:
+                # A learner's part of a minibatch has another size each time.
+                for values in minibatch.values():
+                    torch._dynamo.maybe_mark_dynamic(values, 0)
+                message, means = self._compiled(_own_gradient)(objective, minibatch, adams)
+        except torch._dynamo.exc.TorchDynamoException as error:
+            self.problem = str(error).strip().partition("\n")[0]
+            return None
+        # A CUDA graph writes its next results over these.
+        means = means if self._is_on_cpu else {name: each.clone() for name, each in means.items()}
+        if peers:
+            self.apply(optimizers, peers.sum(message))
+        return means
 
-    def _adams_of(self, learner: Any, module_id: str) -> list[_Adam]:
-        if module_id not in self._adams:
-            optimizers = [each for _, each in learner.get_optimizers_for_module(module_id)]
-            self._optimizers[module_id] = optimizers
-            self._adams[module_id] = [self._adam(each) for each in optimizers]
-        for optimizer in self._optimizers[module_id]:
+    def apply(self, optimizers: Sequence[Any], total: Tensor) -> None:
+        """Steps along the sum of all learners' messages."""
+        arguments = self._adams_of(optimizers), total, self._grad_clip
+        try:
+            self._compiled(_shared_step)(*arguments)
+        except torch._dynamo.exc.TorchDynamoException:
+            # The others have this gradient already, so the step cannot be taken again from its start.
+            self._functions[_shared_step] = _shared_step
+            _shared_step(*arguments)
+
+    def _compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if function not in self._functions:
+            options = _OPTIONS | (_ON_CPU if self._is_on_cpu else _ON_GPU)
+            settings: dict[str, Any] = {"options": options, "isolate_recompiles": True}
+            self._functions[function] = torch.compile(function, **settings)
+        return self._functions[function]
+
+    def _adams_of(self, optimizers: Sequence[Any]) -> list[_Adam]:
+        for optimizer in optimizers:
+            if optimizer not in self._adams:
+                self._adams[optimizer] = self._adam(optimizer)
             before, rate = self._rates[optimizer]
             if (now := float(optimizer.param_groups[0]["lr"])) != before:
                 self._rates[optimizer] = now, rate.fill_(now)
-        return self._adams[module_id]
+        return [self._adams[each] for each in optimizers]
 
     def _adam(self, optimizer: torch.optim.Adam) -> _Adam:
         (group,) = optimizer.param_groups
@@ -142,52 +146,27 @@ class CompiledSteps:
         self.compiling_since = None
 
 
-def why_not_compiled(optimizers: Sequence[Any], config: Any) -> str:
-    """Empty if `CompiledSteps` takes the step that these optimisers and RLlib's clipping would."""
-    if config.grad_clip and config.grad_clip_by != "global_norm":
-        return f"it clips by the global norm, and algo.rllib.grad_clip_by is {config.grad_clip_by}"
+def _why_not(algorithm: AlgoConfig, optimizers: Sequence[Any]) -> str:
+    """Returns nothing if `CompiledSteps` takes the step that these optimisers and the clipping would."""
+    if algorithm.grad_clip and (by := algorithm.rllib.get("grad_clip_by", "global_norm")) != "global_norm":
+        return f"it clips by the global norm, and algo.rllib.grad_clip_by is {by}"
     for each in optimizers:
         is_plain = type(each) is torch.optim.Adam and len(each.param_groups) == 1
         if not is_plain or any(each.param_groups[0][key] for key in ("weight_decay", "amsgrad", "maximize")):
-            return "it steps plain Adam, and algo.learner has another optimiser"
+            return "it steps plain Adam, and the run has another optimiser"
     return "" if torch.__version__ >= "2.13" else f"it needs PyTorch 2.13, and this is {torch.__version__}"
 
 
-class RecordedMetrics:
-    """Stands in for RLlib's metrics logger, whose locks and clocks cannot be traced, and keeps the calls."""
-
-    def __init__(self, logger: Any) -> None:
-        self.logger = logger
-        self._calls: list[tuple[str, Any]] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.logger, name)
-
-    def log_value(self, *arguments: Any, **keywords: Any) -> None:
-        self._calls.append(("log_value", tree_map_only(Tensor, Tensor.detach, (arguments, keywords))))
-
-    def log_dict(self, *arguments: Any, **keywords: Any) -> None:
-        self._calls.append(("log_dict", tree_map_only(Tensor, Tensor.detach, (arguments, keywords))))
-
-    def replay(self) -> None:
-        for name, (arguments, keywords) in self._calls:
-            getattr(self.logger, name)(*arguments, **keywords)
-
-
-def _whole_step(
-    objective: Objective, learner: Any, module_id: str, minibatch: Columns, adams: list[_Adam], clip: Any
-) -> Columns:
-    loss, terms = objective(learner, module_id, minibatch, True)
+def _whole_step(objective: Objective, minibatch: Columns, adams: list[_Adam], clip: Any) -> Columns:
+    loss, means = objective(minibatch)
     _apply(adams, torch.autograd.grad(loss, _parameters(adams), allow_unused=True), clip)
-    return terms
+    return means
 
 
-def _own_gradient(
-    objective: Objective, learner: Any, module_id: str, minibatch: Columns, adams: list[_Adam]
-) -> tuple[Tensor, Columns]:
-    loss, terms = objective(learner, module_id, minibatch, True)
+def _own_gradient(objective: Objective, minibatch: Columns, adams: list[_Adam]) -> tuple[Tensor, Columns]:
+    loss, means = objective(minibatch)
     gradients = torch.autograd.grad(loss, _parameters(adams), allow_unused=True)
-    return pack(_parameters(adams), gradients, real_rows(minibatch)), terms
+    return pack(_parameters(adams), gradients, real_rows(minibatch)), means
 
 
 def _shared_step(adams: list[_Adam], total: Tensor, clip: float | None) -> None:
@@ -200,7 +179,7 @@ def _parameters(adams: list[_Adam]) -> list[Tensor]:
 
 @torch.no_grad()
 def _apply(adams: list[_Adam], gradients: Sequence[Tensor | None], clip: float | None) -> None:
-    """As `ColumnLearner.step`. Tracing torch's own Adam would split the graph."""
+    """Clips and steps as a plain step does. Tracing torch's own Adam would split the graph."""
     start = 0
     for adam in adams:
         own = gradients[start : start + len(adam.parameters)]

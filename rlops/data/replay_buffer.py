@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rlops.algorithms.frames import FramedPart, FrameLayout, chunks
+from rlops.data.frames import FramedPart, FrameLayout, chunks
 from rlops.sampling.columns import Arrays, length
 
 OBSERVATIONS = ("obs", "new_obs")

@@ -1,0 +1,1 @@
+"""Where batches come from: fresh rollouts, or a replay buffer."""

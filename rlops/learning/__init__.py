@@ -1,0 +1,1 @@
+"""What runs an algorithm: minibatches, the gradient step, compiling, sums over learners, and its state."""

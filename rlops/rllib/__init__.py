@@ -1,0 +1,1 @@
+"""The bridge to RLlib's Learner, callbacks and stock runners. A default run does not import it."""
