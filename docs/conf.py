@@ -21,6 +21,7 @@ default_role = "literal"
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 python_maximum_signature_line_length = 90
+add_module_names = False
 toc_object_entries_show_parents = "hide"
 
 html_theme = "furo"
