@@ -1,6 +1,7 @@
 """`rlops.train`, `open_run` and `Run`, as a script or a notebook uses them."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import pytest
 import torch
 
 import rlops
+from tests.array_env import Table
 from tests.commands import ROOT, TINY, Command
 from tests.envs.zoo import Spot
 
@@ -58,6 +60,19 @@ def test_a_run_gives_its_result_curves_policy_evaluation_and_export(project):
         observation
     )
     assert rlops.open_run(run.result["mlflow_run_id"]).result["return_mean"] == run.result["return_mean"]
+
+
+def test_an_array_reaches_the_workers_and_comes_back_from_mlflow(project, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(project / "cache"))
+    table = np.arange(300_000, dtype=np.int32).reshape(600, 500)
+    run = rlops.train(*TINY, "parallel=workers", "parallel.workers=1", {"env.kwargs.table": table}, env=Table)
+    run_id = run.result["mlflow_run_id"]
+    assert run.result["return_mean"] == pytest.approx(299_999)
+    assert run.evaluate({"env.kwargs.table": -table}, episodes=2)["return_mean"] == -299_999
+    shutil.rmtree(run.dir)
+    assert rlops.open_run(run_id).evaluate(episodes=2)["return_mean"] == 299_999
+    resumed = rlops.train({"resume": run_id, "parallel": "vector", "stop.env_steps": 768})
+    assert resumed.metrics["sampling/largest_reward"].iloc[-1] == 299_999
 
 
 def test_an_env_without_an_import_path_must_be_given_again(project):

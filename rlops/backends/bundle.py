@@ -23,6 +23,7 @@ from typing import Any
 
 from rlops.backends.credential_files import is_credential_file
 from rlops.backends.request import REQUEST_FILE, JobRequest
+from rlops.config.arrays import array_files
 from rlops.config.clusters import RemoteCluster
 from rlops.config.schema import Config
 from rlops.config.stored import to_dict
@@ -128,6 +129,7 @@ class CodeUpload:
         """Take a run with some of its checkpoints, and return its path on the nodes."""
         kept = {checkpoints.find(run, which).path for which in wanted}
         files = [file for file in (run.config, run.metrics, run.result) if file.is_file()]
+        files += array_files(run.path)
         files += [file for folder in kept for file in folder.iterdir()]
         place = self._upload_folder(run.path) / name
         self.files |= {str(place / file.relative_to(run.path).as_posix()): file for file in files}

@@ -9,7 +9,7 @@ from dataclasses import asdict, replace
 from rlops.backends.local import QUIET_RAY
 from rlops.cli.reporting import TerminalReporter, print_comparison, print_evaluation, print_export
 from rlops.config.loading import load_config
-from rlops.config.overrides import parse_command_line
+from rlops.config.overrides import Argument, parse_command_line
 from rlops.config.stored import ACTING_SECTIONS, load_saved_config
 from rlops.config.targets import code_targets, is_object_target, is_scripted, is_target
 from rlops.errors import ConfigError
@@ -116,7 +116,7 @@ def _prepare_process(threads: int) -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
 
 
-def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> int:
+def _submit(options: EvaluateOptions, overrides: list[Argument], args: list[str]) -> int:
     from rlops.backends.base import remote_backend
     from rlops.backends.submit import submit_command
     from rlops.cli.cluster import run_until_signal
@@ -125,7 +125,7 @@ def _submit(options: EvaluateOptions, overrides: list[str], args: list[str]) -> 
 
     if options.out:
         raise ConfigError(f"out={options.out}: a cluster leaves its results in MLflow. Leave it out.")
-    here = [str(each) for each in parse_command_line(overrides).overrides if _is_for_launcher(each.key)]
+    here = [each for each in parse_command_line(overrides).overrides if _is_for_launcher(each.key)]
     launch = load_config(here)
     uri = remote_backend(launch).route().launcher
 

@@ -6,11 +6,9 @@ from rlops.backends.local import QUIET_RAY, local_capacity
 from rlops.cli.show_config import describe, split_show_options
 from rlops.config.composition import EXPERIMENT, GROUPS, group_options
 from rlops.config.loading import load_config, resume_source
-from rlops.config.overrides import parse_command_line
+from rlops.config.overrides import Arguments, parse_command_line
 from rlops.config.resume import config_for_resume
 from rlops.config.schema import Config
-from rlops.config.sweeps import expand_sweep
-from rlops.config.values import parse_value
 from rlops.errors import ConfigError
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import described_capacity
@@ -19,7 +17,7 @@ from rlops.runs.output import SecretMasker, safe_output
 from rlops.utils import temporary_environment
 
 _HELP = """\
-Train a policy: python -m rlops.launch [GROUP=CHOICE ...] [KEY=VALUE ...]
+Train a policy: rlops launch [GROUP=CHOICE ...] [KEY=VALUE ...]
 
 Groups:
 {groups}
@@ -51,20 +49,23 @@ def main(args: list[str]) -> int:
         print(help_text())
         return 0
     show, args = split_show_options(args)
+    line = parse_command_line(args)
     if show:
-        from rlops.search.study import start_arguments
+        from rlops.search.ranges import with_values
+        from rlops.search.study import is_search, sweep_settings
 
-        start = start_arguments(args)
-        jobs = [start] if start else expand_sweep(args) or [args]
+        jobs = [line]
+        if line.sweep:
+            jobs = [with_values(line, each) for each in ([{}] if is_search(line) else sweep_settings(line))]
         print("\n---\n".join(describe(show, job, config_for) for job in jobs))
         return 0
-    config = None if parse_command_line(args).sweep else config_for(args)
+    config = None if line.sweep else config_for(line)
     if config and not config.search.is_on:
         return launch(config)
     from rlops.cli.search import launch_study
     from rlops.search.study import study_for
 
-    return launch_study(study_for(args, config_for, config), launch)
+    return launch_study(study_for(line, config_for, config), launch)
 
 
 def help_text() -> str:
@@ -72,7 +73,8 @@ def help_text() -> str:
     return _HELP.format(groups="\n".join(groups))
 
 
-def config_for(args: list[str]) -> Config:
+def config_for(args: Arguments) -> Config:
+    """Returns the config of a new run, or of the run that `resume=` names."""
     source = resume_source(args)
     if source is None:
         return load_config(args)
@@ -80,7 +82,7 @@ def config_for(args: list[str]) -> Config:
     from rlops.tracking.fetch import open_run, would_get_credentials
     from rlops.tracking.tracker import uri_for
 
-    uri = parse_value("tracking.uri", parse_command_line(args).text_of("tracking.uri") or "", str)
+    uri = parse_command_line(args).text_of("tracking.uri")
     folder = open_run(source, uri, checkpoints=False)
     config = config_for_resume(folder.config, args)
     if not uri and would_get_credentials(folder, store := uri_for(folder, config.tracking.uri)):

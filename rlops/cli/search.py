@@ -17,7 +17,7 @@ def launch_study(study: Study, launch: Callable[[Config], int]) -> int:
     config = study.config
     check_study(study)
     # On KubeRay, a dry run prints the manifests of the one job.
-    if not config.dry_run or (config.cluster.name == "kuberay" and not needs_own_jobs(study)):
+    if not config.dry_run or (config.cluster.prints_manifests and not needs_own_jobs(study)):
         return run_until_signal(lambda: run_study(study, prepare_private_ray))
     if not study.is_sweep:
         trial_plans(study, capacity_for(study))

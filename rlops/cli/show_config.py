@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from rlops.config.composition import defaults_list, split_choices
 from rlops.config.interpolation import hydra_section, interpolate
 from rlops.config.loading import composed_config, resume_source
-from rlops.config.overrides import CommandLine, parse_command_line
+from rlops.config.overrides import CommandLine
 from rlops.config.references import find_references, without_references
 from rlops.config.schema import Config
 from rlops.config.secrets import redact, redact_text
@@ -47,10 +47,11 @@ def split_show_options(args: list[str]) -> tuple[argparse.Namespace | None, list
     return None, rest
 
 
-def describe(options: argparse.Namespace, args: list[str], config_for: Callable[[list[str]], Config]) -> str:
+def describe(
+    options: argparse.Namespace, line: CommandLine, config_for: Callable[[CommandLine], Config]
+) -> str:
     """What `options` ask for, with secrets masked. `config_for` finds the config of a run to resume."""
-    line = parse_command_line(args)
-    tree = asdict(config_for(args)) if resume_source(args) else composed_config(line)
+    tree = asdict(config_for(line)) if resume_source(line) else composed_config(line)
     config = _config_text(tree, options)
     if options.cfg:
         return config

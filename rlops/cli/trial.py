@@ -55,7 +55,7 @@ def main(pickled: bytes, placement_group: Any, connection: Connection) -> None:
     order: Order = pickle.loads(pickled)
     folder = scratch_folder() if placement_group else RunFolder(Path(str(order.config.run.dir)))
     link = _SearchLink(connection)
-    callbacks = [RungReporting(order, link.ask)]
+    callbacks = [reporting := RungReporting(order, link.ask)]
 
     evicted = threading.Event()
 
@@ -78,5 +78,5 @@ def main(pickled: bytes, placement_group: Any, connection: Connection) -> None:
         code, result = exit_code(outcome.exit_code), outcome.result
     elif folder.result.is_file():
         result = read_result(folder)
-    link.send("result", result)
+    link.send("result", result and result | reporting.outcome)
     sys.exit(code)

@@ -29,7 +29,7 @@ from rlops.config.schema import Config
 from rlops.config.secrets import redact_text
 from rlops.config.tree import Tree, as_text, dotted, leaves, lookup, merged
 from rlops.config.validation import child_hint, fields
-from rlops.config.values import HYDRA_LOCK, parse_value, quoted
+from rlops.config.values import HYDRA_LOCK, quoted
 from rlops.config.yaml_files import CONF_DIR, group_defaults, parse_yaml, read_text, read_yaml, scalar
 from rlops.errors import ConfigError, did_you_mean
 
@@ -62,7 +62,7 @@ def split_choices(line: CommandLine) -> tuple[dict[str, str], list[Override]]:
     for override in line.overrides:
         # The name alone would leave the old choice's keys in place.
         group = override.path[0] if override.key in _NAME_KEYS else override.key
-        if override.key == "algo" and ":" in override.text and "{" not in override.text:
+        if override.key == "algo" and ":" in override.text and not override.text.startswith("{"):
             choices["algo"] = OWN_ALGO
             settings.insert(0, replace(override, key="algo.target"))
         elif is_group(group, line.config_dirs):
@@ -74,7 +74,7 @@ def split_choices(line: CommandLine) -> tuple[dict[str, str], list[Override]]:
 
 def _option(override: Override, config_dirs: Sequence[Path]) -> str:
     group, known = override.key, group_options(override.key, config_dirs)
-    name = (parse_value(group, override.text, str) or "").strip().removesuffix(".yaml")
+    name = str(override.read(str) or "").strip().removesuffix(".yaml")
     if name in known:
         return name
     if scalar(name) in (None, False) and (group not in GROUPS or "none" in known):

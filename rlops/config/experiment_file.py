@@ -1,9 +1,12 @@
 """A config as an experiment file."""
 
+from pathlib import Path
+
+from rlops.config.changes import option_of
 from rlops.config.composition import GROUPS, compose
 from rlops.config.schema import Config
 from rlops.config.secrets import MASK
-from rlops.config.stored import option_of, without_secrets
+from rlops.config.stored import without_secrets
 from rlops.config.tree import Tree, difference, map_leaves
 from rlops.config.yaml_files import dump_yaml
 
@@ -11,9 +14,11 @@ from rlops.config.yaml_files import dump_yaml
 _OF_ONE_LAUNCH = ("run", "tracking", "cluster", "search", "resume", "dry_run")
 
 
-def experiment_text(config: Config, comment: str) -> str:
-    """Its choices, and the keys that differ from their defaults. A secret has to be given again."""
-    tree = {name: value for name, value in without_secrets(config).items() if name not in _OF_ONE_LAUNCH}
+def experiment_text(config: Config, comment: str, folder: Path = Path()) -> str:
+    """Returns its choices and changed keys as YAML, without secrets. `folder` has its arrays."""
+    tree = {
+        name: value for name, value in without_secrets(config, folder).items() if name not in _OF_ONE_LAUNCH
+    }
     tree = map_leaves(lambda _, value: "???" if isinstance(value, str) and MASK in value else value, tree)
     choices = {group: option_of(tree, group) for group in GROUPS if group in tree}
     defaults, plain = compose({}), compose(choices)

@@ -8,7 +8,8 @@ import hydra.utils
 from hydra.errors import InstantiationException
 from omegaconf import OmegaConf
 
-from rlops.config.overrides import Override
+from rlops.config.arrays import Array
+from rlops.config.overrides import Override, Typed
 from rlops.config.schema import Config
 from rlops.config.targets import load_target
 from rlops.config.tree import KeyPath, Tree, dotted, lookup, map_leaves, setting
@@ -82,25 +83,29 @@ def _redirected(override: Override, section: KeyPath, may_add: bool) -> Override
     if override.path[: len(section)] != section or not inside:
         return override
     if inside == (TARGET,):
-        return replace(override, key=dotted((*section, "target")), text=with_colon(override.text.strip()))
-    if not _is_argument(dotted(section), inside[0], override.text):
+        return replace(
+            override, key=dotted((*section, "target")), value=Typed(with_colon(override.text.strip()))
+        )
+    if not _is_argument(dotted(section), inside[0], override.value):
         return override
     prefix = override.prefix or ("+" if may_add else "")
-    return Override(prefix, dotted((*section, "kwargs", *inside)), override.text)
+    return Override(prefix, dotted((*section, "kwargs", *inside)), override.value)
 
 
 def instantiate_nested(value: Any, key: str) -> Any:
-    """A copy of `value`, in which each mapping that has a `_target_` is the object that it describes."""
+    """Returns a copy of `value` for an env: with NumPy's arrays, and each `_target_` as its object."""
     if isinstance(value, list):
         return [instantiate_nested(item, f"{key}.{index}") for index, item in enumerate(value)]
     if not isinstance(value, dict):
-        return value
+        return value.load() if isinstance(value, Array) else value
     if TARGET not in value:
         return {name: instantiate_nested(item, f"{key}.{name}") for name, item in value.items()}
 
     def prepared(path: KeyPath, leaf: Any) -> Any:
         if path[-1] == TARGET:
             return load_target(with_colon(str(leaf)), f"{key}.{dotted(path)}")
+        if isinstance(leaf, Array):
+            return {TARGET: leaf.load}
         # Any ${...} that is left is text, and Hydra would fill it in even if it were escaped.
         return {TARGET: lambda: leaf} if isinstance(leaf, str) and "${" in leaf else leaf
 

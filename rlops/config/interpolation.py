@@ -1,43 +1,27 @@
-"""Fills in `${other.key}`, `${oc.env:NAME}`, `${now:FORMAT}` and `${hydra:KEY}`.
-
-Hydra's resolvers for the last two read the clock anew, and the globals of a running Hydra app, which may be
-the caller's. So their values come from the tree's own `hydra` section, which is dropped afterwards.
-"""
+"""Fills in `${other.key}`, `${oc.env:NAME}`, `${now:FORMAT}` and `${hydra:KEY}`, with OmegaConf."""
 
 import os
-import re
-from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import hydra
+from hydra.core.utils import setup_globals
 from omegaconf import OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+from omegaconf.errors import InterpolationResolutionError, MissingMandatoryValue, OmegaConfBaseException
 
 from rlops.config.composition import GROUPS
 from rlops.config.expansion import require_modest_expansion
-from rlops.config.overrides import CommandLine, Override, parse_command_line
+from rlops.config.overrides import Arguments, CommandLine, Override, parse_command_line
 from rlops.config.schema import Config
 from rlops.config.secrets import MASK, redact, redact_text
 from rlops.config.targets import absolute
-from rlops.config.tree import (
-    KeyPath,
-    Tree,
-    dotted,
-    escape_interpolations,
-    leaves,
-    lookup,
-    map_leaves,
-    merged,
-    require_modest,
-)
-from rlops.config.values import HYDRA_LOCK, parse_value
+from rlops.config.tree import Tree, dotted, leaves, lookup, merged, require_modest
+from rlops.config.values import HYDRA_LOCK
 from rlops.errors import ConfigError, did_you_mean
 
-# An odd number of backslashes makes it text.
-_RESOLVER = re.compile(r"(?<!\\)((?:\\\\)*)\$\{\s*(now|hydra)\s*:\s*([^{}]*?)\s*\}")
 _RUN_DIR_KEYS = ("runtime.output_dir", "run.dir", "sweep.dir")
 
 
@@ -52,7 +36,7 @@ def with_command_line(tree: Tree, line: CommandLine) -> Tree:
     return merged(tree, {"hydra": section})
 
 
-def masked_overrides(args: Sequence[str], config: Config) -> str:
+def masked_overrides(args: Arguments, config: Config) -> str:
     """The arguments that made `config`, as one line that may be stored."""
     line = parse_command_line(args)
     return " ".join([*line.dir_flags, *(_masked(each, asdict(config.secrets)) for each in line.overrides)])
@@ -60,14 +44,14 @@ def masked_overrides(args: Sequence[str], config: Config) -> str:
 
 def _masked(override: Override, secrets: Any) -> str:
     """As it was typed, unless it holds a secret. `secrets` is that section of the config, as data."""
-    value: Any = override.text
+    value = override.value
     if "{" in override.text or "[" in override.text:
         with suppress(ConfigError):
-            value = parse_value(override.key, override.text, Any)
+            value = override.read(Any)
     for name in reversed(override.path):
         value = {name: value}
     value = {"env": None, "secrets": secrets} | value
-    return str(override if redact(value) == value else replace(override, text=MASK))
+    return str(override if redact(value) == value else replace(override, value=MASK))
 
 
 def hydra_section(tree: Tree) -> Tree:
@@ -89,30 +73,14 @@ def interpolate(tree: Tree) -> Tree:
         return config
     require_modest_expansion(config)
     section = hydra_section(tree)
-    asked = {match[3] for text in texts for match in _RESOLVER.finditer(text) if match[2] == "hydra"}
-    if keys := asked.intersection(_RUN_DIR_KEYS):
-        folder = lookup(_resolved(config, _with_run_dir(section, "")), "run.dir")
-        if not folder:
-            raise ConfigError(f"${{hydra:{min(keys)}}} is the value of run.dir, which is not set. Set it.")
-        section = _with_run_dir(section, str(absolute(str(folder))))
-    return _resolved(config, section)
-
-
-def _with_run_dir(section: Tree, folder: str) -> Tree:
-    for key in _RUN_DIR_KEYS:
-        parent, name = key.split(".")
-        section = merged(section, {parent: {name: folder}})
-    return section
-
-
-def _resolved(config: Tree, section: Tree) -> Tree:
-    literal = map_leaves(
-        lambda _, leaf: escape_interpolations(leaf) if isinstance(leaf, str) else leaf, section
-    )
-    config = map_leaves(lambda path, leaf: _without_resolvers(path, leaf, section), config)
+    started = datetime.fromisoformat(lookup(section, "runtime.started") or datetime.now().isoformat())
     try:
-        with HYDRA_LOCK:
-            node = OmegaConf.create(config | {"hydra": literal})
+        with HYDRA_LOCK, ExitStack() as cleanup:
+            # Hydra's own two read the clock anew, and the config of a running app, which may be the caller's.
+            cleanup.callback(setup_globals)
+            OmegaConf.register_new_resolver("now", lambda pattern: started.strftime(pattern), replace=True)
+            OmegaConf.register_new_resolver("hydra", partial(_hydra_value, section), replace=True)
+            node = OmegaConf.create(config, flags={"allow_objects": True})
             resolved: Any = OmegaConf.to_container(node, resolve=True, throw_on_missing=True)
     except MissingMandatoryValue as error:
         raise ConfigError(
@@ -126,23 +94,16 @@ def _resolved(config: Tree, section: Tree) -> Tree:
         ) from None
     except RecursionError:
         raise ConfigError("The config's ${...} references form a loop. Give one of them a value.") from None
-    del resolved["hydra"]
     require_modest(resolved, "The config")
     return resolved
 
 
-def _without_resolvers(path: KeyPath, value: Any, section: Tree) -> Any:
-    """`${hydra:KEY}` as `${hydra.KEY}`, and `${now:FORMAT}` as the time itself."""
-
-    def replacement(match: re.Match[str]) -> str:
-        backslashes, resolver, argument = match.groups()
-        if resolver == "now":
-            started = datetime.fromisoformat(lookup(section, "runtime.started") or datetime.now().isoformat())
-            return backslashes[::2] + started.strftime(argument.strip("'\""))
-        known = [dotted(key[:depth]) for key, _ in leaves(section) for depth in range(1, len(key) + 1)]
-        if argument not in known:
-            remedy = did_you_mean(argument, {*known, *_RUN_DIR_KEYS})
-            raise ConfigError(f"{dotted(path)}: there is no {match[0]}. {remedy} --cfg hydra prints them.")
-        return f"{backslashes}${{hydra.{argument}}}"
-
-    return _RESOLVER.sub(replacement, value) if isinstance(value, str) else value
+def _hydra_value(section: Tree, key: str, *, _root_: Any) -> Any:
+    if key in _RUN_DIR_KEYS:
+        if not (folder := OmegaConf.select(_root_, "run.dir")):
+            raise InterpolationResolutionError(f"${{hydra:{key}}} is the value of run.dir, which is not set")
+        return str(absolute(str(folder)))
+    if (value := lookup(section, key)) is None:
+        remedy = did_you_mean(key, {*(dotted(path[:3]) for path, _ in leaves(section)), *_RUN_DIR_KEYS})
+        raise InterpolationResolutionError(f"there is no ${{hydra:{key}}}. {remedy} --cfg hydra prints them")
+    return value

@@ -9,22 +9,25 @@ from dataclasses import asdict, make_dataclass, replace
 from typing import Any, TypeVar
 
 from rlops.config.algos import AlgoConfig
-from rlops.config.composition import (
-    compose,
-    is_group,
-    split_choices,
-)
+from rlops.config.arrays import read_arrays
+from rlops.config.composition import compose, is_group, split_choices
 from rlops.config.instantiation import TARGET, as_kwargs_overrides, as_target_and_kwargs
 from rlops.config.interpolation import interpolate, with_command_line
-from rlops.config.overrides import CommandLine, Override, apply_override, parse_command_line
+from rlops.config.overrides import (
+    Argument,
+    Arguments,
+    CommandLine,
+    Override,
+    apply_override,
+    parse_command_line,
+)
 from rlops.config.policies import networks
 from rlops.config.references import OPEN_KEYS, find_references, own_text_keys, without_references
 from rlops.config.schema import EXAMPLES, Config, PolicyConfig, SearchConfig, SelfPlayConfig, TasksConfig
 from rlops.config.secrets import matches, redact
 from rlops.config.targets import with_absolute_paths
-from rlops.config.tree import KeyPath, Tree, as_text, dotted, leaves, lookup, map_leaves, setting
+from rlops.config.tree import KeyPath, Tree, as_text, dotted, escaped, leaves, lookup, map_leaves, setting
 from rlops.config.validation import fields, hint_at, means_off, unknown_key, validate
-from rlops.config.values import parse_value
 from rlops.config.yaml_files import group_defaults
 from rlops.errors import ConfigError, did_you_mean
 
@@ -44,7 +47,7 @@ _READ_ONLY_WITH = {
 _MAY_BE_SECRET = (*OPEN_KEYS, "tracking.tags", "tracking.uri")
 
 
-def load_config(args: list[str]) -> Config:
+def load_config(args: Arguments) -> Config:
     """The checked config of a new run. It may be called from any thread, and inside a Hydra app."""
     line = parse_command_line(args)
     config = build_config(composed_config(line))
@@ -58,7 +61,7 @@ def _warn_of_changed_words(line: CommandLine, config: Config) -> None:
     for override in line.overrides:
         value = lookup(tree, override.key)
         is_changed = isinstance(value, bool | float) and _WORD_OR_VALUE.fullmatch(override.text)
-        if is_changed and matches(override.key, ("*.kwargs", "tasks.pool")):
+        if is_changed and override.is_typed and matches(override.key, ("*.kwargs", "tasks.pool")):
             log.warning(
                 f"{override} is read as {as_text(value)}. If it is text, write "
                 f"\"{override.prefix}{override.key}='{override.text}'\" with both kinds of quotes."
@@ -71,20 +74,21 @@ def composed_config(line: CommandLine) -> Tree:
     return with_command_line(with_overrides(compose(choices, line), settings), line)
 
 
-def resume_source(args: list[str]) -> str | None:
+def resume_source(args: Arguments) -> str | None:
     """The run that `resume=` names: an absolute folder or an MLflow run id."""
-    text = parse_command_line(args).text_of("resume")
-    if text is None:
+    given = [each for each in parse_command_line(args).overrides if each.key == "resume"]
+    if not given:
         return None
-    if not text.strip():
+    if not given[-1].text.strip():
         raise ConfigError("resume= is empty. Give a run folder or an MLflow run id, or leave it out.")
-    return with_absolute_paths(interpolate({"resume": parse_value("resume", text, str)}))["resume"]
+    return with_absolute_paths(interpolate(with_overrides({}, given[-1:]))).get("resume")
 
 
 def with_overrides(tree: Tree, settings: Sequence[Override]) -> Tree:
     settings = as_kwargs_overrides(tree, settings)
     tree = as_target_and_kwargs(tree)
-    for override in settings:
+    for given in settings:
+        override = given if given.is_typed else replace(given, value=escaped(given.value))
         apply_override(tree, override, _schema_for(tree, override))
     # A mapping, as in env.model={...}, may have brought a _target_ too.
     return as_target_and_kwargs(tree)
@@ -102,7 +106,7 @@ def build_config(tree: Tree, saved: Tree | None = None) -> Config:
     typed = without_references(tree)
     tree = interpolate(typed)
     _apply_example(tree)
-    config = validate(Config, with_absolute_paths(tree, saved))
+    config = validate(Config, with_absolute_paths(read_arrays(tree), saved))
     if references := find_references(typed, tree, own_text_keys(config.algo)):
         config = replace(config, secrets=replace(config.secrets, references=references))
     for key, network in networks(config).items():
@@ -185,26 +189,26 @@ def _require_read(tree: Tree, saved: Tree) -> None:
             )
 
 
-def parse_arguments(cls: type[T], args: Sequence[str]) -> tuple[T, list[str]]:
+def parse_arguments(cls: type[T], args: Arguments) -> tuple[T, list[Argument]]:
     """An instance of the section `cls`, and the arguments that belong to the main Config."""
     line = parse_command_line(args)
     if line.sweep:
         raise ConfigError("-m sweeps training runs only. Run this command once for each value.")
     own, main = fields(cls), fields(Config)
     data: Tree = {}
-    leftovers = line.dir_flags
+    leftovers: list[Argument] = [*line.dir_flags]
     for override in line.overrides:
         head = override.path[0]
         # `run=RUN` is the command's own key, and `run.name=x` is the Config's.
         if head in own and (head == override.key or head not in main):
             apply_override(data, override, cls)
         elif is_group(override.key, line.config_dirs):
-            leftovers.append(str(override))
+            leftovers.append(override)
         elif head in main:
             # Beside a _target_, which a file may hold, any key is an argument.
             if not (line.config_dirs or any(TARGET in each.path for each in line.overrides)):
                 hint_at(Config, override.path)
-            leftovers.append(str(override))
+            leftovers.append(override)
         else:
             raise unknown_key(cls, (head,), own | main)
     return validate(cls, map_leaves(_with_home, data)), leftovers

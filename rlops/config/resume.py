@@ -3,11 +3,12 @@
 import hashlib
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from rlops.config.overrides import Arguments, overrides_from_dict, parse_command_line
 from rlops.config.policies import networks
 from rlops.config.schema import Config
 from rlops.config.secrets import MASK, UNSET_SECRET, redact_text
@@ -44,14 +45,16 @@ _ENV_KEYS = ("env.id", "env.target", "env.kwargs", "env.model.target", "env.mode
 _SCORED_KEYS = (*_ENV_KEYS, "env.example", "env.wrappers", "env.max_episode_steps", "tasks.weights")
 _FIRST_VALUES = ("algo.lr", "algo.kl_coeff", "algo.rllib.kl_coeff", "algo.initial_alpha")
 # These belong to one launch, not to the run.
-_FRESH = ("run.dir=null", "resume=null", "dry_run=false")
+_FRESH = tuple(overrides_from_dict({"run.dir": None, "resume": None, "dry_run": False}))
 
 
-def config_for_resume(path: Path, overrides: Sequence[str] = ()) -> Config:
-    """`path` is the run's saved config."""
+def config_for_resume(path: Path, overrides: Arguments = ()) -> Config:
+    """Returns the config saved at `path` after the overrides, or refuses what its checkpoint rules out."""
     saved = load_saved_config(path, needs=())
     needs = (*ACTING_SECTIONS, "algo", "cluster")
-    config = _with_tracking_credentials(load_saved_config(path, [*_FRESH, *overrides], needs))
+    line = parse_command_line(overrides)
+    line = replace(line, overrides=(*_FRESH, *line.overrides))
+    config = _with_tracking_credentials(load_saved_config(path, line, needs))
     for key, before, after, reason in forbidden_changes(saved, config):
         raise ConfigError(
             f"Cannot resume with {setting(key, after)}: the run has {setting(key, before)}, "

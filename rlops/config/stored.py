@@ -1,38 +1,36 @@
 """A Config as data: whole for a job, and without its secrets for a run folder or MLflow."""
 
-import copy
+import base64
 import logging
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from rlops import migrations
-from rlops.config.algos import BUILT_IN, AlgoConfig
-from rlops.config.composition import GROUPS, OWN_ALGO, compose, split_choices
-from rlops.config.interpolation import with_command_line
-from rlops.config.loading import build_config, has_own_goal, with_overrides
-from rlops.config.overrides import CommandLine, parse_command_line
+from rlops.config.algos import AlgoConfig
+from rlops.config.arrays import ARRAY, Array, read_arrays, write_arrays
+from rlops.config.changes import with_changes
+from rlops.config.loading import build_config
+from rlops.config.overrides import Arguments, parse_command_line
 from rlops.config.references import checked_references, without_references
-from rlops.config.schema import EXAMPLES, Config
+from rlops.config.schema import Config
 from rlops.config.secrets import ANY_KEY, MASK, UNSET_SECRET, matches, may_name_a_secret, redact
 from rlops.config.tree import (
     KeyPath,
     Tree,
     as_text,
-    difference,
     dotted,
     escape_interpolations,
     leaves,
     lookup,
     map_leaves,
-    merged,
 )
 from rlops.config.validation import validate
-from rlops.config.yaml_files import dump_yaml, group_defaults, read_yaml
+from rlops.config.yaml_files import dump_yaml, read_yaml
 from rlops.errors import ConfigError
 from rlops.utils import write_atomically
 
@@ -41,103 +39,9 @@ log = logging.getLogger(__name__)
 # What it takes to build a run's env and policies again.
 ACTING_SECTIONS = ("env", "tasks", "policy", "policies")
 
-_FLOAT, _PAIRS = "$float", "$pairs"
+_FLOAT, _PAIRS, _NPY = "$float", "$pairs", "$npy"
 # A shorter secret could equal some variable by chance.
 _SHORTEST_MATCHED_SECRET = 6
-# The trained policy depends on these, so they outlast a new choice in their group.
-_KEPT = {
-    "env": ("normalize_obs", "frame_stack", "returns", "action_bounds", "own_normalization"),
-    "tasks": ("pool", "observe"),
-}
-
-
-def with_changes(saved: Tree, line: CommandLine) -> Tree:
-    """A choice that the run already has changes nothing; another one replaces its whole section."""
-    choices, settings = split_choices(line)
-    sections, extras = _chosen(saved, choices, line)
-
-    def changed(tree: Tree) -> Tree:
-        for group, section in sections.items():
-            kept = _KEPT.get(group, ()) if section["name"] != "none" else ()
-            tree = tree | {group: section | {key: tree[group][key] for key in kept}}
-        return with_command_line(with_overrides(merged(tree, extras) if extras else tree, settings), line)
-
-    tree = changed(saved)
-    if _env_identity(tree) == _env_identity(saved):
-        is_new_goal = has_own_goal(tree) and not has_own_goal(saved)
-        return changed(_without_example_stop(saved)) if is_new_goal else tree
-    tree = changed(_without_env(saved))
-    if _had_example_tasks(saved) and not tree["tasks"]["pool"] and "tasks" not in choices:
-        tree["tasks"] = group_defaults("tasks", "none")
-    return tree
-
-
-def with_settings(config: Config, settings: Mapping[str, str]) -> Config:
-    """`settings` has each value as an override would."""
-    tree = map_leaves(
-        lambda _, value: escape_interpolations(value) if type(value) is str else value, asdict(config)
-    )
-    line = parse_command_line([f"++{key}={text}" for key, text in settings.items()])
-    changed = build_config(with_changes(tree, line), tree)
-    values, before = (
-        {dotted(path): value for path, value in leaves(asdict(each))} for each in (changed, config)
-    )
-    kept = {
-        key: each
-        for key, each in config.secrets.references.items()
-        if key in values and values[key] == before[key]
-    }
-    return replace(changed, secrets=replace(changed.secrets, references=kept | changed.secrets.references))
-
-
-def _chosen(saved: Tree, choices: dict[str, str], line: CommandLine) -> tuple[Tree, Tree]:
-    """The sections to replace, and what experiments and users' own files set on top of them."""
-    repeated = {group: option for group, option in choices.items() if option_of(saved, group) == option}
-    if repeated == choices and not line.config_name:
-        return {}, {}
-    fresh, unchosen = compose(choices, line), compose(repeated)
-    names = {group: option_of(fresh, group) for group in GROUPS}
-    plain = compose(names)
-    sections = {
-        group: plain[group]
-        for group, name in names.items()
-        if name != option_of(saved, group) and (group in choices or name != option_of(unchosen, group))
-    }
-    return sections, difference(fresh, plain)
-
-
-def option_of(tree: Tree, group: str) -> str:
-    name = lookup(tree, f"{group}.name")
-    return OWN_ALGO if group == "algo" and name not in BUILT_IN else str(name)
-
-
-def _env_identity(tree: Tree) -> tuple[Any, ...]:
-    """A class whose file has moved is still the same env."""
-    class_name = str(lookup(tree, "env.target")).rpartition(":")[2]
-    return lookup(tree, "env.name"), lookup(tree, "env.id"), lookup(tree, "env.example"), class_name
-
-
-def _had_example_tasks(saved: Tree) -> bool:
-    example = EXAMPLES.get(saved["env"]["example"])
-    return bool(example and example.tasks and saved["tasks"]["pool"] == example.tasks)
-
-
-def _without_env(saved: Tree) -> Tree:
-    tree = _without_example_stop(saved)
-    tree["env"] = group_defaults("env", saved["env"]["name"]) | {
-        key: saved["env"][key] for key in _KEPT["env"]
-    }
-    if _had_example_tasks(saved):
-        tree["tasks"]["pool"] = {}
-    return tree
-
-
-def _without_example_stop(saved: Tree) -> Tree:
-    tree = copy.deepcopy(saved)
-    example = EXAMPLES.get(saved["env"]["example"])
-    if example and saved["stop"]["return_mean"] == example.return_mean:
-        tree["stop"]["return_mean"] = "auto"
-    return tree
 
 
 def to_dict(config: Config) -> Tree:
@@ -150,13 +54,15 @@ def from_dict(data: Tree) -> Config:
 
 
 def _encode(value: Any) -> Any:
-    """JSON has no infinity, and no keys but text."""
+    """JSON has no infinity, no bytes, and no keys but text."""
     if isinstance(value, dict):
-        if all(isinstance(name, str) and name not in (_FLOAT, _PAIRS) for name in value):
+        if all(isinstance(name, str) and name not in (_FLOAT, _PAIRS, _NPY) for name in value):
             return {name: _encode(item) for name, item in value.items()}
         return {_PAIRS: _encode(list(value.items()))}
     if isinstance(value, list | tuple):
         return [_encode(item) for item in value]
+    if isinstance(value, Array):
+        return {_NPY: base64.b64encode(value).decode()}
     return {_FLOAT: str(value)} if isinstance(value, float) and math.isinf(value) else value
 
 
@@ -165,6 +71,8 @@ def _decode(value: Any) -> Any:
         return [_decode(item) for item in value]
     if not isinstance(value, dict):
         return value
+    if _NPY in value:
+        return Array(base64.b64decode(value[_NPY]))
     if _FLOAT in value:
         return float(value[_FLOAT])
     return {name: _decode(item) for name, item in value.get(_PAIRS, value.items())}
@@ -183,14 +91,19 @@ def _flat(value: Any, path: KeyPath) -> Iterator[tuple[str, str]]:
         yield dotted(path), as_text(value)
 
 
-def without_secrets(config: Config) -> Tree:
-    """A secret is masked, or replaced by a reference to the environment variables that hold it."""
+def without_secrets(config: Config, folder: Path = Path()) -> Tree:
+    """Returns the data to save. A secret is masked, or replaced by a reference to its environment variables.
+
+    An array is replaced by the name that its file has in `folder`.
+    """
     tree = asdict(config)
     real, variables = dict(leaves(tree)), _variables_by_value()
 
     def stored(key: KeyPath, value: Any) -> Any:
         if dotted(key) in config.secrets.references:
             return value
+        if isinstance(value, Array):
+            return {ARRAY: str(folder / value.file_name)}
         if value != real[key] and real[key] in variables:
             return f"${{oc.env:{variables[real[key]]}}}"
         return escape_interpolations(value) if isinstance(value, str) else value
@@ -199,6 +112,8 @@ def without_secrets(config: Config) -> Tree:
 
 
 def save_config(config: Config, path: Path, warn: bool = True) -> None:
+    """Writes the config without its secrets, and its arrays as files beside it."""
+    write_arrays(redact(asdict(config)), path.parent)
     write_atomically(
         path, dump_yaml({"format_version": migrations.CONFIG_VERSION, **without_secrets(config)})
     )
@@ -230,10 +145,11 @@ def _guessed_secrets(config: Config) -> list[str]:
 
 
 def load_saved_config(
-    path: Path, overrides: Sequence[str] = (), needs: Sequence[str] = ACTING_SECTIONS
+    path: Path, overrides: Arguments = (), needs: Sequence[str] = ACTING_SECTIONS
 ) -> Config:
     """A secret that was left out of one of the sections in `needs` must be given again."""
     saved = checked_references(migrations.config(read_yaml(path), str(path)), str(path))
+    saved = read_arrays(saved, path.parent)
     if "algo" not in needs and lookup(saved, "algo.target"):
         saved["algo"] = _loadable(saved["algo"])
     # By the saved rules, since an override may change what counts as a secret.

@@ -21,7 +21,9 @@ def dotted(path: KeyPath) -> str:
 
 
 def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+    return (
+        str(value) if isinstance(value, str | bytes) else json.dumps(value, ensure_ascii=False, default=str)
+    )
 
 
 def setting(key: str, value: Any) -> str:
@@ -33,6 +35,11 @@ def setting(key: str, value: Any) -> str:
 def escape_interpolations(text: str) -> str:
     """`text` as OmegaConf must be given it, if its `${` are to stay text."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def escaped(data: Any) -> Any:
+    """Returns `data` with `escape_interpolations` applied to all of its text."""
+    return map_leaves(lambda _, leaf: escape_interpolations(leaf) if type(leaf) is str else leaf, data)
 
 
 def lookup(tree: Any, key: str) -> Any:

@@ -13,6 +13,8 @@ from typing import Annotated, Any, Literal, TypeVar, Union
 import pydantic
 from pydantic_core import ErrorDetails
 
+from rlops.config.arrays import ARRAY_KEYS, Array
+from rlops.config.secrets import matches
 from rlops.config.tree import KeyPath, Tree, dotted, setting
 from rlops.errors import ConfigError, did_you_mean
 
@@ -135,11 +137,11 @@ def _conform(root: type, hint: Any, value: Any, path: KeyPath) -> Any:
         return [
             _conform(root, item_hint(hint, list), item, (*path, index)) for index, item in enumerate(value)
         ]
+    _require_storable(value, allowed, dotted(path))
     if allowed == {list} and value is not None:
         return [value]
     if means_off(value) and _TURNED_OFF_BY_NULL.fullmatch(dotted(path)):
         return None
-    _require_storable(value, allowed, dotted(path))
     return value
 
 
@@ -152,7 +154,9 @@ def _require_storable(value: Any, allowed: set[Any], key: str) -> None:
         raise ConfigError(f"{key}=nan: give a real number.")
     if isinstance(value, bool) and allowed == {str}:
         raise ConfigError(f"{key} holds text, and YAML reads yes, no, on and off as true or false. Quote it.")
-    if not isinstance(value, str | int | float | None):
+    if isinstance(value, Array) and not matches(key, [f"{each}.*" for each in ARRAY_KEYS]):
+        raise ConfigError(f"{key} is an array, which only {', '.join(ARRAY_KEYS)} can hold. Give a list.")
+    if not isinstance(value, str | int | float | Array | None):
         raise ConfigError(
             f"{key} is a {type(value).__name__}. Use text, numbers, true, false, lists and mappings."
         )

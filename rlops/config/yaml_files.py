@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import yaml
 
+from rlops.config.arrays import ARRAY, Array
 from rlops.config.tree import MAX_BYTES, Tree, require_modest, too_deep, too_large
 from rlops.errors import ConfigError
 
@@ -134,6 +135,7 @@ class _Dumper(yaml.SafeDumper):
 
 _Dumper.add_multi_representer(str, _Dumper.represent_text)
 _Dumper.add_representer(str, _Dumper.represent_text)
+_Dumper.add_representer(Array, lambda dumper, array: dumper.represent_dict({ARRAY: array.file_name}))
 
 
 def dump_yaml(data: Any) -> str:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rlops.config.overrides import Argument
 from rlops.config.targets import is_scripted
 from rlops.errors import ConfigError
 from rlops.evaluation.inputs import (
@@ -32,7 +33,7 @@ _EVALUATION_FILES = ("steps.parquet", "returns.png", "hook.png", "episode-0.gif"
 
 
 def evaluate_run(
-    args: Sequence[str], hook: Callable[..., Any] | None = None, reporter: Reporter = QUIET
+    args: Sequence[Argument], hook: Callable[..., Any] | None = None, reporter: Reporter = QUIET
 ) -> dict[str, Any]:
     """Returns the content of summary.json. `hook` is a function to use in place of hook=TARGET."""
     options, overrides = parse_options(EvaluateOptions, args)
@@ -46,7 +47,7 @@ def evaluate_run(
         return evaluate(options, run, options.hook if hook is None else hook, output, reporter)
 
 
-def compare_runs(args: Sequence[str], reporter: Reporter = QUIET) -> dict[str, Any]:
+def compare_runs(args: Sequence[Argument], reporter: Reporter = QUIET) -> dict[str, Any]:
     """Returns the content of summary.json."""
     options, overrides = parse_options(CompareOptions, args)
     # A run's folder may be called `random`.
@@ -88,7 +89,7 @@ def _plays_matches(options: CompareOptions, runs: Sequence[SavedRun]) -> bool:
     return plays
 
 
-def export_run(args: Sequence[str], reporter: Reporter = QUIET) -> Path:
+def export_run(args: Sequence[Argument], reporter: Reporter = QUIET) -> Path:
     """Returns the folder that holds export.json and the exported policies."""
     options, overrides = parse_options(ExportOptions, args)
     if options.register and "mlflow" not in (options.formats or FORMATS):

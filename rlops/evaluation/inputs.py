@@ -10,7 +10,7 @@ from pydantic import Field
 
 from rlops.config.loading import parse_arguments
 from rlops.config.naming import env_name
-from rlops.config.overrides import parse_command_line, parse_value
+from rlops.config.overrides import Argument, parse_command_line
 from rlops.config.schema import EXAMPLES, Config, TrackingConfig
 from rlops.config.stored import ACTING_SECTIONS, load_saved_config
 from rlops.config.targets import is_scripted, located_player, require_file, split_target
@@ -57,7 +57,7 @@ class EpisodeOptions:
 
 @section
 class EvaluateOptions(EpisodeOptions):
-    """The keys of `python -m rlops.evaluate`."""
+    """The keys of `rlops evaluate`."""
 
     run: Text
     hook: Text | None = None
@@ -68,7 +68,7 @@ class EvaluateOptions(EpisodeOptions):
 
 @section
 class CompareOptions(EpisodeOptions):
-    """The keys of `python -m rlops.compare`."""
+    """The keys of `rlops compare`."""
 
     runs: Annotated[list[Text], Field(min_length=1)]
     checkpoint: Literal["last", "best", "all"] | Whole = "last"  # type: ignore[assignment]
@@ -77,7 +77,7 @@ class CompareOptions(EpisodeOptions):
 
 @section
 class ExportOptions:
-    """The keys of `python -m rlops.export`."""
+    """The keys of `rlops export`."""
 
     run: Text
     checkpoint: Literal["last", "best"] | Whole = "last"
@@ -94,7 +94,7 @@ _OVERRIDABLE = {
 }
 
 
-def parse_options(cls: type[T], args: Sequence[str]) -> tuple[T, list[str]]:
+def parse_options(cls: type[T], args: Sequence[Argument]) -> tuple[T, list[Argument]]:
     """The command's own keys, and the overrides of the run's config."""
     options, overrides = parse_arguments(cls, args)
     for override in parse_command_line(overrides).overrides:
@@ -132,16 +132,15 @@ def require_even(options: EpisodeOptions) -> None:
         raise ConfigError(f"episodes={options.episodes} cannot give both seats as many games. Make it even.")
 
 
-def given(overrides: Sequence[str], key: str) -> str | None:
+def given(overrides: Sequence[Argument], key: str) -> str | None:
     """The text that the command line gives a key, for what is needed before the run's config is open."""
-    texts = [each.text for each in parse_command_line(overrides).overrides if each.key == key]
-    return parse_value(key, texts[-1], str | None) if texts else None
+    return parse_command_line(overrides).text_of(key)
 
 
-def require_local(overrides: Sequence[str]) -> None:
+def require_local(overrides: Sequence[Argument]) -> None:
     if (cluster := given(overrides, "cluster")) not in (None, "local"):
         raise ConfigError(
-            f"cluster={cluster}: only `python -m rlops.evaluate` submits a job. Use that, or leave it out."
+            f"cluster={cluster}: only `rlops evaluate` submits a job. Use that, or leave it out."
         )
     for override in parse_command_line(overrides).overrides:
         if override.key.startswith("cluster."):
@@ -156,7 +155,7 @@ class SavedRun:
 
     name: str
     """The folder or MLflow run id, as the user gave it."""
-    overrides: Sequence[str]
+    overrides: Sequence[Argument]
     folder: RunFolder
     config: Config
     checkpoint: Checkpoint
@@ -179,7 +178,10 @@ class SavedRun:
 
 
 def open_saved_run(
-    name: str, checkpoint: str | int, overrides: Sequence[str] = (), needs: Sequence[str] = ACTING_SECTIONS
+    name: str,
+    checkpoint: str | int,
+    overrides: Sequence[Argument] = (),
+    needs: Sequence[str] = ACTING_SECTIONS,
 ) -> SavedRun:
     """`needs` are the config sections that will be used, whose secrets must therefore be known."""
     uri = given(overrides, "tracking.uri")

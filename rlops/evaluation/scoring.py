@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from rlops.config.overrides import parse_command_line
 from rlops.config.schema import Config
 from rlops.config.stored import load_saved_config
 from rlops.config.targets import is_scripted
@@ -101,7 +102,8 @@ def _opponent(options: EvaluateOptions, run: SavedRun) -> Player | None:
         return None
     which = "last" if options.opponent_checkpoint is None else options.opponent_checkpoint
     name = run_and_step(options.opponent)[0]
-    if not is_scripted(name) and not any("env.wrappers" in each.partition("=")[0] for each in run.overrides):
+    changed = [each.key for each in parse_command_line(run.overrides).overrides]
+    if not is_scripted(name) and "env.wrappers" not in changed:
         own = load_saved_config(open_run(name, run.tracking.uri).config, needs=())
         require_same_wrappers(own, run.config, f"opponent={options.opponent}")
     return open_player(options.opponent, "opponent", run.config, run.tracking.uri, which)

@@ -7,7 +7,6 @@ from random import Random
 
 from rlops.backends.ray_cluster import trial_reservation
 from rlops.backends.submit import require_empty_run_dir
-from rlops.config.ranges import Choices
 from rlops.config.resume import forbidden_changes
 from rlops.config.schema import MAX_JOBS, Config
 from rlops.config.secrets import redact
@@ -17,6 +16,7 @@ from rlops.config.tree import lookup, setting
 from rlops.errors import ConfigError
 from rlops.plan.model import Capacity, Plan
 from rlops.plan.planner import make_plan
+from rlops.search.ranges import Choices
 from rlops.search.state import START, Candidate
 from rlops.search.study import Study
 
@@ -148,16 +148,10 @@ def trial_plans(study: Study, capacity: Capacity) -> list[Plan]:
     for candidates in () if listed else _probes(study):
         _require_as_composed(study, candidates[0])
         plans.append(_first_that_runs(study, candidates, capacity))
-    is_sized = study.config.cluster.name == "kuberay" and not getattr(
-        study.config.cluster, "ray_cluster", None
-    )
-    if (
-        is_sized
-        and not listed
-        and any(trial_reservation(each) != trial_reservation(plans[0]) for each in plans)
-    ):
+    cluster, sizes = study.config.cluster, list(map(trial_reservation, plans))
+    if cluster.is_sized_for_plan and not listed and any(each != sizes[0] for each in sizes):
         raise ConfigError(
-            "cluster=kuberay makes pods for trials of one size, and these ranges change it. Use "
+            f"cluster={cluster.name} makes pods for trials of one size, and these ranges change it. Use "
             "search=grid, or a standing cluster with cluster.ray_cluster."
         )
     return plans

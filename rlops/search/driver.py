@@ -13,11 +13,14 @@ from typing import Literal
 
 from rlops.backends.remote import Interrupted
 from rlops.backends.request import EXIT_STOPPED
+from rlops.config.arrays import array_files
 from rlops.config.naming import env_name
 from rlops.config.stored import flatten, save_config
 from rlops.errors import EXIT_FAILED, Failure
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import Capacity, Plan
+from rlops.processes.host import Host, find_raylet, keeping_handler
+from rlops.runs.commands import program
 from rlops.runs.folder import RunFolder
 from rlops.runs.output import SecretMasker, mask_logs
 from rlops.search.orders import Surroundings
@@ -29,7 +32,6 @@ from rlops.tracking.provenance import provenance_tags
 from rlops.tracking.tracker import Tracker
 from rlops.training.job import Backend
 from rlops.utils import in_thread, write_atomically
-from rlops.workers.watchdog import Host, find_raylet, keeping_handler
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ class SearchDriver:
             run = parent if self._surroundings.is_on_cluster else str(self._folder.path)
             log.info(describe_space(self._study, run))
             self._run_trials(backend, capacity, plan, parent)
-            if self._report(parent, f"python -m rlops.launch {run_arguments('resume', run)}"):
+            if self._report(parent, f"{program()} launch {run_arguments('resume', run)}"):
                 status = "finished"
                 return 0
             if self._stop.is_set():
@@ -90,7 +92,13 @@ class SearchDriver:
             params = flatten(config) | {f"search.space.{key}": text for key, text in state.space.items()}
         tags = provenance_tags() | {"rlops.kind": "sweep" if study.is_sweep else "search"}
         tracker.begin(name, params, tags, resume_step=0 if state.launches > 1 else None)
-        for path in (*{file.parent for file in files}, folder.plan, folder.search, folder.config):
+        for path in (
+            *{file.parent for file in files},
+            *array_files(folder.path),
+            folder.plan,
+            folder.search,
+            folder.config,
+        ):
             tracker.log_artifact(path)
 
     def _save(self, ended: Trial | None) -> None:
@@ -132,7 +140,8 @@ class SearchDriver:
             join()
         except KeyboardInterrupt:
             self._stop.set()
-            log.warning(f"stopping the {self._kind}. Press Ctrl-C again not to wait for its checkpoints.")
+            hint = " Press Ctrl-C again not to wait for its checkpoints."
+            log.warning(f"stopping the {self._kind}.{'' if self._surroundings.is_on_cluster else hint}")
             join()
         # A signal to the whole process group also ends Ray, and that is no failure.
         if self._stop.is_set():

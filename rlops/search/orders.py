@@ -8,8 +8,6 @@ from rlops.plan.model import Capacity
 
 # The MLflow tag by which a trial finds the run that an earlier launch of it began.
 TRIAL_TAG = "rlops.trial"
-# The reason in result.json of a run that was ended before its own stop.
-CUT_SHORT = "the end that its search gave it"
 # To a trial. The first two answer a score at a rung.
 GO_ON, END_HERE, STOP = "go on", "end here", "stop"
 
@@ -49,6 +47,6 @@ class Ending:
 
     exit_code: int
     result: dict[str, Any] | None
-    """Its result.json."""
+    """Its result.json, and what `RungReporting.outcome` has."""
     output: bytes = b""
     """On a cluster, the end of what it printed."""

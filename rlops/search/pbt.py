@@ -7,8 +7,10 @@ run's checkpoint, which on a cluster comes from MLflow.
 import logging
 from contextlib import suppress
 from random import Random
+from typing import Any
 
 from rlops.errors import ConfigError
+from rlops.search.ranges import Settings, as_overrides
 from rlops.search.ranking import sign_of
 from rlops.search.state import Candidate, SearchState, Trial
 from rlops.search.study import Check, Study
@@ -21,7 +23,7 @@ _QUANTILE = 4
 _RESAMPLE_CHANCE = 0.25
 _DRAWS = 20
 
-Schedule = list[tuple[int, dict[str, str]]]
+Schedule = list[tuple[int, Settings]]
 """The env step from which each of a run's settings held."""
 
 
@@ -87,15 +89,16 @@ def replaying_candidate(study: Study, trial: Trial, check: Check) -> int:
             return index
     schedule = schedule_of(state, trial)
     settings = dict(schedule[-1][1])
-    ends = [step - 1 for step, _ in schedule[1:]]
-    for key in settings if ends else ():
-        points = [(step, values[key]) for step, values in schedule]
-        points += [(end, values[key]) for end, (_, values) in zip(ends, schedule, strict=False)]
-        text = f"[{','.join(f'[{step},{value}]' for step, value in sorted(dict(points).items()))}]"
+    starts = [step for step, _ in schedule]
+    ends = [step - 1 for step in starts[1:]]
+    for key in list(settings) if ends else ():
+        values = [as_overrides({key: each[key]})[0].read(Any) for _, each in schedule]
+        points = dict([*zip(starts, values, strict=True), *zip(ends, values, strict=False)])
+        repeated = {key: [[step, points[step]] for step in sorted(points)]}
         with suppress(ConfigError):
             # An env's own argument would take the list, and not know what it means.
             if key.startswith("algo.") and not key.startswith("algo.rllib."):
-                check(Candidate(settings | {key: text}))
-                settings[key] = text
+                check(Candidate(settings | repeated))
+                settings |= repeated
     state.add(Candidate(settings, schedule_of=trial.index), seeds=[])
     return len(state.candidates) - 1

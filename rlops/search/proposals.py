@@ -8,6 +8,7 @@ from random import Random
 
 from rlops.errors import ConfigError
 from rlops.search import pbt
+from rlops.search.ranges import Settings
 from rlops.search.ranking import ranked_finishers
 from rlops.search.state import START, Candidate
 from rlops.search.study import Check, Study
@@ -44,7 +45,7 @@ def _new_candidate(study: Study, check: Check) -> Candidate | None:
     state = study.state
     random = Random(f"{study.config.seed} {len(state.candidates)}")
     draws = (study.draw(random) for _ in range(_RANDOM_DRAWS))
-    informed: Iterator[dict[str, str]] = iter(())
+    informed: Iterator[Settings] = iter(())
     if study.config.search.name == "tpe":
         from rlops.search.tpe import suggestions
 

@@ -5,9 +5,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from rlops.runs.folder import RunFolder, require_format, write_json
+from rlops.config.tree import as_text
+from rlops.migrations import require_format
+from rlops.runs.folder import RunFolder, write_json
+from rlops.search.ranges import Settings
 
-FORMAT_VERSION = 1
+# Version 1 has only text among its settings, which version 2 still reads.
+FORMAT_VERSION = 2
 # In a search, the candidate that is the starting config.
 START = 0
 
@@ -18,18 +22,23 @@ Status = Literal["waiting", "running", "paused", "finished", "pruned", "stopped"
 class Candidate:
     """A config to try."""
 
-    settings: dict[str, str]
-    """What sets it apart, as in overrides."""
+    settings: Settings
+    """What sets it apart."""
     job: int | None = None
     """Its place among the study's listed configs. None: it is the starting config with `settings`."""
     schedule_of: int | None = None
     """Under PBT: the trial whose history it repeats."""
 
     @property
+    def texts(self) -> dict[str, str]:
+        """Its settings as they are shown."""
+        return {key: as_text(value) for key, value in self.settings.items()}
+
+    @property
     def label(self) -> str:
         if self.schedule_of is not None:
             return f"the schedule of trial {self.schedule_of}"
-        named = " ".join(f"{key}={value}" for key, value in self.settings.items())
+        named = " ".join(f"{key}={value}" for key, value in self.texts.items())
         return named or ("the start" if self.job is None else f"job {self.job}")
 
 

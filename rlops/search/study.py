@@ -10,24 +10,33 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from rlops.config.changes import with_settings
 from rlops.config.composition import compose, split_choices
 from rlops.config.loading import resume_source
-from rlops.config.overrides import SWEEP_FLAGS, CommandLine, Override, parse_command_line
-from rlops.config.ranges import Choices, Range, parse_range
+from rlops.config.overrides import Arguments, CommandLine, Override, Typed, parse_command_line
 from rlops.config.resume import config_for_resume
 from rlops.config.schema import Config, SearchConfig
 from rlops.config.secrets import redact_text
-from rlops.config.stored import flatten, load_saved_config, with_settings
-from rlops.config.sweeps import expand_sweep, is_swept, shared_flags
+from rlops.config.stored import flatten, load_saved_config
 from rlops.config.targets import is_code_key
-from rlops.config.tree import setting
 from rlops.config.validation import fields, hint_at, kinds
 from rlops.errors import ConfigError
 from rlops.runs.folder import RUNS_ROOT, RunFolder, cache_folder
+from rlops.search.ranges import (
+    Choices,
+    Range,
+    Settings,
+    as_overrides,
+    combinations,
+    parse_choices,
+    parse_range,
+    swept_overrides,
+    with_values,
+)
 from rlops.search.state import Candidate, SearchState
 from rlops.tracking.fetch import open_run
 
-ConfigFor = Callable[[list[str]], Config]
+ConfigFor = Callable[[CommandLine], Config]
 Check = Callable[[Candidate], object]
 """Raises a ConfigError for a candidate that cannot run."""
 
@@ -48,7 +57,7 @@ class Study:
     state: SearchState
     jobs: Sequence[Config] = ()
     """The configs of a sweep or a grid, which are all known beforehand."""
-    compose: Callable[[dict[str, str]], Config] | None = None
+    compose: Callable[[Settings], Config] | None = None
     """At the first launch: the config that the command line would give with these settings."""
 
     @property
@@ -59,101 +68,95 @@ class Study:
     def ranges(self) -> dict[str, Range]:
         return _ranges(self.config, self.state.space, parse_command_line([]))
 
-    def draw(self, random: Random) -> dict[str, str]:
+    def draw(self, random: Random) -> Settings:
         return {key: each.at(random.random()) for key, each in self.ranges.items()}
 
     def config_of(self, candidate: Candidate) -> Config:
         if candidate.job is not None:
             return replace(self.jobs[candidate.job], search=SearchConfig())
-        return with_settings(replace(self.config, search=SearchConfig(), resume=None), candidate.settings)
+        return with_settings(
+            replace(self.config, search=SearchConfig(), resume=None), as_overrides(candidate.settings)
+        )
 
 
 def job_file(folder: RunFolder, index: int) -> Path:
     return folder.path / "jobs" / f"{index}.yaml"
 
 
-def start_arguments(args: list[str]) -> list[str] | None:
-    """Those of the starting config, if `args` ask for a search: all but the ranges."""
+def is_search(line: CommandLine) -> bool:
+    """Whether the command line chooses a search. Otherwise its ranges are a plain sweep."""
+    start = with_values(line, {})
+    return compose(split_choices(start)[0], start)["search"]["name"] not in ("none", "sweep")
+
+
+def sweep_settings(line: CommandLine) -> list[Settings]:
+    """Returns the settings of each run of a plain sweep."""
+    return combinations({key: parse_choices(each, line) for key, each in swept_overrides(line).items()})
+
+
+def study_for(args: Arguments, config_for: ConfigFor, config: Config | None = None) -> Study:
+    """Returns the study that `args` begin or resume. `config` is theirs, if it has been loaded already.
+
+    A plain sweep is a grid that has no starting config to beat, and whose seeds are one more of its axes.
+    """
     line = parse_command_line(args)
-    if not line.sweep:
-        return None
-    fixed = replace(line, overrides=tuple(each for each in line.overrides if not is_swept(each)))
-    if compose(split_choices(fixed)[0], fixed)["search"]["name"] in ("none", "sweep"):
-        return None
-    return [*shared_flags(line), *map(str, fixed.overrides)]
+    if resume_source(line) and not swept_overrides(line):
+        config = config or config_for(line)
+        if config.search.is_on:
+            return _resumed(config, line)
+
+    def composed(settings: Settings) -> Config:
+        return config_for(with_values(line, settings))
+
+    if is_search(line):
+        config = composed({})
+        state, ranges = _search_state(config, line, composed)
+        grid = combinations(ranges, config.search.points) if config.search.points else []
+    else:
+        config, state, grid = None, SearchState({}, []), sweep_settings(line)
+    jobs = list(map(composed, grid))
+    for index, (settings, job) in enumerate(zip(grid, jobs, strict=True)):
+        state.add(Candidate(settings, index), state.seeds or [job.seed])
+    config = config or _as_sweep(state, jobs)
+    folder = config.run.dir or _new_folder("sweep" if config.search.name == "sweep" else "search")
+    return Study(replace(config, run=replace(config.run, dir=folder)), state, jobs, composed)
 
 
-def study_for(args: list[str], config_for: ConfigFor, config: Config | None = None) -> Study:
-    """`config` is that of `args`, if they have no -m."""
-    line = parse_command_line(args)
-    if resume_source(args) and not any(map(is_swept, line.overrides)):
-        single = [arg for arg in args if arg not in SWEEP_FLAGS]
-        if (config := config or config_for(single)).search.is_on:
-            return _resumed(config, single)
-    args = ["-m", *args]
-    start = start_arguments(args)
-    return _sweep(expand_sweep(args) or [], config_for) if start is None else _search(line, start, config_for)
-
-
-def _sweep(jobs: list[list[str]], config_for: ConfigFor) -> Study:
-    configs = [config_for(args) for args in jobs]
-    first, state = configs[0], SearchState({}, [])
-    if any(config.search.name not in ("none", "sweep") and not config.resume for config in configs):
+def _as_sweep(state: SearchState, jobs: list[Config]) -> Config:
+    """Returns the config of a whole sweep. Unlike a search, it may vary secrets and each run's folder."""
+    if any(job.search.name not in ("none", "sweep") and not job.resume for job in jobs):
         raise ConfigError("search cannot be swept. Run one search for each value.")
-    folders = Counter(config.run.dir for config in configs)
-    for index, (settings, config) in enumerate(zip(_varying(jobs), configs, strict=True)):
-        (trial,) = state.add(Candidate(settings, index), [config.seed])
-        if config.run.dir and len(folders) > 1:
-            trial.dir = config.run.dir if folders[config.run.dir] == 1 else f"{config.run.dir}/{index}"
-    name = first.run.name if len({config.run.name for config in configs}) == 1 else None
-    run = replace(
-        first.run, name=name, dir=(first.run.dir if len(folders) == 1 else None) or _new_folder("sweep")
-    )
-    return Study(replace(first, run=run, search=SearchConfig(name="sweep")), state, configs)
+    folders, first = Counter(job.run.dir for job in jobs), jobs[0]
+    for trial, candidate, job in zip(state.trials, state.candidates, jobs, strict=True):
+        candidate.settings = {
+            key: redact_text(f"{key}={text}").partition("=")[2] for key, text in candidate.settings.items()
+        }
+        if job.run.dir and len(folders) > 1:
+            trial.dir = job.run.dir if folders[job.run.dir] == 1 else f"{job.run.dir}/{trial.index}"
+    name = first.run.name if len({job.run.name for job in jobs}) == 1 else None
+    run = replace(first.run, name=name, dir=first.run.dir if len(folders) == 1 else None)
+    return replace(first, run=run, search=SearchConfig(name="sweep"))
 
 
-def _varying(jobs: list[list[str]]) -> list[dict[str, str]]:
-    """For each job, the overrides that differ between jobs. All have the same keys at the same positions."""
-    varying = [index for index, column in enumerate(zip(*jobs, strict=True)) if len(set(column)) > 1]
-    pairs = ((redact_text(args[index].lstrip("+")).partition("=") for index in varying) for args in jobs)
-    return [{key: value for key, _, value in each} for each in pairs]
-
-
-def _search(line: CommandLine, start: list[str], config_for: ConfigFor) -> Study:
-    def composed(settings: dict[str, str]) -> Config:
-        return config_for([*start, *(f"++{key}={text}" for key, text in settings.items())])
-
-    config = config_for(start)
-    if config.resume:
+def _search_state(
+    start: Config, line: CommandLine, composed: Callable[[Settings], Config]
+) -> tuple[SearchState, dict[str, Range]]:
+    if start.resume:
         raise ConfigError("A search is resumed with the ranges that it had. Leave them out.")
-    last = {each.key: each for each in line.overrides}
-    space = {key: each.text for key, each in last.items() if is_swept(each)}
-    seeds = _seeds(space.pop("seed"), line, composed) if "seed" in space else [config.seed]
-    space = space or _default_space(config)
-    ranges = _ranges(config, space, line)
+    swept, seeds = swept_overrides(line), [start.seed]
+    if given := swept.pop("seed", None):
+        if not isinstance(listed := parse_range(given, line), Choices):
+            raise ConfigError(f"{given}: list the seeds that each config runs on, as seed=0,1,2.")
+        seeds = [composed({"seed": seed}).seed for seed in listed.values]
+    space = {key: each.text for key, each in swept.items()} or _default_space(start)
+    ranges = _ranges(start, space, line)
     # glob() needs the user's config folders, which a cluster or a later launch may not have.
     space |= {
         key: ",".join(each.values)
         for key, each in ranges.items()
         if isinstance(each, Choices) and "glob(" in space[key]
     }
-    state = SearchState(space, seeds, [Candidate({})])
-    jobs: list[Config] = []
-    if config.search.points:
-        axes = (f"++{key}={','.join(each.grid(config.search.points))}" for key, each in ranges.items())
-        for args in expand_sweep(["-m", *axes]) or []:
-            settings = {each.key: each.text for each in parse_command_line(args).overrides}
-            state.add(Candidate(settings, len(jobs)))
-            jobs.append(composed(settings))
-    run = replace(config.run, dir=config.run.dir or _new_folder("search"))
-    return Study(replace(config, run=run), state, jobs, composed)
-
-
-def _seeds(text: str, line: CommandLine, composed: Callable[[dict[str, str]], Config]) -> list[int]:
-    seeds = parse_range(Override("", "seed", text), line)
-    if not isinstance(seeds, Choices):
-        raise ConfigError(f"{setting('seed', text)}: list the seeds that each config runs on, as seed=0,1,2.")
-    return [composed({"seed": seed}).seed for seed in seeds.values]
+    return SearchState(space, seeds, [Candidate({})]), ranges
 
 
 def _default_space(config: Config) -> dict[str, str]:
@@ -175,7 +178,7 @@ def _ranges(config: Config, space: dict[str, str], line: CommandLine) -> dict[st
         return int in kinds(hint) and float not in kinds(hint)
 
     return {
-        key: parse_range(Override("", key, text), line, takes_whole_numbers(key))
+        key: parse_range(Override("", key, Typed(text)), line, takes_whole_numbers(key))
         for key, text in space.items()
     }
 
@@ -184,7 +187,7 @@ def _new_folder(kind: str) -> str:
     return str(RUNS_ROOT.absolute() / f"{kind}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}")
 
 
-def _resumed(config: Config, args: list[str]) -> Study:
+def _resumed(config: Config, line: CommandLine) -> Study:
     assert config.resume
     folder = open_run(config.resume, config.tracking.uri)
     if not folder.search.is_file():
@@ -193,7 +196,8 @@ def _resumed(config: Config, args: list[str]) -> Study:
         )
     state = SearchState.read(folder)
     _require_same_search(folder, config)
-    given = [arg for arg in args if not arg.lstrip("+").startswith(("search", "resume", "run.dir"))]
+    shared = (each for each in line.overrides if not each.key.startswith(("search", "resume", "run.dir")))
+    given = replace(line, overrides=tuple(shared))
     count = sum(each.job is not None for each in state.candidates)
     jobs = [config_for_resume(job_file(folder, index), given) for index in range(count)]
     # Without a folder of its own, a search that is known only by its MLflow id gets a new one.

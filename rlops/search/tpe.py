@@ -8,14 +8,14 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
 from optuna.trial import TrialState, create_trial
 
-from rlops.config.ranges import Choices, Range
+from rlops.search.ranges import Choices, Range, Settings
 from rlops.search.ranking import ranked
 from rlops.search.study import Study
 
 _FEWEST_RANDOM, _MOST_RANDOM = 4, 20
 
 
-def suggestions(study: Study, seed: int) -> Iterator[dict[str, str]]:
+def suggestions(study: Study, seed: int) -> Iterator[Settings]:
     """Optuna is told each candidate's rank, which is all that TPE uses of a value."""
     state, ranges = study.state, study.ranges
     distributions = {key: _distribution(each) for key, each in ranges.items()}
@@ -56,5 +56,5 @@ def _distribution(values: Range) -> BaseDistribution:
     return CategoricalDistribution(values.grid(0)) if _is_categorical(values) else FloatDistribution(0, 1)
 
 
-def _parameter(values: Range, text: str) -> Any:
-    return text if _is_categorical(values) else values.share_of(text)
+def _parameter(values: Range, value: Any) -> Any:
+    return value if _is_categorical(values) else values.share_of(value)

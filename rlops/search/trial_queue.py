@@ -17,7 +17,7 @@ from rlops.plan.model import Bundle, Capacity, Plan
 from rlops.plan.processes import Demand
 from rlops.runs.folder import RunFolder
 from rlops.search.checks import needs_own_jobs, plan_of
-from rlops.search.orders import CUT_SHORT, TRIAL_TAG, Ending, Order
+from rlops.search.orders import TRIAL_TAG, Ending, Order
 from rlops.search.proposals import propose
 from rlops.search.pruning import Pruner
 from rlops.search.state import Trial
@@ -133,11 +133,11 @@ class TrialQueue:
             return
         if ending.exit_code:
             trial.status = "stopped" if ending.exit_code in _STOPPED_CODES else "failed"
-        elif result.get("reason") == CUT_SHORT:
+        elif result.get("was_cut_short"):
             trial.status = "paused" if self._study.config.search.generations else "pruned"
         else:
             trial.status = "finished"
-            trial.reached_goal = result.get("reason", "").startswith(("stop.score", "stop.return_mean"))
+            trial.reached_goal = result.get("reached_goal", False)
             # Later trials must be as good as one that needed fewer steps.
             while (
                 not trial.is_rerun and trial.score is not None and len(trial.rungs) < len(self._pruner.rungs)

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from rlops.config.schema import Config
 from rlops.runs import checkpoints
 from rlops.runs.folder import RunFolder
-from rlops.search.orders import CUT_SHORT, END_HERE, TRIAL_TAG, Order
+from rlops.search.orders import END_HERE, TRIAL_TAG, Order
 from rlops.tracking.fetch import LONGEST_SAVE_S, await_sole_use, download_run, find_run
 from rlops.training.callback import Callback
 
@@ -62,10 +62,18 @@ class RungReporting(Callback):
 
     def __init__(self, order: Order, ask: Callable[[float], str]) -> None:
         self._rungs, self._until, self._ask = list(order.rungs), order.until, ask
+        self.outcome = {"was_cut_short": False, "reached_goal": False}
 
     def on_start(self, trainer: "Trainer") -> None:
         if self._until is not None and trainer.progress.share_done >= self._until:
-            trainer.stop(CUT_SHORT)
+            self._cut_short(trainer)
+
+    def on_end(self, trainer: "Trainer") -> None:
+        self.outcome["reached_goal"] = bool(trainer.progress.goal_reached())
+
+    def _cut_short(self, trainer: "Trainer") -> None:
+        self.outcome["was_cut_short"] |= not trainer.stop_reason
+        trainer.stop("the end that its search gave it")
 
     def on_iteration(self, trainer: "Trainer", metrics: dict[str, float]) -> None:
         self.on_start(trainer)
@@ -77,4 +85,4 @@ class RungReporting(Callback):
             del self._rungs[0]
             with progress.paused():
                 if self._ask(score) == END_HERE:
-                    trainer.stop(CUT_SHORT)
+                    self._cut_short(trainer)

@@ -77,7 +77,7 @@ class Diagnosing(Callback):
 
     def _diagnose(self, trainer: Trainer, is_over: bool) -> dict[str, str]:
         # A run that has met its goal needs no advice.
-        if (trainer.stop_reason or "").startswith(("stop.return_mean", "stop.score")):
+        if trainer.progress.goal_reached():
             return {}
         return diagnose(self._points, trainer.config, trainer.policies, trainer.plan.slots, is_over)
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+from rlops.config.arrays import array_files
 from rlops.config.naming import run_name
 from rlops.config.schema import Config
 from rlops.config.stored import flatten, save_config, with_folder_hint
@@ -181,7 +182,7 @@ class Job:
         folder.result.unlink(missing_ok=True)
         self._host.began(folder.path)
         self.tracker.describe([what_ran(config, self.plan)])
-        for path in (folder.config, folder.plan, folder.packages):
+        for path in (*array_files(folder.path), folder.config, folder.plan, folder.packages):
             self.tracker.log_artifact(path)
         if config.resume:
             self.tracker.remove_artifact(folder.result)

@@ -177,7 +177,8 @@ class Progress:
             self._score = _sum_of(self._scored, curves) or kept
         return self.score
 
-    def stop_reached(self) -> str | None:
+    def goal_reached(self) -> str | None:
+        """Returns the stop on the return or the score that has been reached, if any."""
         stop = self._config.stop
         if stop.return_mean is not None and _reaches(
             self.returns.estimate(["return_mean"]), stop.return_mean
@@ -185,6 +186,13 @@ class Progress:
             return f"stop.return_mean={stop.return_mean:g}"
         if stop.score is not None and _reaches(self._score, stop.score, self._sign):
             return f"stop.score={stop.score:g}"
+        return None
+
+    def stop_reached(self) -> str | None:
+        """Returns the first of the run's stops that has been reached, if any."""
+        stop = self._config.stop
+        if goal := self.goal_reached():
+            return goal
         if stop.env_steps and self.env_steps >= stop.env_steps:
             return f"stop.env_steps={stop.env_steps}"
         if stop.minutes and self.seconds >= stop.minutes * 60:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from rlops.config.composition import GROUPS
+from rlops.config.composition import GROUPS, OWN_ALGO
 from rlops.config.yaml_files import CONF_DIR, read_yaml
 
 PAGE = Path(__file__).parents[2] / "docs" / "config.md"
@@ -35,6 +35,8 @@ def _group(group):
         users = [file.stem for file in files if path.stem in read_yaml(file).get("defaults", [])]
         keys = list(keys_of(path, (group,)))
         meaning = "".join(f": {comment}" for key, _, comment in keys if key == f"{group}.name")
+        if path.stem == OWN_ALGO:
+            users = ["a class of your own"]
         title = f"With {', '.join(users)}" if path.stem.startswith("_") else f"`{group}={path.stem}`"
         yield from (f"**{title}**{meaning}", "")
         if rows := [_row(*key) for key in keys if key[0] != f"{group}.name"]:

@@ -20,7 +20,8 @@ def test_own_keys_are_typed_and_the_configs_are_left_over(monkeypatch):
     leftovers = ["env=single", "+env.kwargs.note=a b", "run.name=x"]
     args = ["run=1e5", "runs=[~/été 1, 007]", "episodes=1e3", "explore=yes", *leftovers]
     expected = Arguments(run="1e5", runs=["/home/me/été 1", "007"], episodes=1000, explore=True)
-    assert parse_arguments(Arguments, args) == (expected, leftovers)
+    options, others = parse_arguments(Arguments, args)
+    assert (options, list(map(str, others))) == (expected, leftovers)
     assert parse_arguments(Arguments, ["runs=one"]) == (Arguments(runs=["one"]), [])
 
 

@@ -13,10 +13,8 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 
 from rlops.cli.launch import main
-from rlops.config.loading import load_config
-from rlops.config.overrides import overrides_from_dict
 from rlops.config.stored import load_saved_config, save_config
-from tests.config.support import load, refusal
+from tests.config.support import load, load_dict, refusal
 
 
 @pytest.fixture
@@ -216,7 +214,7 @@ def test_a_batched_env_file_with_a_network(write):
 def test_a_target_on_the_command_line_and_in_a_dict():
     expected = load("env.target=pkg:Maze +env.kwargs.size=3")
     assert load("env.size=3 env._target_=pkg.Maze") == load("+env._target_=pkg.Maze +env.size=3") == expected
-    assert load_config(overrides_from_dict({"env": {"_target_": "pkg.Maze", "size": 3}})) == expected
+    assert load_dict({"env": {"_target_": "pkg.Maze", "size": 3}}) == expected
 
 
 def test_loading_from_threads_inside_the_callers_hydra(write, tmp_path, monkeypatch):

@@ -88,7 +88,7 @@ def test_nothing_of_an_example_reaches_the_users_env(kind, own):
         ("+env.kwargs.mass=NaN", "env.kwargs.mass=nan"),
         ("policy.hidden=[64,0]", "policy.hidden.1=0"),
         ("policy.hidden=[64, 64]", "not key=value"),
-        ("policy.hidden=[64", "no closing ]"),
+        ("policy.hidden=[64", "write a list as [a,b]"),
         ("~seed", "seed is missing"),
         ("run.name=???", "needs a value"),
         ("run.name=${HOME}", "${oc.env:NAME}"),

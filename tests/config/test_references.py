@@ -15,8 +15,10 @@ from hypothesis import strategies as st
 
 import rlops
 from rlops.cli.launch import config_for
+from rlops.config.changes import with_settings
 from rlops.config.loading import load_config
-from rlops.config.stored import flatten, load_saved_config, save_config, with_settings
+from rlops.config.overrides import overrides_from_dict
+from rlops.config.stored import flatten, load_saved_config, save_config
 from rlops.config.tree import escape_interpolations
 from rlops.evaluation.inputs import open_saved_run
 from rlops.runs.output import SecretMasker
@@ -52,7 +54,7 @@ def saved(config, folder):
 )
 def test_whatever_its_name_a_value_is_stored_as_its_reference(tmp_path, typed, stored):
     config = load_config(["+env.kwargs.first=${oc.env:SIGNS_KEY}", f"+env.kwargs.x={typed}"])
-    for each in (config, with_settings(config, {"algo.lr": "0.1"})):
+    for each in (config, with_settings(config, overrides_from_dict({"algo.lr": "0.1"}))):
         path = saved(each, tmp_path)
         assert (
             yaml.safe_load(path.read_text())["env"]["kwargs"]["x"] == flatten(each)["env.kwargs.x"] == stored

@@ -61,7 +61,10 @@ def test_a_kuberay_runs_config_opens_in_each_version(tmp_path):
     for key in ("grace_s", "labels", "annotations", "priority_class", "volumes", "pod_patch"):
         del older["cluster"][key]
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(older))
-    assert load_saved_config(tmp_path / "config.yaml").cluster == load("cluster=kuberay").cluster
+    assert (
+        load_saved_config(tmp_path / "config.yaml").cluster
+        == load("cluster=kuberay cluster.image=rlops:0.1.0").cluster
+    )
 
 
 def test_flatten():

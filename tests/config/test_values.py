@@ -11,13 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlops.config.loading import load_config
-from rlops.config.overrides import overrides_from_dict
 from rlops.config.schema import Config
 from rlops.config.stored import from_dict, to_dict
 from rlops.config.validation import all_keys
 from rlops.config.values import parse_value
 from rlops.errors import ConfigError
-from tests.config.support import load, refusal
+from tests.config.support import load, load_dict, refusal
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 awkward = st.text("ab1 ,:'\"\\[]{}()=é$~-.e", max_size=12)
@@ -49,15 +48,16 @@ def test_values_that_hydra_reads_mean_the_same(text):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("[é b, ~/x, a=b, it's, :)]", ["é b", "~/x", "a=b", "it's", ":)"]),
-        ("[f(a,b), x[0], [a-z]+, x:[1], int(3)]", ["f(a,b)", "x[0]", "[a-z]+", "x:[1]", "int(3)"]),
+        ("[é b, ~/x, a=b, it's, :), foo==1.2]", ["é b", "~/x", "a=b", "it's", ":)", "foo==1.2"]),
+        ("[f(a,b), x[0], int(3)]", ["f(a,b)", "x[0]", "int(3)"]),
         ("[${oc.env:A,${b}}, C:\\\\x, a\\,b]", ["${oc.env:A,${b}}", "C:\\\\x", "a,b"]),
         ("[ off, 007, 12:30, 1e5, ]", [False, "007", "12:30", 1e5]),
         (
-            "{url: http://h:1/?x=(2), 3: [], é: , 'a:b': {}}",
+            "{url: http://h:1/?x=(2), 3: [], é: '', 'a:b': {}}",
             {"url": "http://h:1/?x=(2)", 3: [], "é": "", "a:b": {}},
         ),
-        ("f(a,b", "f(a,b"),
+        ("[a-z]+", "[a-z]+"),
+        ("[\n  1,\n  2\n]", [1, 2]),
         ("{x}y", "{x}y"),
     ],
 )
@@ -68,7 +68,8 @@ def test_values_that_hydra_alone_would_refuse_or_change(text, expected):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("{a}", "write a mapping"),
+        ("{a}", "a mapping as {a: 1}"),
+        ("[a, [a-z]+]", "text that holds a bracket"),
         ("{a:1,a:2}", "each key once"),
         ("[{a}]", "write a list"),
         ("[" * 5000 + "]" * 5000, "20 levels"),
@@ -137,13 +138,7 @@ def test_any_override_gives_a_sound_config_or_a_refusal(key, prefix, text):
     ],
 )
 def test_a_dict_is_its_command_line(nested, line):
-    assert load_config(overrides_from_dict(nested)) == load(line)
-
-
-def test_overrides_from_a_dict_are_as_a_person_would_type_them():
-    nested = {"algo": "sac", "env": {"id": "Pendulum-v1", "kwargs": {"g": 9.5, "text": "a,b"}}}
-    typed = ["algo=sac", "env.id=Pendulum-v1", "+env.kwargs.g=9.5", "+env.kwargs.text='a,b'"]
-    assert overrides_from_dict(nested) == typed
+    assert load_dict(nested) == load(line)
 
 
 texts = awkward | st.sampled_from(["null", "off", "1e5", "a,b ${x}", "\\${x}", "range(3)", "a\nb", " "])
@@ -160,7 +155,7 @@ texts = awkward | st.sampled_from(["null", "off", "1e5", "a,b ${x}", "\\${x}", "
     )
 )
 def test_any_value_in_a_dict_arrives_exactly(value):
-    config = load_config(overrides_from_dict({"env": {"kwargs": {"x": value}}}))
+    config = load_dict({"env": {"kwargs": {"x": value}}})
     assert repr(config.env.kwargs) == repr({"x": value})
 
 
@@ -168,7 +163,10 @@ def test_any_value_in_a_dict_arrives_exactly(value):
     ("nested", "expected"),
     [
         ({"env": {"kwargs": {"walls": [1, {2}]}}}, "env.kwargs.walls.1 cannot hold this set"),
-        ({"env.kwargs.map": np.zeros(2)}, "env.kwargs.map cannot hold this ndarray"),
+        ({"env.kwargs.map": np.array([{}])}, "env.kwargs.map is a ndarray of object"),
+        ({"env.kwargs.map": np.ma.array([1, 2], mask=[0, 1])}, "env.kwargs.map is a MaskedArray"),
+        ({"policy.hidden": np.array([8, 8])}, "policy.hidden is an array, which only env.kwargs"),
+        ({"tasks.pool.a.goal": np.zeros(2)}, "tasks.pool.a.goal is an array"),
         ({"env": {"kwargs": {"n": 10**40}}}, "env.kwargs.n cannot hold this int"),
         ({"env": {"kwargs": {(1, 2): 3}}}, "env.kwargs has the key (1, 2)"),
         ({"stop": {1: 2}}, "stop.1 is not a key"),
@@ -176,4 +174,4 @@ def test_any_value_in_a_dict_arrives_exactly(value):
     ],
 )
 def test_a_dict_that_cannot_be_a_config_is_refused_by_key(nested, expected):
-    assert expected in refusal(lambda: load_config(overrides_from_dict(nested)))
+    assert expected in refusal(load_dict, nested)

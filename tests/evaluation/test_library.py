@@ -15,8 +15,9 @@ import torch
 from threadpoolctl import threadpool_info
 
 from rlops.config.targets import ObjectTarget, given_objects
+from rlops.deploy import export_run
 from rlops.errors import ConfigError
-from rlops.evaluation import evaluate_run, export_run
+from rlops.evaluation import evaluate_run
 from tests.commands import Command
 from tests.evaluation.envs import Noisy
 from tests.evaluation.support import ENVS, random_policies, rows_of, save_run, summary_of
@@ -100,7 +101,7 @@ def test_an_export_returns_its_folder_and_changes_nothing(args, tmp_path, capfd)
 @pytest.mark.parametrize(
     ("extra", "hook", "message"),
     [
-        ("cluster=ray", None, "only `python -m rlops.evaluate` submits"),
+        ("cluster=ray", None, "only `rlops evaluate` submits"),
         ("cluster.detach=true", None, "would be ignored"),
         (f"hook={ENVS}:note", lambda env, step: None, "Leave one out"),
         ("episodes=1", lambda step: None, "two arguments"),

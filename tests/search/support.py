@@ -7,7 +7,7 @@ from rlops.cli.launch import config_for
 from rlops.plan.model import Capacity, Node
 from rlops.runs.folder import RunFolder
 from rlops.search.checks import check_study
-from rlops.search.orders import CUT_SHORT, Ending
+from rlops.search.orders import Ending
 from rlops.search.study import study_for
 from rlops.search.trial_queue import TrialQueue
 
@@ -43,13 +43,12 @@ def _run(queue, trial, order, score_of):
         return Ending(1, None)
     until = order.until or 1
     for share in sorted({*order.rungs, until, *(step / 20 for step in range(1, int(20 * until) + 1))}):
-        score, reason = score_of(config, share), None
-        if config.stop.score is not None and score >= config.stop.score:
-            reason = "stop.score"
-        elif share == order.until or (share in order.rungs and not queue.passes(trial, score)):
-            reason = CUT_SHORT
-        if reason or share == 1:
-            return Ending(
-                0, {"env_steps": round(share * STEPS), "score": score, "reason": reason or "stop.env_steps"}
-            )
+        score = score_of(config, share)
+        reached = config.stop.score is not None and score >= config.stop.score
+        is_cut = not reached and (
+            share == order.until or (share in order.rungs and not queue.passes(trial, score))
+        )
+        if reached or is_cut or share == 1:
+            outcome = {"was_cut_short": is_cut, "reached_goal": reached}
+            return Ending(0, {"env_steps": round(share * STEPS), "score": score} | outcome)
     raise AssertionError("the trial has no end")

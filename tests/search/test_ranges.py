@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rlops.config.algos import BUILT_IN
-from rlops.config.ranges import Choices, Interval
 from rlops.search.checks import trial_plans
+from rlops.search.ranges import Choices, Interval
 from tests.search.support import MACHINE, study_of
 
 
@@ -40,9 +40,9 @@ def test_a_value_lies_in_its_interval_where_its_share_says(low, ratio, is_log, s
 
 def test_whole_numbers_are_equally_likely_and_a_log_grid_has_each_decade():
     assert Counter(Interval(1, 4, is_whole=True).at((i + 0.5) / 400) for i in range(400)) == dict.fromkeys(
-        "1234", 100
+        (1, 2, 3, 4), 100
     )
-    assert Interval(1e-5, 1e-2, is_log=True).grid(4) == ["1e-05", "0.0001", "0.001", "0.01"]
+    assert Interval(1e-5, 1e-2, is_log=True).grid(4) == [1e-5, 1e-4, 1e-3, 1e-2]
 
 
 @pytest.mark.parametrize("search", ["grid", "tpe", "pbt"])

@@ -5,8 +5,8 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from rlops.config.ranges import Interval
 from rlops.evaluation.plots import new_figure
+from rlops.search.ranges import Interval
 from rlops.search.study import Study
 
 _MARKS: dict[str, dict[str, Any]] = {
@@ -35,7 +35,7 @@ def plot_settings(path: Path, study: Study, best: int | None) -> None:
         for index, (key, values) in enumerate(ranges.items(), 1):
             axes = figure.add_subplot(rows, columns, index, xlabel=key)
             axes.set_ylabel("env steps to the goal" if by_steps else "score")
-            texts = [state.candidates[each.candidate].settings[key] for each in trials]
+            texts = [state.candidates[each.candidate].texts[key] for each in trials]
             if isinstance(values, Interval):
                 places = list(map(float, texts))
                 if values.is_log:

@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rlops.config.experiment_file import experiment_text
+from rlops.runs.commands import program
 from rlops.runs.folder import RunFolder, write_json
 from rlops.search.pbt import schedule_of
 from rlops.search.ranking import Verdict, judge, ranked, ranked_finishers
@@ -19,7 +20,7 @@ from rlops.search.reports.common import (
     trial_row,
     with_best,
 )
-from rlops.search.state import START
+from rlops.search.state import START, Candidate
 from rlops.search.study import Study
 from rlops.utils import format_table, write_atomically
 
@@ -59,13 +60,14 @@ def search_report(study: Study, folder: RunFolder, about: dict[str, Any]) -> Rep
         candidate = state.candidates[best]
         own = [trial for trial in state.trials if trial.candidate == best and trial.status == "finished"]
         trial = own[0] if candidate.schedule_of is None else state.trials[candidate.schedule_of]
-        summary["best"] = {"candidate": best, "settings": candidate.settings, "trial": trial.index}
+        summary["best"] = {"candidate": best, "settings": candidate.texts, "trial": trial.index}
         report = with_best(report, rows[trial.index], candidate.label)
         write_atomically(
-            folder.path / BEST_FILE, experiment_text(study.config_of(candidate), "\n".join(conclusion))
+            folder.path / BEST_FILE,
+            experiment_text(study.config_of(candidate), "\n".join(conclusion), folder.path),
         )
         report.files.append(folder.path / BEST_FILE)
-        report.commands.append(f"Train it: python -m rlops.launch {shlex.join(best_arguments(folder.path))}")
+        report.commands.append(f"Train it: {program()} launch {shlex.join(best_arguments(folder.path))}")
     write_json(folder.path / SUMMARY_FILE, summary)
     if order:
         from rlops.search.reports.plots import plot_settings
@@ -109,7 +111,7 @@ def _conclusion(study: Study, best: int | None, verdict: Verdict | None) -> Iter
             yield f"Nothing is better than the start beyond noise: the best finalist gains {gain}."
     if candidate.schedule_of is not None:
         schedule = schedule_of(study.state, study.state.trials[candidate.schedule_of])
-        varied = [key for key in candidate.settings if len({each[key] for _, each in schedule}) > 1]
+        varied = [key for key in candidate.settings if len({str(each[key]) for _, each in schedule}) > 1]
         if flat := [key for key in varied if candidate.settings[key] == schedule[-1][1][key]]:
             yield f"These take no schedule, and have their last value throughout: {', '.join(flat)}."
 
@@ -169,7 +171,7 @@ def _verdict_data(study: Study, verdict: Verdict) -> dict[str, Any]:
         {
             "candidate": each.candidate,
             "is_start": each.candidate == START,
-            "settings": study.state.candidates[each.candidate].settings,
+            "settings": study.state.candidates[each.candidate].texts,
             "values": each.values,
             "mean": each.mean if each.values else None,
             "interval": each.interval if each.values else None,
@@ -184,7 +186,10 @@ def _write_schedule(study: Study, folder: RunFolder, leader: int) -> list[Path]:
     if not study.config.search.generations:
         return []
     (trial,) = study.state.by_candidate()[leader]
-    steps = [{"env_steps": step, "settings": each} for step, each in schedule_of(study.state, trial)]
+    steps = [
+        {"env_steps": step, "settings": Candidate(each).texts}
+        for step, each in schedule_of(study.state, trial)
+    ]
     write_json(
         path := folder.path / "schedule.json",
         {"format_version": FORMAT_VERSION, "trial": trial.index, "schedule": steps},
