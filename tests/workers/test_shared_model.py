@@ -99,7 +99,7 @@ def test_a_bad_call_fails_alone_and_merging_goes_on():
     batcher = DynamicBatcher(lambda index: torch.arange(3.0).index_select(0, index), "cpu", 1, clients=2)
     good, bad = at_once(batcher, [torch.tensor([2]), torch.tensor([9])])
     assert good.result().item() == 2
-    with pytest.raises(Fault, match=r"(?s)the shared model raised.*test_merging.py.*out of range"):
+    with pytest.raises(Fault, match=r"(?s)the shared model raised.*test_shared_model.py.*out of range"):
         bad.result()
     batcher.metrics()
     at_once(batcher, [torch.tensor([2]), torch.tensor([1])])
