@@ -202,7 +202,10 @@ def train(*overrides: Overrides, env: Any = None, callbacks: Sequence[Callback |
             return _train_on_cluster(config, for_run)
         host = ScriptHost()
         job = Job(config, backend_for_caller(config), host, instances)
-        with host.deferring_signals(job.save_now):
+        from rlops.envs.seeding import preserve_random_state
+
+        # Importing RLlib draws from NumPy's generator, before training takes care of it.
+        with host.deferring_signals(job.save_now), preserve_random_state():
             result = job.run()
     run = Run(job.folder, for_run)
     if isinstance(job.error, KeyboardInterrupt):
