@@ -12,8 +12,9 @@ from rlops.config.loading import load_config
 from rlops.config.overrides import Argument, parse_command_line
 from rlops.config.stored import ACTING_SECTIONS, load_saved_config
 from rlops.config.targets import code_targets, is_object_target, is_scripted, is_target
+from rlops.deploy import export_run
 from rlops.errors import ConfigError
-from rlops.evaluation import compare_runs, evaluate_run, export_run
+from rlops.evaluation import compare_runs, evaluate_run
 from rlops.evaluation.inputs import CompareOptions, EvaluateOptions, given, parse_options
 from rlops.runs.checkpoints import run_and_step
 from rlops.runs.folder import RunFolder

@@ -1,5 +1,254 @@
-"""Writes a run's policies as files that need no rlops."""
+"""Writes a run's policies as files that need no rlops: ONNX, an MLflow model and an RLlib module."""
 
-from rlops.evaluation.exporting import write_policies
+import copy
+import json
+import logging
+import re
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
 
-__all__ = ["write_policies"]
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from rlops.config.schema import Config
+from rlops.config.secrets import redact
+from rlops.deploy.rllib_module import save_rllib_module
+from rlops.envs.actions import torch_dtype
+from rlops.envs.seeding import preserve_random_state
+from rlops.envs.space_json import space_to_json
+from rlops.envs.space_parts import dotted
+from rlops.errors import Failure
+from rlops.evaluation.inputs import FORMATS, ExportOptions, SavedRun
+from rlops.evaluation.output import OutputFolder, Reporter, mlflow_name, mlflow_params
+from rlops.models.network import restore_policy
+from rlops.models.policy_set import PolicySet, SavedPolicy, read_policy_set
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+# Not 1, which the exporter would take for a fixed size.
+_TRACED_BATCH = 3
+_CHECKED_BATCHES = (1, 16)
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output of the graph. `shape` is without the batch axis."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class PolicyGraph(nn.Module):
+    """A policy as one torch module, from raw [batch, ...] observations to greedy, env-ready actions."""
+
+    def __init__(self, saved: SavedPolicy) -> None:
+        super().__init__()
+        self._agent = saved.spec.agent
+        self._masked = saved.masked or self._agent.observation.has_mask
+        self._policy = restore_policy(saved)
+        self._codec = self._agent.observation.without(saved.spec.critic_only)
+        self.initial_state = self._policy.network.initial_state
+        self.module = self._policy.network.module  # type: ignore[attr-defined]
+
+    def examples(self, count: int) -> dict[str, Tensor]:
+        """Returns a seeded batch for each input, in the order that `forward` takes them."""
+        agent, random = self._agent, np.random.default_rng(count)
+        inputs: dict[str, Any] = {}
+        for leaf in self._codec.leaves:
+            space = copy.deepcopy(leaf.space)
+            space.seed(count)
+            values = np.stack([space.sample() for _ in range(count)])
+            name = dotted(("observation", *leaf.path))
+            # Some envs give the largest float as a bound.
+            inputs[name] = values.clip(-10, 10) if values.dtype.kind == "f" else values
+        if self._masked:
+            inputs["action_mask"] = random.random((count, sum(agent.action.choices))) < 0.7
+        if agent.task_inputs:
+            inputs["task"] = random.integers(agent.task_inputs, size=count)
+        if self.initial_state is not None:
+            inputs["state"] = random.uniform(-1, 1, (count, len(self.initial_state))).astype(np.float32)
+        return {name: torch.from_numpy(values) for name, values in inputs.items()}
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        agent, rest = self._agent, iter(inputs)
+        obs = self._codec.join([next(rest) for _ in self._codec.leaves], inputs[0].shape[0])
+        mask = next(rest) if self._masked else None
+        if agent.task_inputs:
+            obs = torch.cat([obs, agent.task_columns(next(rest))], dim=1)
+        decision = self._policy.decide(obs, mask, next(rest, None), None)
+        decoded = zip(agent.action.parts, agent.action.decode_parts(decision.actions), strict=True)
+        actions = tuple(values.to(torch_dtype(part.space)) for part, values in decoded)
+        return actions if decision.state is None else (*actions, decision.state)
+
+    def signature(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
+        inputs = self.examples(1)
+        names = [dotted(("action", *part.path)) for part in self._agent.action.parts]
+        outputs = dict(zip((*names, "next_state"), self(*inputs.values()), strict=False))
+        return _tensor_infos(inputs), _tensor_infos(outputs)
+
+
+def _tensor_infos(batches: Mapping[str, Tensor]) -> list[TensorInfo]:
+    return [
+        TensorInfo(name, each.numpy().dtype.name, tuple(each.shape[1:])) for name, each in batches.items()
+    ]
+
+
+def export(options: ExportOptions, run: SavedRun, output: OutputFolder, reporter: Reporter) -> None:
+    """Writes the run's policies and export.json to `output`, logs them to MLflow, and registers them."""
+    policy_set = read_policy_set(run.checkpoint.path, run.config)
+    name = mlflow_name(run, f"export {run.title}")
+    tags = {"rlops.kind": "export", "rlops.training_run": run.run_id or run.name}
+    log.info("Exporting %s.", run.title)
+    with output.tracked(run.tracking, name, mlflow_params(options, run), tags) as tracker:
+        with preserve_random_state():
+            policies = write_policies(policy_set, output.scratch, options.formats or FORMATS, run.config)
+        description = {
+            "format_version": FORMAT_VERSION,
+            "training_run_id": run.run_id,
+            "checkpoint_step": run.checkpoint.env_steps,
+            "policies": policies,
+        }
+        reporter.on_result(output.write_summary("export.json", description, tracker))
+    if options.register:
+        from rlops.tracking.models import register
+
+        several = len(policies) > 1
+        for policy, entry in policies.items():
+            model = f"{options.register}-{Path(entry['folder']).name}" if several else options.register
+            version = register(tracker.uri, tracker.run_id, entry["files"]["mlflow"], model)
+            log.info("  Model:    models:/%s/%s%s", model, version, f" ({policy})" if several else "")
+
+
+def write_policies(
+    policy_set: PolicySet, root: Path, formats: Collection[str], config: Config | None = None
+) -> dict[str, dict[str, Any]]:
+    """Writes each policy under `root`, and returns its entry in export.json. `config` is its run's."""
+    entries = {}
+    for name, folder in _folders(list(policy_set.policies)).items():
+        graph = PolicyGraph(policy_set.policies[name])
+        description = _describe(policy_set, name, graph)
+        description |= _about_run(config, policy_set.policies[name]) if config else {}
+        files = {kind: folder / file for kind, file in FORMATS.items() if kind in formats}
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        if "onnx" in files or "mlflow" in files:
+            model = to_onnx(name, graph, description)
+            if "onnx" in files:
+                (root / files["onnx"]).write_bytes(model.SerializeToString())
+            if "mlflow" in files:
+                from rlops.tracking.models import save_onnx_model
+
+                save_onnx_model(model, root / files["mlflow"], description)
+        if "rllib" in files:
+            save_rllib_module(policy_set.policies[name], graph.module, root / files["rllib"])
+        paths = {kind: path.as_posix() for kind, path in files.items()}
+        entries[name] = {"folder": folder.as_posix(), "files": paths, **description}
+    return entries
+
+
+def _folders(policies: Sequence[str]) -> dict[str, Path]:
+    """Returns a safe folder for each policy, which is often named after an agent that an env has named."""
+    if len(policies) == 1:
+        return {policies[0]: Path()}
+    names = [re.sub(r"[^A-Za-z0-9_-]", "_", name)[:80] or "_" for name in policies]
+    if len({safe.lower() for safe in names}) < len(names):
+        names = [f"{index}-{safe}" for index, safe in enumerate(names)]
+    return {name: Path("policies", safe) for name, safe in zip(policies, names, strict=True)}
+
+
+def _describe(policy_set: PolicySet, name: str, graph: PolicyGraph) -> dict[str, Any]:
+    saved = policy_set.policies[name]
+    agent, moments, state = saved.spec.agent, saved.moments, graph.initial_state
+    inputs, outputs = graph.signature()
+    statistics = moments and {"mean": moments.mean.tolist(), "variance": moments.scaling_variance.tolist()}
+    columns = saved.spec.normalized_columns
+    built_in = {"columns": columns, "long_tails": moments and moments.has_long_tails}
+    return {
+        "format_version": FORMAT_VERSION,
+        "algo": saved.spec.algo,
+        "agents": [each for each, policy in policy_set.assignment.items() if policy == name],
+        "inputs": [asdict(each) for each in inputs],
+        "outputs": [asdict(each) for each in outputs],
+        "frame_stack": saved.spec.frame_stack,
+        "critic_only": [dotted(leaf.path) for leaf in saved.spec.critic_only],
+        "tasks": list(policy_set.tasks) if agent.task_inputs else None,
+        "initial_state": None if state is None else state.tolist(),
+        "observation_space": space_to_json(agent.observation.space),
+        "action_space": space_to_json(agent.action.space),
+        # What a caller of the RLlib module must apply, and what every format applies by itself.
+        "normalization": None if columns else statistics,
+        "built_in_normalization": columns and statistics and statistics | built_in,
+    }
+
+
+def _about_run(config: Config, saved: SavedPolicy) -> dict[str, Any]:
+    """Returns the algorithm that trained the policy, and what lay between the env and the graph's inputs."""
+    return {
+        "algo": saved.spec.algo if saved.frozen else config.algo.name,
+        "wrappers": redact(asdict(config))["env"]["wrappers"],
+        "drop_keys": config.env.drop_keys,
+    }
+
+
+def to_onnx(name: str, graph: PolicyGraph, description: Mapping[str, Any]) -> onnx.ModelProto:
+    """Returns the graph as a checked ONNX model, whose metadata has `description` under the key `rlops`."""
+    inputs, batch = graph.examples(_TRACED_BATCH), torch.export.Dim("batch")
+    try:
+        with _quiet_exporter():
+            program = torch.onnx.export(
+                graph.eval(),
+                tuple(inputs.values()),
+                input_names=list(inputs),
+                output_names=[each.name for each in graph.signature()[1]],
+                dynamic_shapes={"inputs": tuple({0: batch} for _ in inputs)},
+                dynamo=True,
+                verbose=False,
+            )
+        assert program
+        model = program.model_proto
+        _check(model, graph)
+    except Exception as error:
+        reason = str(error.__cause__ or error).strip().partition("\n\n")[0]
+        raise Failure(
+            f"The policy {name} does not export to ONNX: {reason}\n"
+            "formats=[rllib] and rlops.load_policy work without ONNX."
+        ) from None
+    # The exporter notes the source lines, with this machine's paths, of every node.
+    for node in model.graph.node:
+        node.ClearField("metadata_props")
+    onnx.helper.set_model_props(model, {"rlops": json.dumps(description)})
+    return model
+
+
+def _check(model: onnx.ModelProto, graph: PolicyGraph) -> None:
+    """Compares the model with torch on new inputs, since a trace keeps only one path through a module."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    for count in _CHECKED_BATCHES:
+        inputs = graph.examples(count)
+        found = session.run(None, {name: values.numpy() for name, values in inputs.items()})
+        for theirs, ours in zip(found, graph(*inputs.values()), strict=True):
+            expected = ours.numpy()
+            tolerance = 1e-3 * max(1, np.abs(expected).max()) if expected.dtype.kind == "f" else 0
+            if theirs.shape != expected.shape or not np.allclose(theirs, expected, rtol=0, atol=tolerance):
+                raise ValueError("onnxruntime and torch disagree on the same inputs.")
+
+
+@contextmanager
+def _quiet_exporter() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

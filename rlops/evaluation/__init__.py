@@ -1,4 +1,4 @@
-"""Evaluating, comparing and exporting saved runs.
+"""Evaluates and compares saved runs.
 
 Each function takes the KEY=VALUE strings of its command. Each imports torch and RLlib, which takes seconds,
 only once its input has been accepted.
@@ -7,18 +7,14 @@ only once its input has been accepted.
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from rlops.config.overrides import Argument
 from rlops.config.targets import is_scripted
 from rlops.errors import ConfigError
 from rlops.evaluation.inputs import (
-    FORMATS,
-    POLICY_SECTIONS,
     CompareOptions,
     EvaluateOptions,
-    ExportOptions,
     SavedRun,
     open_saved_run,
     parse_options,
@@ -87,20 +83,3 @@ def _plays_matches(options: CompareOptions, runs: Sequence[SavedRun]) -> bool:
     if plays := is_wanted if options.matches == "auto" else options.matches:
         require_even(options)
     return plays
-
-
-def export_run(args: Sequence[Argument], reporter: Reporter = QUIET) -> Path:
-    """Returns the folder that holds export.json and the exported policies."""
-    options, overrides = parse_options(ExportOptions, args)
-    if options.register and "mlflow" not in (options.formats or FORMATS):
-        raise ConfigError(f"register={options.register} needs the MLflow model. Add mlflow to formats.")
-    if set(options.register or "") & set("/:"):
-        raise ConfigError(
-            f"register={options.register}: MLflow takes no / or : in a model's name. Choose another."
-        )
-    run = open_saved_run(best_run(options.run), options.checkpoint, overrides, POLICY_SECTIONS)
-    with claim_output(options.out, "exports", ["policies", *FORMATS.values()], [run], reporter) as output:
-        from rlops.evaluation.exporting import export
-
-        export(options, run, output, reporter)
-    return output.path

@@ -6,7 +6,7 @@ from statistics import fmean
 import onnxruntime
 
 import rlops
-from rlops.evaluation.exporting import write_policies
+from rlops.deploy.exporting import write_policies
 from tests.algorithms.rigs import job_of
 from tests.evaluation.support import run_episodes, save_run
 
@@ -31,6 +31,6 @@ class QuickRun:
 
     def exported(self):
         """The ONNX session, and the description in it."""
-        write_policies(self._policies, self.dir, ["onnx"], self._config.env)
+        write_policies(self._policies, self.dir, ["onnx"], self._config)
         session = onnxruntime.InferenceSession(self.dir / "policy.onnx")
         return session, json.loads(session.get_modelmeta().custom_metadata_map["rlops"])

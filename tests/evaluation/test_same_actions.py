@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import rlops
+from rlops.deploy.exporting import write_policies
 from rlops.envs.build import EnvShard, build_env
-from rlops.evaluation.exporting import write_policies
 from rlops.models.network import make_policy
 from rlops.sampling.moments import Moments
 from rlops.sampling.sampler import Sampler

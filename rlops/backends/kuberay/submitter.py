@@ -55,7 +55,7 @@ class _Leaving(Exception):
 
 
 class Submitter:
-    """One submitter pod's dealings with the head."""
+    """Submits a RayJob's attempts to its head, one after another, and relays their logs."""
 
     def __init__(self, address: str, job_id: str, archive: Path) -> None:
         self.is_terminating = False
@@ -68,6 +68,7 @@ class Submitter:
         self._driver_node: str | None = None
 
     def run(self) -> NextStep:
+        """Returns the step that ends the job, or raises `_Leaving` for another pod to take over."""
         policy = RetryPolicy(self._submission)
         with suppress(NotFound):  # An earlier pod has submitted it.
             self._ask(partial(self._api.job, self._id))
@@ -92,7 +93,10 @@ class Submitter:
             self._follow()
 
     def prevent_retry(self) -> None:
-        """Ray cannot stop a job that has ended, so one that only waits takes its id, and is stopped."""
+        """Turns a FAILED job into a STOPPED one, which the operator does not retry.
+
+        Ray cannot stop a job that has ended, so one that only waits takes its id, and is stopped.
+        """
         status = self._attempt.status
         for _ in range(_STOP_TRIES if self._submission.owns_cluster else 0):
             if status in ("SUCCEEDED", "STOPPED"):
@@ -105,7 +109,7 @@ class Submitter:
             time.sleep(_SETTLE_S * (status == "FAILED"))
 
     def _await_departure(self) -> None:
-        """A pod that has had its notice would take the next attempt with it."""
+        """Waits until the pod that had its notice is gone, since it would take the next attempt with it."""
         deadline = time.monotonic() + _SILENT_HEAD_S
         with suppress(Failure):
             while self._driver_node in [node["node_id"] for node in self._api.nodes()]:
@@ -160,7 +164,8 @@ class Submitter:
             self._find_cause(info)
 
     def _find_cause(self, info: dict[str, Any]) -> None:
-        """A job can fail a moment before the node that it fails with is seen to go."""
+        """Notes whether a failed attempt was killed, or lost a node or its head."""
+        # A job can fail a moment before the node that it fails with is seen to go.
         time.sleep(_SETTLE_S)
         attempt, code = self._attempt, info.get("driver_exit_code")
         attempt.was_killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
@@ -174,7 +179,7 @@ class Submitter:
             attempt.status = "LOST"
 
     def _print_log(self, info: dict[str, Any], printed: int) -> int:
-        """Returns how much of the attempt's log has been printed."""
+        """Prints the attempt's log from `printed` on, notes its markers, and returns the new position."""
         try:
             whole = "" if info["status"] == "PENDING" else self._api.log(self._id)
         except Failure:  # The log lives on the driver's node, which may be gone.
@@ -192,7 +197,7 @@ class Submitter:
         return max(printed, end)
 
     def _ask(self, call: Callable[[], T]) -> T:
-        """Waits for a silent head, unless a new cluster is the quicker way on."""
+        """Returns `call()`. It waits for a silent head, unless a new cluster is the quicker way on."""
         since = time.monotonic()
         while True:
             try:
@@ -206,7 +211,7 @@ class Submitter:
             time.sleep(2 * _POLL_S)
 
     def _use_heads_address(self) -> None:
-        """A deleted cluster's Service goes at once, while its head is still saving."""
+        """Talks to the head's pod: a deleted cluster's Service goes at once, while its head still saves."""
         if self._api.address == self._service:
             for head in self._api.nodes()[:1]:
                 host = f"[{head['node_ip']}]" if ":" in head["node_ip"] else head["node_ip"]

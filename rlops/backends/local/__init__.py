@@ -92,7 +92,7 @@ class CallersRayBackend(ClusterBackend):
 
 
 def backend_for_caller(*configs: Config) -> LocalBackend | CallersRayBackend:
-    """The Ray that this process has started, if there is one."""
+    """Returns the Ray that this process has started, if there is one, and else this machine."""
     has_ray = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     return CallersRayBackend() if has_ray else LocalBackend(*configs)
 

@@ -27,8 +27,9 @@ _IN_USE = "rlops.lock"
 
 
 def private_ray_environment(folder: Path) -> dict[str, str]:
-    """Ray's head asks the cloud metadata address who it is, unless its HOME, `folder`, holds this file."""
+    """Returns the variables for a Ray head that has `folder` as its home, and calls no other host."""
     folder.mkdir(parents=True, exist_ok=True)
+    # Without this file, the head asks the cloud metadata address who it is.
     (folder / _BOOTSTRAP).write_text("provider:\n  type: local\n")
     return QUIET_RAY | {"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}
 
@@ -51,7 +52,7 @@ def temporary_folder() -> tuple[Path, FileLock]:
 
 
 def end_half_started_ray(folder: Path, logs: Path) -> None:
-    """A failed `ray.init` leaves its processes running. Each names `folder` on its command line."""
+    """Kills the children that a failed `ray.init` has left, which name `folder`, and keeps their logs."""
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             if any(str(folder) in argument for argument in child.cmdline()):
@@ -63,6 +64,7 @@ def end_half_started_ray(folder: Path, logs: Path) -> None:
 
 
 def keep_worker_output(folder: Path, target: Path) -> None:
+    """Appends what Ray's workers printed to `target`."""
     with suppress(OSError), target.open("ab") as kept:
         for path in sorted(folder.glob("session_latest/logs/worker-*")):
             with path.open("rb") as output:

@@ -1,4 +1,4 @@
-"""A policy as a checkpoint of an RLModule, which loads where only RLlib is installed."""
+"""Saves a policy as a checkpoint of an RLModule, which loads where only RLlib is installed."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,7 +17,7 @@ from rlops.sampling.moments import Normalizer
 
 
 def save_rllib_module(saved: SavedPolicy, module: Any, path: Path) -> None:
-    """`module` is the policy's. Under `env.normalize_obs=auto`, the saved one takes raw observations."""
+    """Saves the policy's `module`. Under `env.normalize_obs=auto`, the saved one takes raw observations."""
     if saved.moments and (columns := saved.spec.normalized_columns):
         normalizing = _with_normalizer(type(module), Normalizer(saved.moments, columns=columns))
         module = replace(module_spec(saved.spec), module_class=normalizing).build()
@@ -43,7 +43,7 @@ def _with_normalizer(plain: type, normalize: Normalizer) -> type:
 
 
 def _first_encoders(module: nn.Module) -> Iterator[Any]:
-    """Every method of a default module passes its observations through one of these, once."""
+    """Yields the encoders that a default module passes each of its observations through, once."""
     for child in module.children():
         if isinstance(child, ActorCriticEncoder | StatefulActorCriticEncoder):
             yield from _first_encoders(child)
