@@ -5,7 +5,7 @@ else knows of old formats, so a class's defaults are today's, and a saved run ke
 To change a format, raise its version here, add the step that fills in old files, and add a fixture.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from rlops.errors import ConfigError
@@ -17,6 +17,8 @@ POLICIES_VERSION = 4
 PROGRESS_VERSION = 3
 POOL_VERSION = 2
 LEARNER_VERSION = 2
+# In version 1 of search.json all settings are text, which version 2 allows too.
+SEARCH_VERSION = 2
 
 # The keys that a config before version 6 may lack, each with the value that stands for what rlops did then.
 _CONFIG_KEYS: Data = {
@@ -130,6 +132,16 @@ def _info_keys_beyond_flags(estimate: Data) -> list[str]:
         for index, key in enumerate(keys)
         if any(not 0 <= row[2 * index] <= row[2 * index + 1] + 1e-9 for row in rows)
     ]
+
+
+def ranked_by(points: Iterable[Data], env_steps: int, score: float | None) -> str:
+    """Returns the `ranked_by` that progress.json lacks in version 1, from the points of the run's curves.
+
+    Only a score from an evaluation compares with later ones. For any other, the result is empty.
+    """
+    curve = "evaluation/return_mean"
+    scores = ((point["env_steps"], point[curve]) for point in points if curve in point)
+    return f"max {curve}" if (env_steps, score) in scores else ""
 
 
 def pool(data: Data, source: object) -> Data:

@@ -1,7 +1,6 @@
 """Hydra's `_target_`: as another way to write `target` and `kwargs`, and for objects among the kwargs."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import hydra.utils
@@ -83,8 +82,9 @@ def _redirected(override: Override, section: KeyPath, may_add: bool) -> Override
     if override.path[: len(section)] != section or not inside:
         return override
     if inside == (TARGET,):
-        return replace(
-            override, key=dotted((*section, "target")), value=Typed(with_colon(override.text.strip()))
+        target = with_colon(override.text.strip())
+        return Override(
+            override.prefix, dotted((*section, "target")), Typed(target) if override.is_typed else target
         )
     if not _is_argument(dotted(section), inside[0], override.value):
         return override

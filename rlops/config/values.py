@@ -79,16 +79,17 @@ def split_commas(key: str, text: str) -> list[str]:
 
 def parse_value(key: str, text: str, hint: Any) -> Any:
     """Returns what `text` means for a key of the type `hint`."""
-    if len(split_commas(key, text)) > 1:
+    is_word = kinds(hint) == {str} or not text.lstrip().startswith(("[", "{"))
+    parsed, restore = (None, str) if is_word and "," not in text else _structure(key, text)
+    if parsed and parsed.is_sweep_override():
         raise ConfigError(
             f"{setting(key, text)}: the comma is ambiguous. For a list write {key}=[a,b]; for text, "
             f"\"{key}='a,b'\" with both kinds of quotes; for a number, 1000 or 0.5; for a sweep, add -m."
         )
     if not text.strip() and not kinds(hint) & {str, Any}:
         raise ConfigError(f"{key}= has no value. Give one, or write {key}=null where that is allowed.")
-    if kinds(hint) == {str} or not text.lstrip().startswith(("[", "{")):
+    if is_word or not parsed:
         return _word(text, hint)
-    parsed, restore = _structure(key, text)
 
     def typed(node: Any, hint: Any) -> Any:
         if isinstance(node, list):
@@ -101,8 +102,8 @@ def parse_value(key: str, text: str, hint: Any) -> Any:
         pairs = zip(names, node.values(), strict=True)
         return {name: typed(item, child_hint(hint, name)) for name, item in pairs}
 
-    require_modest(node := parsed and parsed.value(), key)
-    return typed(node, hint) if parsed else _word(text, hint)
+    require_modest(node := parsed.value(), key)
+    return typed(node, hint)
 
 
 def _word(text: str, hint: Any) -> Any:

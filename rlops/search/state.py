@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rlops.config.tree import as_text
-from rlops.migrations import require_format
+from rlops.migrations import SEARCH_VERSION, require_format
 from rlops.runs.folder import RunFolder, write_json
 from rlops.search.ranges import Settings
 
-# Version 1 has only text among its settings, which version 2 still reads.
-FORMAT_VERSION = 2
 # In a search, the candidate that is the starting config.
 START = 0
 
@@ -119,7 +117,7 @@ class SearchState:
         return f"{label} seed={trial.seed}" if trial.is_rerun or len(self.seeds) > 1 else label
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": FORMAT_VERSION, **asdict(self)}
+        return {"format_version": SEARCH_VERSION, **asdict(self)}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "SearchState":
@@ -134,5 +132,5 @@ class SearchState:
     @classmethod
     def read(cls, folder: RunFolder) -> "SearchState":
         data = json.loads(folder.search.read_bytes())
-        require_format(folder.search, data.get("format_version"), FORMAT_VERSION)
+        require_format(folder.search, data.get("format_version"), SEARCH_VERSION)
         return cls.from_dict(data)

@@ -35,9 +35,8 @@ def _group(group):
         users = [file.stem for file in files if path.stem in read_yaml(file).get("defaults", [])]
         keys = list(keys_of(path, (group,)))
         meaning = "".join(f": {comment}" for key, _, comment in keys if key == f"{group}.name")
-        if path.stem == OWN_ALGO:
-            users = ["a class of your own"]
         title = f"With {', '.join(users)}" if path.stem.startswith("_") else f"`{group}={path.stem}`"
+        title = f"`{group}=path/file.py:Name`" if path.stem == OWN_ALGO else title
         yield from (f"**{title}**{meaning}", "")
         if rows := [_row(*key) for key in keys if key[0] != f"{group}.name"]:
             yield from (*_HEAD, *rows, "")

@@ -262,3 +262,22 @@ def test_a_stored_search_goes_on(tmp_path, capsys):
     _, summary, _ = reported(study, lambda *_: 17)
     assert [trial.launches for trial in study.state.trials] == [1, 1, 1]
     assert [each["score"] for each in summary["trials"]] == [pytest.approx(16.9, abs=0.05)] * 2 + [17]
+
+
+def test_a_stored_search_with_numbers_and_an_array_goes_on(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/search-format-2", tmp_path / "search")
+    study = study_for(["resume=search", "search.trials=3"], config_for)
+    _, summary, _ = reported(study, lambda *_: 0)
+    scores = [each["score"] for each in summary["trials"]]
+    configs = [study.config_of(each) for each in study.state.candidates[1:]]
+    assert scores == [configs[0].algo.lr, configs[1].algo.lr, 0]
+    assert configs[2].env.kwargs["weights"].load().tolist() == [[1, 0], [0, 1]]
+
+
+def test_a_stored_sweep_tries_its_failed_run_again(tmp_path):
+    shutil.copytree(ROOT / "tests/fixtures/sweep-format-1", tmp_path / "sweep")
+    study = study_for(["resume=sweep"], config_for)
+    assert [(job.env.id, job.algo.lr) for job in study.jobs] == [("CartPole-v1", 1e-4), ("Missing-v0", 1e-4)]
+    play(queue_of(study), lambda *_: 17)
+    found = [(trial.status, trial.launches, round(trial.score)) for trial in study.state.trials]
+    assert found == [("finished", 1, 19), ("finished", 2, 17)]
