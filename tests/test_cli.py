@@ -1,7 +1,6 @@
 """The `rlops` command: its subcommands, its version, and the commands that it prints."""
 
 import os
-import runpy
 import shlex
 import subprocess
 import sys
@@ -39,6 +38,14 @@ def test_a_refusal_exits_with_2_and_imports_nothing_heavy(args):
     assert done.returncode == 2 and "Traceback" not in done.stderr and not HEAVY & imported
 
 
+def test_a_reader_that_has_left_ends_it_without_a_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run([sys.executable, "-m", "rlops"], cwd=ROOT, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
 def test_with_no_command_it_lists_them(capsys):
     assert main([]) == 0
     listed = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  ")]
@@ -60,7 +67,9 @@ def test_a_word_that_is_no_command_gets_a_remedy(word, remedy):
 
 @pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"runs"}))
 def test_python_m_of_a_command_is_the_same_code(name):
-    assert runpy.run_module(f"rlops.{name}")["main"] is resolve_name(COMMANDS[name][0])
+    assert resolve_name(f"rlops.{name}{'.__main__' * (name == 'tracking')}:main") is resolve_name(
+        COMMANDS[name][0]
+    )
 
 
 def test_a_printed_command_starts_this_installation_whatever_the_path_holds(tmp_path, monkeypatch):

@@ -68,7 +68,8 @@ class LogRelay:
         if outcome and outcome.result and outcome.is_saved:
             state = f" at step {outcome.result['env_steps']:,}; saved"
         for line in self._held:
-            if line.startswith("rlops: ") and "Ctrl-C" not in line:
+            # The job's warnings still hold. Its log has no levels, only this prefix.
+            if line.startswith("rlops: "):
                 log.info(line)
         log.warning(f"{cause or f'{self.evicted} evicted'}{state}; {next_step}.")
         self.evicted, self.outcome, self._held = None, None, []

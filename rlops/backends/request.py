@@ -54,7 +54,9 @@ class JobRequest:
     config: dict[str, Any] | None = None
     """What to train, from `to_dict`."""
     command: list[str] = field(default_factory=list)
-    """Or else a module and the arguments of its `main`."""
+    """Or else a subcommand of `rlops`, with the arguments that the user typed."""
+    settings: dict[str, str] = field(default_factory=dict)
+    """The command's keys that the launcher has resolved: MLflow run ids, and paths on the nodes."""
     environment: dict[str, str] = field(default_factory=dict)
     """For the driver alone. Unlike a runtime env, it is not shown in Ray's dashboard."""
     elastic: bool = False

@@ -9,16 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from rlops.backends.base import NewJob, remote_backend
-from rlops.backends.bundle import CodeUpload, SearchUpload, add_targets, portable_config
+from rlops.backends.bundle import CodeUpload, SearchUpload, portable_config
 from rlops.backends.remote import Interrupted, JobFollower, MlflowRoute, reattach_commands
 from rlops.backends.request import EXIT_STOPPED, JOB_TAG, JobOutcome, JobRequest
 from rlops.config.schema import Config
-from rlops.config.stored import to_dict
 from rlops.errors import ConfigError, Failure
 from rlops.plan.describe import describe_plan
 from rlops.plan.model import described_capacity
 from rlops.plan.planner import make_plan
-from rlops.plan.processes import Demand
 from rlops.runs.commands import program
 from rlops.runs.folder import RunFolder, write_json
 from rlops.tracking import fetch
@@ -66,26 +64,6 @@ def submit(
         stop.result = collect(stop.exit_code, follower.outcome, key, mlflow)
         raise
     return exit_code, collect(exit_code, follower.outcome, key, mlflow)
-
-
-def submit_command(
-    module: str, args: list[str], config: Config, targets: dict[str, str], demand: Demand
-) -> int:
-    """Run `module`'s `main` on one node, with the code of `targets` and of the env.
-
-    `targets` are added to `args` as key=target, with the paths that they have on the nodes.
-    """
-    backend = remote_backend(config)
-    cluster = backend.cluster
-    code = CodeUpload(cluster.include, cluster.exclude)
-    moved = [f"{key}={code.add_target(target, key)}" for key, target in targets.items()]
-    add_targets({"env": to_dict(config)["env"]}, code)
-    request = JobRequest(uuid.uuid4().hex, command=[module, *args, *moved])
-    job = backend.submit(NewJob(request, code, backend.route(), demand))
-    if cluster.detach:
-        log.info(reattach_commands(job))
-        return 0
-    return JobFollower(job, cluster.wait_s).wait_or_stop()
 
 
 def require_empty_run_dir(config: Config) -> None:

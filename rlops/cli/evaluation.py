@@ -4,21 +4,12 @@ import os
 import signal
 import sys
 import warnings
-from dataclasses import asdict, replace
 
 from rlops.backends.local import QUIET_RAY
 from rlops.cli.reporting import TerminalReporter, print_comparison, print_evaluation, print_export
-from rlops.config.loading import load_config
-from rlops.config.overrides import Argument, parse_command_line
-from rlops.config.stored import ACTING_SECTIONS, load_saved_config
-from rlops.config.targets import code_targets, is_object_target, is_scripted, is_target
 from rlops.deploy import export_run
-from rlops.errors import ConfigError
 from rlops.evaluation import compare_runs, evaluate_run
 from rlops.evaluation.inputs import CompareOptions, EvaluateOptions, given, parse_options
-from rlops.runs.checkpoints import run_and_step
-from rlops.runs.folder import RunFolder
-from rlops.runs.sweeps import best_run
 
 _EVALUATE_HELP = """\
 Score a saved policy: rlops evaluate run=RUN [KEY=VALUE ...]
@@ -79,7 +70,10 @@ def evaluate(args: list[str]) -> int:
         return 0
     options, overrides = parse_options(EvaluateOptions, args)
     if given(overrides, "cluster") not in (None, "local"):
-        return _submit(options, overrides, args)
+        from rlops.backends.remote_evaluation import submit_evaluation
+        from rlops.cli.cluster import run_until_signal
+
+        return run_until_signal(lambda: submit_evaluation(args))
     _prepare_process(options.threads)
     if options.video:
         from rlops.evaluation.video import render_offscreen
@@ -115,58 +109,3 @@ def _prepare_process(threads: int) -> None:
     warnings.filterwarnings("ignore", module=r"ray\.")
     # As an exception, so that the workers are stopped and the MLflow run is closed.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-
-
-def _submit(options: EvaluateOptions, overrides: list[Argument], args: list[str]) -> int:
-    from rlops.backends.base import remote_backend
-    from rlops.backends.submit import submit_command
-    from rlops.cli.cluster import run_until_signal
-    from rlops.plan.processes import Demand
-    from rlops.tracking.fetch import open_run, run_id_of
-
-    if options.out:
-        raise ConfigError(f"out={options.out}: a cluster leaves its results in MLflow. Leave it out.")
-    here = [each for each in parse_command_line(overrides).overrides if _is_for_launcher(each.key)]
-    launch = load_config(here)
-    uri = remote_backend(launch).route().launcher
-
-    def in_mlflow(key: str, run: str) -> tuple[RunFolder, str]:
-        folder = open_run(run, uri, checkpoints=False)
-        if (run_id := run_id_of(folder)) is None:
-            raise ConfigError(
-                f"{key}={run} is not in MLflow, where the cluster would read it. Evaluate it here."
-            )
-        return folder, run_id
-
-    folder, run_id = in_mlflow("run", best_run(options.run))
-    config = load_saved_config(folder.config, overrides, needs=())
-    config = replace(config, tracking=replace(config.tracking, uri=given(overrides, "tracking.uri")))
-    # The job needs only the code that acts, and not training's losses or callbacks.
-    targets = code_targets({name: asdict(config)[name] for name in ACTING_SECTIONS})
-    for key, target in targets.items():
-        if is_object_target(target):
-            raise ConfigError(
-                f"{key}={target} was a Python object, which a cluster cannot import. "
-                f"Put it in a file, and give {key}=path/file.py:Name."
-            )
-    if options.hook:
-        targets["hook"] = options.hook
-    runs = {"run": run_id}
-    if options.opponent and is_target(options.opponent):
-        targets["opponent"] = options.opponent
-    elif options.opponent and not is_scripted(options.opponent):
-        opponent, step = run_and_step(options.opponent)
-        runs["opponent"] = in_mlflow("opponent", opponent)[1]
-        runs |= {} if step == "last" else {"opponent_checkpoint": str(step)}
-    sent = [
-        str(each)
-        for each in parse_command_line(args).overrides
-        if not _is_for_launcher(each.key) and each.key not in (*runs, *targets)
-    ]
-    demand = Demand(options.workers * options.threads, int(options.device == "cuda"))
-    sent[:0] = (f"{key}={value}" for key, value in runs.items())
-    return run_until_signal(lambda: submit_command("rlops.evaluate", sent, config, targets, demand))
-
-
-def _is_for_launcher(key: str) -> bool:
-    return key == "tracking.uri" or key.partition(".")[0] == "cluster"

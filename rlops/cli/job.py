@@ -9,13 +9,15 @@ import tempfile
 import threading
 from dataclasses import replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from rlops.backends.notice import watch_for_notice
 from rlops.backends.request import EXIT_STOPPED, REQUEST_FILE, JobOutcome, JobRequest, Marker
+from rlops.cli.main import COMMANDS
 from rlops.cli.process import run_command
+from rlops.config.overrides import Override
 from rlops.errors import EXIT_FAILED, ConfigError, Failure
 from rlops.runs.folder import RunFolder, read_result
 from rlops.tracking.destination import LAUNCHERS_URI, launchers_variables
@@ -58,7 +60,9 @@ class JobEntrypoint:
         watch_for_notice(self._on_notice)
         # rlops itself was uploaded, so this is where a node that lacks its dependencies shows.
         try:
-            module = import_module(request.command[0] if request.command else "rlops.cli.train")
+            work = resolve_name(
+                COMMANDS[request.command[0]][0] if request.command else "rlops.cli.train:run_job"
+            )
             from rlops.backends.base import remote_backend
             from rlops.backends.continuation import await_mlflow, config_of_attempt
         except ModuleNotFoundError as error:
@@ -69,12 +73,12 @@ class JobEntrypoint:
         await_mlflow(uri, request.wait_s)
         if request.command:
             self._set_deadline(0, None)
-            return module.main(request.command[1:])
+            return work([*request.command[1:], *(Override("", *each) for each in request.settings.items())])
         config, elapsed_s = config_of_attempt(request, self._folder)
         self._set_deadline(elapsed_s, config.resume)
         if not request.search:
             backend = remote_backend(config).on_node(request)
-            return module.run_job(config, backend, [_ProgressMarker()], before_exit=self.report)
+            return work(config, backend, [_ProgressMarker()], before_exit=self.report)
         from rlops.cli.cluster import run_until_signal
         from rlops.cli.host import rays_log_in
         from rlops.runs.output import SecretMasker, safe_output

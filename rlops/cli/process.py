@@ -2,6 +2,7 @@
 
 import logging
 import os
+import select
 import signal
 import sys
 from collections.abc import Callable
@@ -27,8 +28,18 @@ def log_to_terminal() -> None:
 
 
 def run_command(main: Callable[[list[str]], int]) -> None:
-    """Run a command's `main` on the process's arguments, and exit with its code."""
-    sys.exit(exit_code_of(lambda: main(sys.argv[1:])))
+    """Runs a command's `main` on the process's arguments, and exits with its code."""
+    try:
+        code = exit_code_of(lambda: main(sys.argv[1:]))
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # It is no error if the reader of the output has left, as `head` does. Another pipe's is.
+        (output := select.poll()).register(1, select.POLLERR)
+        if not output.poll(0):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        code = 128 + signal.SIGPIPE
+    sys.exit(code)
 
 
 def exit_code_of(command: Callable[[], int]) -> int:

@@ -36,7 +36,10 @@ def test_a_backend_that_is_added_to_the_table_takes_jobs(tmp_path):
         assert "Finished at 512 steps" in rlops(*job, "cluster.job_name=first", "run.dir=run")
         result = json.loads((project / "run/result.json").read_text())
         assert result["status"] == "finished" and Path(result["checkpoint"]).is_dir()
-        assert "Played" in rlops("evaluate", f"run={result['mlflow_run_id']}", "episodes=2", "cluster=shell")
+        (project / "my, hook.py").write_text("def on_step(env, step):\n    return {'seen': 1}\n")
+        evaluation = (f"run={result['mlflow_run_id']}", "episodes=2", "hook='my, hook.py:on_step'")
+        output = rlops("evaluate", *evaluation, "cluster=shell")
+        assert "Played" in output and "seen" in output
     assert rlops("cluster", "jobs", "cluster=shell").count("code 0") == 2
     assert "Finished at 512 steps" in rlops("cluster", "follow", "first", "cluster=shell")
 

@@ -101,7 +101,7 @@ def test_doubts_are_notes(check):
 
 def test_the_command_it_prints_is_one_the_launcher_takes(check):
     command = shlex.split(check(0, *own("Walks", flaw="five")).splitlines()[-1])
-    config = load_config(command[3:])
+    config = load_config(command[command.index("launch") + 1 :])
     assert (config.env.name, config.env.kwargs) == ("batched", {"flaw": "five"})
 
 

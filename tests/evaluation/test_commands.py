@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -181,26 +182,34 @@ def test_help_imports_nothing_heavy():
     assert shown.stdout.count("docs/evaluation.md") == 3
 
 
-def test_a_cluster_is_sent_the_run_id_the_code_and_no_key_of_this_machine(trained, monkeypatch):
-    sent = []
+@pytest.fixture
+def sent(monkeypatch):
+    """The jobs that cluster=ray is given."""
+    jobs, handle = [], SimpleNamespace(arguments="job")
     monkeypatch.setattr(RayJobsBackend, "route", lambda _: MlflowRoute(None, None))
-    monkeypatch.setattr("rlops.backends.submit.submit_command", lambda *call: sent.append(call) or 0)
-    hook, run = f"{ROOT / 'examples' / 'hook.py'}:on_step", f"run={trained / 'run'}"
-    assert evaluate.main([run, "cluster=ray", "cluster.detach=true", "workers=3", f"hook={hook}"]) == 0
-    ((module, args, config, targets, demand),) = sent
-    assert (module, args) == ("rlops.evaluate", [f"run={result_of(trained)['mlflow_run_id']}", "workers=3"])
-    assert config.cluster.detach and targets == {"hook": hook} and (demand.cpus, demand.gpus) == (3, 0)
+    monkeypatch.setattr(RayJobsBackend, "submit", lambda _, job: jobs.append(job) or handle)
+    return jobs
 
 
-def test_a_cluster_is_sent_no_code_that_only_training_needs_and_no_object(trained, tmp_path, monkeypatch):
-    sent = []
-    monkeypatch.setattr(RayJobsBackend, "route", lambda _: MlflowRoute(None, None))
-    monkeypatch.setattr("rlops.backends.submit.submit_command", lambda *call: sent.append(call) or 0)
+def test_a_cluster_is_sent_the_run_id_the_code_and_no_key_of_this_machine(trained, sent, monkeypatch, capsys):
+    monkeypatch.chdir(ROOT / "examples")
+    line = (f"run={trained / 'run'}", "cluster=ray", "cluster.detach=true", "workers=3")
+    assert evaluate.main([*line, f"hook={ROOT / 'examples' / 'hook.py'}:on_step"]) == 0
+    (job,) = sent
+    assert job.request.command == ["evaluate", "workers=3"] and "hook.py" in job.code.files
+    assert job.request.settings == {"run": result_of(trained)["mlflow_run_id"], "hook": "./hook.py:on_step"}
+    assert (job.driver.cpus, job.driver.gpus) == (3, 0) and "cluster follow job" in capsys.readouterr().out
+
+
+def test_a_cluster_is_sent_no_code_that_only_training_needs_and_no_object(trained, tmp_path, sent):
     run = RunFolder(shutil.copytree(trained / "run", tmp_path / "run"))
     config = load_saved_config(run.config, [f"env.target={ENVS}:Mix", f"+algo.losses.extra={ENVS}:note"])
     save_config(config, run.config)
-    assert evaluate.main([f"run={run.path}", "cluster=ray"]) == 0
-    assert sent[0][3] == {"env.target": f"{ENVS}:Mix"}
+    assert evaluate.main([f"run={run.path}", "cluster=ray", "cluster.detach=true"]) == 0
+    assert sent[0].request.settings == {
+        "run": result_of(trained)["mlflow_run_id"],
+        "env.target": f"{ENVS}:Mix",
+    }
     save_config(replace(config, env=replace(config.env, target="<object>:Mix")), run.config)
     with pytest.raises(ConfigError, match="a cluster cannot import"):
         evaluate.main([f"run={run.path}", "cluster=ray"])
