@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from rlops import migrations
 from rlops.errors import ConfigError
 from rlops.migrations import require_format
 from rlops.runs.folder import RunFolder, write_json
@@ -24,7 +25,6 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 PROGRESS = "progress.json"
-_EVALUATED = "evaluation/return_mean"
 _NAME = re.compile(r"step-(\d+)")
 
 
@@ -148,11 +148,8 @@ def _env_changed_at(checkpoint: Checkpoint) -> int:
 def _ranked_by(run: RunFolder, checkpoint: Checkpoint) -> str:
     with suppress(OSError, ValueError, KeyError, TypeError):
         return str(json.loads((checkpoint.path / PROGRESS).read_bytes())["ranked_by"])
-    # Version 1 of that file does not say. Only its scores from an evaluation compare with later ones.
     with suppress(OSError, ValueError, KeyError, TypeError), run.metrics.open(encoding="utf-8") as lines:
-        for point in (json.loads(line) for line in lines if _EVALUATED in line):
-            if (point["env_steps"], point.get(_EVALUATED)) == (checkpoint.env_steps, checkpoint.score):
-                return f"max {_EVALUATED}"
+        return migrations.ranked_by(map(json.loads, lines), checkpoint.env_steps, checkpoint.score)
     return ""
 
 
