@@ -51,7 +51,7 @@ test: install
 	$(WRAP) $(PY) -m pytest -m 'not cluster' --numprocesses=3 --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 test-quick: install
-	$(WRAP) $(PY) -m pytest -m 'not cluster and not slow' --numprocesses=2 --dist=loadfile $(ARGS)
+	$(WRAP) $(PY) -m pytest -m 'quick and not cluster' --numprocesses=2 --dist=loadfile $(ARGS)
 
 test-cluster: install
 	$(WRAP) $(PY) -m pytest -m cluster --numprocesses=2 --dist=loadfile --durations=15 $(ARGS)

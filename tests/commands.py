@@ -14,7 +14,7 @@ import psutil
 from rlops.backends.local import QUIET_RAY
 from rlops.cli.process import run_command
 from tests.forking import FORKS
-from tests.forking.warm import warm_children, warm_python
+from tests.forking.warm import WARM, warm_children, warm_python
 from tests.tracking.inline import INLINE, inline_delivery
 from tests.tracking.stores import fresh_store
 
@@ -59,7 +59,7 @@ class Command:
             [str(each) for each in args],
             str(folder),
             self._log,
-            warm_python(),
+            warm_python() if WARM in os.environ else None,
         )
         self._process = FORKS.Process(
             target=_main, args=(*arguments, {**os.environ, **own, **(environment or {})})

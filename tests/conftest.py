@@ -14,7 +14,7 @@ import pytest
 from rlops.backends.local import QUIET_RAY
 from rlops.cli.process import log_to_terminal
 from rlops.tracking.destination import mlflow_environment
-from tests.forking.warm import COLD, warm_children
+from tests.forking.warm import WARM, warm_children
 from tests.slow import is_slow
 
 # Before any test imports Ray or MLflow.
@@ -34,24 +34,28 @@ _NOT_ABOUT_THE_SENDER = re.compile(
 )
 # These start each process as a new interpreter. All others fork it: see forking/warm.py.
 _ABOUT_PROCESSES = re.compile(
-    r"(backends|processes|tracking)/|workers/test_subprocess|training/test_(crashes|worker_faults)"
+    r"(backends|processes|tracking)/|workers/test_subprocess|training/test_worker_faults"
 )
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: left out of `make test-quick`; slow.py marks most by itself")
-    # The collector would otherwise spend a tenth of the time on the libraries' objects.
+    config.addinivalue_line("markers", "slow: takes seconds; slow.py finds most such tests by itself")
+    config.addinivalue_line(
+        "markers", "quick: run by `make test-quick`; a test's first case, unless it is slow"
+    )
+    # The collector would otherwise walk the libraries' objects again and again.
     gc.set_threshold(100_000)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Marks the slow tests, and puts their files first, so that no worker is left with one at the end."""
-    by_file = defaultdict(list)
+    """Marks the quick tests, and puts the slow files first, so that no worker is left with one at the end."""
+    by_file, seen = defaultdict(list), set()
     for test in items:
-        if is_slow(test):
-            test.add_marker("slow")
-        by_file[test.path].append(bool(test.get_closest_marker("slow")))
+        by_file[test.path].append(slow := is_slow(test))
+        if not slow and test.function not in seen:
+            seen.add(test.function)
+            test.add_marker("quick")
     items.sort(key=lambda test: -fmean(by_file[test.path]))
     gc.freeze()
 
@@ -86,8 +90,8 @@ def shortcuts(request):
     with ExitStack() as undo:
         variables = undo.enter_context(pytest.MonkeyPatch.context())
         undo.enter_context(warm_children())
-        if _ABOUT_PROCESSES.match(name):
-            variables.setenv(COLD, "1")
+        if not (_ABOUT_PROCESSES.match(name) or os.environ.get("RLOPS_TEST_COLD")):
+            variables.setenv(WARM, "1")
         if _NOT_ABOUT_THE_SENDER.match(name):
             from tests.tracking.inline import INLINE, inline_delivery
 

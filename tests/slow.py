@@ -7,16 +7,20 @@ from contextlib import suppress
 
 _SLOW_WORDS = re.compile(
     r"""
-    \b(Command|Child|ProcessPool|PeriodicEvaluator|subprocess|ray\.init|Cluster)\b | \.ray\(  # processes
-    | \.train\( | rlops\.(export|compare)\b  # whole runs
-    | \bonnx | compile=true | torch\.compile  # compilers
+    \b(Command|Child|ProcessPool|PeriodicEvaluator|subprocess|ray\.init|Cluster)\b  # processes
+    | \.ray\( | can_fork
+    | \.train\( | \.export\( | export_run | rlops\.compare\b | \bwhile\ job\b  # whole runs
+    | \bonnx | compile= | torch\.compile  # compilers
+    | @given  # searches by Hypothesis
     """,
     re.VERBOSE,
 )
 
 
 def is_slow(test):
-    """Whether the test, one of its fixtures or a helper that they name has one of the slow words."""
+    """Whether the test is marked slow, or it, a fixture or a helper that they name has a slow word."""
+    if test.get_closest_marker("slow"):
+        return True
     fixtures = [each.func for found in test._fixtureinfo.name2fixturedefs.values() for each in found]
     waiting, seen = [test.function, *fixtures], set()
     while waiting:

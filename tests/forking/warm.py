@@ -2,6 +2,7 @@
 
 They run their real code, in processes of their own. Only their imports are left out, which take some 20
 seconds for a Ray with two workers. The starter's child is `proxy.py`, and the fork ends with it.
+RLOPS_TEST_COLD=1 runs every test without this.
 """
 
 import atexit
@@ -14,6 +15,7 @@ import runpy
 import shlex
 import shutil
 import signal
+import site
 import socket
 import sys
 import tempfile
@@ -30,8 +32,8 @@ import psutil
 
 from tests.forking import FORKS
 
-# Set in the environment, it has every process start as a new interpreter, as it does for a user.
-COLD = "RLOPS_TEST_COLD"
+# Set in the environment, it reaches the commands that a test forks.
+WARM = "RLOPS_TEST_WARM"
 _STARTERS = ("ray._private.services", "rlops.processes.child")
 _MOST_FILES = 250
 
@@ -58,7 +60,7 @@ class _WarmSys:
         self._python = python
 
     def __getattr__(self, name):
-        if name == "executable" and COLD not in os.environ:
+        if name == "executable" and WARM in os.environ:
             return self._python or warm_python()
         return getattr(sys, name)
 
@@ -144,7 +146,9 @@ def _become(proxy, files, folder, environment):
 
 def _run(args, python):
     """Does what `python ARGS` does, and returns the exit code."""
-    sys.argv = args[args[0] in ("-u", "-P") :]
+    sys.orig_argv, sys.argv = [sys.executable, *args], args[args[0] in ("-u", "-P") :]
+    sys.modules.pop("sitecustomize", None)
+    site.execsitecustomize()
     # These two of Ray's scripts choose the Python of a worker.
     if sys.argv[0].endswith(("setup_worker.py", "runtime_env/agent/main.py")):
         sys.executable = python
