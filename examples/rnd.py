@@ -1,6 +1,6 @@
 """PPO with a bonus for new observations, by random network distillation (Burda et al., 2019).
 
-rlops launch algo=examples/rnd.py:RND env.target=examples/rnd.py:Corridor stop.env_steps=30000
+rlops launch algo=examples/rnd.py:RND env.target=examples/rnd.py:Corridor stop.env_steps=50000
 """
 
 import gymnasium
@@ -25,7 +25,7 @@ class RND(rlops.PPO):
         self.predictor = features(torch.Size(self.shape).numel())
         # With an optimiser of its own, the predictor's gradient is clipped apart from the policy's.
         self.predictor_optimizer = self.adam(self.predictor.parameters())
-        self.spread = None
+        self.spread = torch.tensor(1e-8)
 
     def surprise(self, batch):
         """How badly the predictor knows the fixed random network at each next observation."""
@@ -33,10 +33,12 @@ class RND(rlops.PPO):
         return (self.predictor(obs) - self.random(obs)).square().mean(-1)
 
     def bonus(self, module, batch):
+        """Centred, since a bonus that is always positive would pay for not ending the episode."""
         surprise = self.surprise(batch)
-        ((_, spread),) = self.mean_and_std(surprise[batch.get("loss_mask", ...)])
-        self.spread = spread if self.spread is None else 0.9 * self.spread + 0.1 * spread
-        return self.bonus_weight * surprise / (self.spread + 1e-8)
+        ((mean, spread),) = self.mean_and_std(surprise[batch.get("loss_mask", ...)])
+        # The widest so far, so that the bonus fades as the predictor learns.
+        self.spread = self.spread.maximum(spread)
+        return self.bonus_weight * (surprise - mean) / self.spread
 
     def loss(self, module, batch, outputs):
         return super().loss(module, batch, outputs) | {"predictor_loss": self.surprise(batch)}
@@ -45,7 +47,7 @@ class RND(rlops.PPO):
 class Corridor(gymnasium.Env):
     """The only reward lies at the far end. Of the four actions, one leads on and three lead back."""
 
-    observation_space = gymnasium.spaces.Discrete(16)
+    observation_space = gymnasium.spaces.Discrete(20)
     action_space = gymnasium.spaces.Discrete(4)
 
     def reset(self, *, seed=None, options=None):

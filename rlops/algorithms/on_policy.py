@@ -80,9 +80,12 @@ class OnPolicyAlgorithm(Algorithm):
         from rlops.sampling.reward_moments import RewardMoments
 
         size = self._return_size(moments)
-        if not dense_critic or not isinstance(moments, RewardMoments):
+        if not isinstance(moments, RewardMoments):
             return size
-        return math.sqrt(size * min(size, super().reward_size(moments)))
+        # A rare reward's return is tiny at first. In that unit the critic would learn values that dwarf the
+        # same reward later on, and the policy would then avoid ending its episodes.
+        size = max(size, reward := super().reward_size(moments))
+        return math.sqrt(size * reward) if dense_critic else size
 
     def _return_size(self, moments: Moments) -> float:
         """The root mean square of the discounted return, if rewards and terminations were independent."""

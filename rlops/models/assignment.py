@@ -111,7 +111,10 @@ def _new_policy(
     is_foreign = network.target not in (None, config.algo.module_target)
     is_raw = config.sampler == "rllib" or is_foreign or is_file or entry.frozen
     normalize = config.env.normalize_obs
-    spec = policy_spec(config, network, agent, False if normalize == "auto" and is_raw else normalize, view)
+    # Statistics describe flat rows, which a module of nested observations is never given.
+    if normalize == "auto" and (is_raw or getattr(config.algo.module_class, "nested_observations", False)):
+        normalize = False
+    spec = policy_spec(config, network, agent, normalize, view)
     weights, columns = (
         first_weights(spec),
         agent.size if normalize is True else len(spec.normalized_columns or ()),

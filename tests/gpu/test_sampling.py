@@ -1,6 +1,5 @@
 import pytest
 import torch
-from tests.workers.test_merging import at_once
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from rlops.envs.build import EnvShard, build_env, build_model
@@ -9,6 +8,7 @@ from rlops.models.network import make_policy
 from rlops.sampling.sampler import Sampler
 from rlops.workers.shared_model.batcher import DynamicBatcher
 from tests.workers.support import DRIFT, NETWORK, planned
+from tests.workers.test_shared_model import at_once
 
 SLOTS, STEPS = 64, 10
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
