@@ -19,7 +19,8 @@ from rlops.sampling.moments import Normalizer
 def save_rllib_module(saved: SavedPolicy, module: Any, path: Path) -> None:
     """Saves the policy's `module`. Under `env.normalize_obs=auto`, the saved one takes raw observations."""
     if saved.moments and (columns := saved.spec.normalized_columns):
-        normalizing = _with_normalizer(type(module), Normalizer(saved.moments, columns=columns))
+        wrap = _normalizing_methods if saved.spec.target else _normalizing_encoders
+        normalizing = wrap(type(module), Normalizer(saved.moments, columns=columns))
         module = replace(module_spec(saved.spec), module_class=normalizing).build()
         module.load_state_dict(to_tensors(saved.weights))
     cloudpickle.register_pickle_by_value(rlops)
@@ -29,7 +30,25 @@ def save_rllib_module(saved: SavedPolicy, module: Any, path: Path) -> None:
         cloudpickle.unregister_pickle_by_value(rlops)
 
 
-def _with_normalizer(plain: type, normalize: Normalizer) -> type:
+def _normalizing_methods(plain: type, normalize: Normalizer) -> type:
+    """An algorithm's own module may read its observations anywhere, so they are normalised on the way in."""
+
+    def normalizing(name: str) -> Any:
+        def method(self: Any, batch: dict[str, Any], **arguments: Any) -> Any:
+            rows = batch["obs"].flatten(-len(self.observation_space.shape))
+            return getattr(plain, name)(
+                self, {**batch, "obs": normalize(rows).view_as(batch["obs"])}, **arguments
+            )
+
+        return method
+
+    methods = {
+        name: normalizing(name) for name in ("forward_inference", "forward_exploration", "forward_train")
+    }
+    return type(f"Normalizing{plain.__name__}", (plain,), {**methods, "__module__": __name__})
+
+
+def _normalizing_encoders(plain: type, normalize: Normalizer) -> type:
     def before_forward(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         batch, *rest = arguments
         return ({**batch, "obs": normalize(batch["obs"])}, *rest)

@@ -18,6 +18,7 @@ import pytest
 from rlops.tracking.fetch import find_run
 from tests.backends.project import ODD_TEXT, TINY, Mlflow, read_result, until_opened, write_project
 from tests.backends.tools import CLUSTER, LAUNCH, Background, make, run, user_environment
+from tests.commands import ROOT
 from tests.tracking.server import free_port, is_listening
 
 pytestmark = pytest.mark.cluster
@@ -132,6 +133,26 @@ def test_callbacks_from_outside_the_project_run_on_the_driver_and_the_workers(cl
     assert run["params"]["algo.rllib.callbacks"].endswith("_uploads/1/lib/watch.py:Episodes")
     assert run["metrics"]["answer"] == 42
     assert [value for key, value in run["metrics"].items() if key.endswith("last_step")] == [10]
+
+
+@pytest.mark.parametrize(
+    "file, name, args",
+    [
+        ("td3.py", "TD3", "env.id=Pendulum-v1 algo.num_steps_sampled_before_learning_starts=448"),
+        ("rnd.py", "RND", "algo.train_batch_size=256"),
+        ("dual_clip.py", "DualClip", "algo.train_batch_size=256"),
+    ],
+)
+def test_an_example_algorithm_trains_there_and_is_evaluated_here(cluster, tmp_path, file, name, args):
+    settings = f"algo={ROOT / 'examples' / file}:{name}", *args.split(), "stop.env_steps=512"
+    cluster.run(*LAUNCH, "cluster=ray", *settings, f"run.dir={tmp_path}/run")
+    run = cluster.mlflow.check_finished(read_result(tmp_path / "run")["mlflow_run_id"])
+    assert run["params"]["algo.name"] == name.lower() and "learner/total_loss" in run["metrics"]
+    if name == "TD3":
+        # Its network is in its file, which the job had in another place.
+        evaluate = (sys.executable, "-m", "rlops.evaluate", f"run={tmp_path}/run", "episodes=1")
+        cluster.run(*evaluate, f"tracking.uri={cluster.uri}", f"out={tmp_path}/scores")
+        assert json.loads((tmp_path / "scores/summary.json").read_text())["return_mean"] < 0
 
 
 class Relay(socketserver.ThreadingTCPServer):
