@@ -138,7 +138,7 @@ class Algorithm(AlgoConfig):
         self._learner.step(minibatch, optimizers, loss)
 
     def log(self, **values: Any) -> None:
-        """Adds to the curves `learner/NAME`. A point is the mean over rows and over the iteration's calls."""
+        """Adds to the curves `learner/NAME`. A point is a mean over rows, and over calls in its iteration."""
         self._learner.curves.log(values)
 
     def curve(self, name: str) -> float:

@@ -162,8 +162,7 @@ class Learner:
         minibatches = Minibatches(torch.Generator().manual_seed(request.seed), self.peers)
         for name, batch in batches.items():
             policy = self.policies[name]
-            policy.minibatches, policy.compiled, policy.td_errors = minibatches, self._compiled, []
-            policy.curves.clear()
+            policy.begin_iteration(minibatches, self._compiled)
             if critic_input := policy.network.critic_input:
                 if "global_index" not in batch:
                     raise ConfigError(

@@ -1,6 +1,7 @@
 """Runs one policy's algorithm: it builds its state, adds up its loss, and takes its gradient steps."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -30,6 +31,7 @@ from rlops.sampling.columns import Arrays, Columns, length, real_rows, to_arrays
 log = logging.getLogger(__name__)
 
 DEFAULT_OPTIMIZER = "default_optimizer"
+_REPORT_EVERY = 16
 Loss = Callable[..., Any]
 """A function of `(module, batch, outputs)` that returns a tensor, or a dict of them."""
 
@@ -51,6 +53,8 @@ class PolicyLearner:
         self.compiled: CompiledSteps | None = None
         self.around_compiled: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.gradient_steps = 0
+        self.steps_of_loss: Counter[Any] = Counter()
+        """In this iteration."""
         self.td_errors: list[Tensor] = []
         """With prioritised replay: of each of this iteration's updates."""
         self.algorithm = settings.bound(
@@ -93,6 +97,11 @@ class PolicyLearner:
                 optimizer.register_step_pre_hook(self._require_shared_gradient)
         self.peers = peers
 
+    def begin_iteration(self, minibatches: Minibatches, compiled: CompiledSteps | None) -> None:
+        self.minibatches, self.compiled, self.td_errors = minibatches, compiled, []
+        self.steps_of_loss.clear()
+        self.curves.clear()
+
     def step(self, minibatch: Columns, optimizers: Sequence[Optimizer], loss: Loss | None) -> None:
         """Takes one gradient step: see `Algorithm.step`."""
         self.gradient_steps += 1
@@ -100,6 +109,10 @@ class PolicyLearner:
         if not length(minibatch):
             return self._apply(chosen, None, 0)
         means, kind = None, getattr(loss, "__code__", type(loss))
+        if not self.algorithm.on_policy:
+            # Replayed batches are many and small, so the curves are made from a part of each loss's steps.
+            self.steps_of_loss[kind] += 1
+            self.curves.is_reporting = self._is_prioritized or self.steps_of_loss[kind] % _REPORT_EVERY == 1
         # A first step makes what is made on demand, and gives the user's errors their usual form.
         if self.compiled and kind in self._tried:
             means = self._compiled_step(self.compiled, minibatch, chosen, loss)

@@ -80,7 +80,7 @@ def test_it_resumes_whole_evaluates_and_exports(project, name):
     folder = run.export(formats=["onnx", "rllib"])
     description = json.loads((folder / "export.json").read_text())["policies"]["agent"]
     assert description["algo"] == name
-    obs = np.random.default_rng(0).uniform(-3, 3, description["inputs"][0]["shape"][1:]).astype(np.float32)
+    obs = np.random.default_rng(0).uniform(-3, 3, 3 if name == "td3" else 4).astype(np.float32)
     session = onnxruntime.InferenceSession(folder / description["files"]["onnx"])
     (action, *_) = session.run(None, {description["inputs"][0]["name"]: obs[None]})
     np.testing.assert_allclose(action[0], run.policy().act(obs), atol=1e-5)
