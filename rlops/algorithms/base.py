@@ -116,8 +116,12 @@ class Algorithm(AlgoConfig):
 
     @property
     def optimizer(self) -> Optimizer:
-        """The Adam of the parameters that no other optimiser holds. It exists after `setup`."""
-        return self._learner.default_optimizer
+        """The Adam of the parameters that no other optimiser holds, unless `setup` assigns its own."""
+        return vars(self).get("optimizer") or self._learner.default_optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer) -> None:
+        vars(self)["optimizer"] = optimizer
 
     def current(self, key: str) -> Any:
         """Returns the value that a setting has now: itself, or a 0-d tensor if it is a schedule."""

@@ -70,12 +70,18 @@ class PolicyLearner:
         self._tried: set[Any] = set()
         self._frozen: dict[str, FrozenMethod] = {}
         self._is_stepping = False
+        self.optimizers: dict[str, Optimizer] = {}
         self._weight_names = list(self.module.state_dict())
         self._set_up()
 
     @property
     def default_optimizer(self) -> Optimizer:
-        return self.optimizers.get(DEFAULT_OPTIMIZER) or next(iter(self.optimizers.values()))
+        if not self.optimizers:
+            raise ConfigError(
+                "self.optimizer is made after setup. To have one there, assign self.adam(...) to it."
+            )
+        named = self.optimizers.get("optimizer") or self.optimizers.get(DEFAULT_OPTIMIZER)
+        return named or next(iter(self.optimizers.values()))
 
     def weights(self) -> Arrays:
         """Returns a copy of the policy's weights, without the target networks."""

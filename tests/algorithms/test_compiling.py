@@ -10,6 +10,7 @@ from rlops.learning.compile_schedule import CompileSchedule
 from rlops.models.traced_layers import RationalTanh
 from tests.algorithms.rigs import job_of
 from tests.algorithms.test_losses import __name__ as LOSSES
+from tests.commands import ROOT
 from tests.sampling.rigs import zoo
 
 PPO = "algo.train_batch_size=256 algo.minibatch_size=128 algo.num_epochs=2"
@@ -101,6 +102,8 @@ def test_priorities_agree(tmp_path, traced_only):
     "args",
     [
         f"{PPO} policy=lstm",
+        f"{PPO} algo={ROOT}/examples/rnd.py:RND",
+        f"algo={ROOT}/examples/td3.py:TD3 {REPLAY} env.id=Pendulum-v1",
         f"{PPO} algo.learner={LOSSES}:ppo_learner",
         f"algo=dqn {REPLAY} +algo.losses.decay={LOSSES}:decay",
     ],

@@ -35,8 +35,8 @@ class Hoarder(rlops.PPO):
     def setup(self, module):
         super().setup(module)
         self.head, self.scale = torch.nn.Linear(4, 1), torch.ones(3, requires_grad=True)
-        self.own_optimizer = torch.optim.SGD([self.scale], lr=0.1, momentum=0.9)
-        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.own_optimizer, 0.5)
+        self.optimizer = torch.optim.SGD([self.scale], lr=0.1, momentum=0.9)
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.5)
         self.tally, self.part, self.dice = Tally(self), module.pi, np.random.default_rng(0)
         self.recent, self.counts, self.range = deque(maxlen=3), Counter(), Pair(0, 0.0)
         self.temperature, self.twice, self.activation = self.first_temperature, 2 * self.weight, torch.tanh
@@ -61,9 +61,9 @@ class Hoarder(rlops.PPO):
 def visible(algorithm):
     """Read from the live objects, and not by the code under test."""
     nets = [algorithm.head.weight, algorithm.tally.net.weight, algorithm.scale]
-    momentum = algorithm.own_optimizer.state[algorithm.scale]["momentum_buffer"]
+    momentum = algorithm.optimizer.state[algorithm.scale]["momentum_buffer"]
     tensors = [each.tolist() for each in (*nets, momentum, *algorithm.recent, algorithm.tally.total)]
-    rates = algorithm.own_optimizer.param_groups[0]["lr"], algorithm.scheduler.last_epoch
+    rates = algorithm.optimizer.param_groups[0]["lr"], algorithm.scheduler.last_epoch
     kinds = [
         type(each) for each in (algorithm.counts, algorithm.range, algorithm.range.high, algorithm.recent)
     ]
@@ -106,7 +106,8 @@ def test_all_that_it_keeps_is_trained_and_comes_back(tmp_path):
         assert (job.learner.algorithm.twice, job.learner.algorithm.temperature) == (0.6, 0.25)
     with job_of(tmp_path, *args, "algo.first_temperature=8", "algo.lr=0.02") as job:
         job.learners.read_state(tmp_path, 256)
-        assert (job.learner.algorithm.temperature, job.iterate()["learner/lr"]) == (8, 0.02)
+        shared = job.learner.optimizers["default_optimizer"].param_groups[0]
+        assert (job.learner.algorithm.temperature, shared["lr"]) == (8, 0.02)
 
 
 def test_after_a_lost_learner_the_targets_start_at_the_weights_and_the_rest_is_kept(tmp_path):

@@ -18,6 +18,7 @@ from rlops.rllib.stock import _stock_config
 from rlops.rllib.stock_env import StockEnv
 from rlops.sampling.sampler import Sampler
 from tests.algorithms.rigs import trainer_of
+from tests.commands import ROOT
 from tests.gpu.stand_in import stand_in_gpu
 from tests.workers.support import NETWORK, WALK, planned
 
@@ -100,6 +101,8 @@ def waits_of(folder, *args):
         (f"{MASKED} algo.minibatch_size=16 algo.num_epochs=2 policy=lstm", "train_batch_size"),
         (f"{ENV.format('SelfResetting')} algo.minibatch_size=16 algo.num_epochs=2", "train_batch_size"),
         (f"{MASKED} algo=dqn {REPLAY} algo.prioritized_alpha=0.5", "steps_per_round"),
+        (f"{MASKED} algo={ROOT}/examples/rnd.py:RND algo.minibatch_size=16", "train_batch_size"),
+        (f"{MASKED} algo={ROOT}/examples/td3.py:TD3 {REPLAY} +env.kwargs.continuous=true", "steps_per_round"),
         (f"{MASKED} algo=sac {REPLAY} +env.kwargs.continuous=true", "steps_per_round"),
     ],
 )

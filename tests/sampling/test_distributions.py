@@ -38,11 +38,12 @@ def test_scores_equal_those_of_torch(ours, theirs, shape):
 
 @pytest.mark.parametrize(
     "distribution, expected",
-    [(Categorical(4), [1 / 7, 2 / 7, 0, 4 / 7]), (EpsilonGreedy(4, 0.3), [0.1, 0.1, 0, 0.8])],
+    [(Categorical(4), [1 / 7, 2 / 7, 0, 4 / 7]), (EpsilonGreedy(4), [0.1, 0.1, 0, 0.8])],
 )
 def test_samples_follow_the_probabilities_and_the_mask(distribution, expected):
     inputs = apply_mask(torch.tensor([1.0, 2, 9, 4]).log(), torch.tensor([True, True, False, True]))
-    shares = distribution.sample(inputs.expand(40_000, 4), seeded()).bincount() / 40_000
+    epsilon = {"epsilon": 0.3} if isinstance(distribution, EpsilonGreedy) else {}
+    shares = distribution.sample(inputs.expand(40_000, 4), seeded(), **epsilon).bincount() / 40_000
     assert shares.tolist() == pytest.approx(expected, abs=0.01)
     assert shares[2] == 0
 

@@ -9,8 +9,10 @@ import ray
 import torch
 from torch.utils._pytree import tree_leaves
 
-from rlops.errors import Failure
+import rlops
+from rlops.errors import ConfigError, Failure
 from tests.algorithms.rigs import trainer_of
+from tests.commands import ROOT
 from tests.workers.support import DUEL, WALK, planned
 from tests.workers.test_several_nodes import NODES, gpu_nodes  # noqa: F401
 
@@ -44,6 +46,8 @@ def three_iterations(job):
     ("workers", "args"),
     [
         (2, f"{WALK} algo.kl_coeff=0.2 algo.adaptive_lr=true algo.recompute_advantages=true"),
+        (2, f"{WALK} algo={ROOT}/examples/rnd.py:RND"),
+        (2, f"{WALK} algo=appo +algo.rllib.use_kl_loss=true algo.minibatch_size=96"),
         # Blue has fewer rows than red, and a minibatch of a few sequences often has none from some worker.
         (3, f"{DUEL} policy=lstm policy.cell_size=8 policy.critic=central algo.minibatch_size=12"),
     ],
@@ -133,3 +137,25 @@ def test_an_error_on_one_worker_ends_the_run_and_frees_the_others(tmp_path):
             job.iterate()
         job.learners.write_state(tmp_path)
     assert (tmp_path / "learner.pt").exists()
+
+
+class Drifts(rlops.PPO):
+    by_hand: bool = False
+
+    def update(self, module, batch):
+        super().update(module, batch)
+        self.own_rows = float(batch["obs"].sum()) + torch.distributed.get_rank()
+        if self.by_hand:
+            self.optimizer.step()
+
+
+def test_state_that_differs_becomes_the_first_learners_and_a_step_by_hand_is_refused(tmp_path):
+    with job_on(tmp_path, "data_parallel", 2, WALK, f"algo={__file__}:Drifts") as job:
+        job.iterate()
+        first, second = job.learners.call(lambda learner: learner.policies["agent"].algorithm.own_rows)
+        assert first == second
+    with (
+        job_on(tmp_path, "data_parallel", 2, WALK, f"algo={__file__}:Drifts algo.by_hand=true") as job,
+        pytest.raises(ConfigError, match="steps an optimiser itself"),
+    ):
+        job.iterate()
