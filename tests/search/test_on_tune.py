@@ -13,6 +13,7 @@ from rlops.runs.points import read_points
 from tests.commands import TINY, Command
 from tests.search.envs import Lottery
 from tests.tracking.stores import client_for
+from tests.training.drills import wait_until_gone
 
 LOTTERY = (f"env.target={Path(__file__).with_name('envs.py')}:Lottery", *TINY, "stop.env_steps=2560")
 
@@ -49,7 +50,8 @@ def test_a_search_of_noise_is_killed_and_resumed_and_finds_nothing(tmp_path):
     stored = {each.path for each in client_for(first.uri).list_artifacts(summary["mlflow_run_id"])}
     assert {"best.yaml", "settings.png", "summary.json", "search.json"} <= stored
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"hunter2222" in path.read_bytes()]
-    assert not first.descendants()
+    # Ray's agents take about a minute to notice that their driver was killed.
+    wait_until_gone(first.descendants())
 
 
 def test_pbt_from_python_goes_on_from_the_better_members_weights(project):
