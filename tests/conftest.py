@@ -33,9 +33,7 @@ _NOT_ABOUT_THE_SENDER = re.compile(
     r"|training/test_(callbacks|diagnosis|learning|pairwise|resume|score)"
 )
 # These start each process as a new interpreter. All others fork it: see forking/warm.py.
-_ABOUT_PROCESSES = re.compile(
-    r"(backends|processes|tracking)/|workers/test_subprocess|training/test_worker_faults"
-)
+_ABOUT_PROCESSES = re.compile(r"(backends|processes)/|tracking/test_(system|tracker)|workers/test_subprocess")
 
 
 def pytest_configure(config):

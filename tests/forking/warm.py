@@ -9,6 +9,7 @@ import atexit
 import fcntl
 import functools
 import gc
+import logging
 import marshal
 import os
 import runpy
@@ -76,7 +77,9 @@ def warm_children(python=None):
 def _serve(listener, python):
     from ray.dashboard.utils import DashboardAgentModule, get_all_modules
 
+    logging.disable(logging.INFO)
     get_all_modules(DashboardAgentModule)
+    logging.disable(logging.NOTSET)
     warm_children(python)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -32,12 +32,16 @@ def size_of(folder):
     return total
 
 
-def footprint(command, run):
-    processes = {"driver": psutil.Process(command.pid)}
+def workers_of(command):
     for process in command.descendants():
         with suppress(psutil.NoSuchProcess):
             if "ray::WorkerActor" in " ".join(process.cmdline()):
-                processes[f"worker {process.pid}"] = process
+                yield process.pid
+
+
+def footprint(command, run, workers):
+    processes = {"driver": psutil.Process(command.pid)}
+    processes |= {f"worker {pid}": psutil.Process(pid) for pid in workers}
     memory = {name: (info := each.memory_info()).rss - info.shared for name, each in processes.items()}
     return Footprint(memory, len(list(run.checkpoints.glob("step-*"))), size_of(run.path))
 
@@ -51,7 +55,7 @@ def main(folder, overrides):
         for goal in (STEPS // 10, STEPS // 4, STEPS // 2, STEPS * 3 // 4, STEPS):
             wait_until(lambda goal=goal: command.code is not None or steps_of(run) >= goal, 36_000)
             assert command.code is None, command.stderr
-            now = footprint(command, run)
+            now = footprint(command, run, workers_of(command))
             memory = ", ".join(f"{name} {size / 1e6:.1f} MB" for name, size in now.memory.items())
             disk = f"run folder {now.disk / 1e6:.2f} MB, store {size_of(folder / 'store') / 1e6:.2f} MB"
             print(f"{goal:>9,} steps: {memory}; {now.checkpoints} checkpoints, {disk}", flush=True)

@@ -10,6 +10,7 @@ from statistics import median
 
 import psutil
 
+from tests.forking.warm import WARM
 from tests.tracking.server import wait_until
 from tests.training.drills import BATCH, Drill, wait_until_gone
 from tests.training.long_run import footprint
@@ -57,8 +58,10 @@ def assert_tasks_moved_together(steps, undisturbed, env_steps):
 
 
 def test_workers_are_replaced_on_the_current_task_and_two_jobs_leave_each_other_alone(
-    drill, tmp_path, request
+    drill, tmp_path, request, monkeypatch
 ):
+    # It looks at Ray's own processes, so they start as they do for a user.
+    monkeypatch.delenv(WARM, raising=False)
     other = Drill(tmp_path / "other")
     request.addfinalizer(other.clean_up)
     drill.start(
@@ -115,7 +118,8 @@ def test_a_run_moved_to_workers_keeps_a_flat_footprint_and_ends_when_their_env_k
     readings = []
     for _ in range(6):
         drill.trains(32)
-        readings.append(footprint(drill.command, drill.run))
+        workers = worker_pids(drill, 1) + worker_pids(drill, 2)
+        readings.append(footprint(drill.command, drill.run, workers))
     names = readings[0].memory.keys()
     assert len(names) == 3 and all(each.memory.keys() == names for each in readings)
     # A process that kept its batches would grow by 4 MB or more between any two readings. The median leaves
