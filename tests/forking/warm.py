@@ -49,9 +49,16 @@ def warm_python():
     command = shlex.join([sys.executable, "-IS", str(Path(__file__).with_name("proxy.py")), address])
     python.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
     python.chmod(0o700)
+    (folder / "sitecustomize.py").write_text(f"import sys\nsys.executable = {str(python)!r}\n")
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         FORKS.Process(target=_serve, args=(listener, str(python)), daemon=True).start()
     return str(python)
+
+
+def script_path(*folders):
+    """Returns a PYTHONPATH with which a script that runs in a new interpreter gets forks as its children."""
+    own = [Path(warm_python()).parent] if WARM in os.environ else []
+    return os.pathsep.join(map(str, [*folders, *own]))
 
 
 class _WarmSys:
