@@ -260,7 +260,7 @@ def slot_seeds(seed: int, first_slot: int, count: int) -> np.ndarray:
     return seed + first_slot + np.arange(count)
 
 
-class Misfit(Failure):
+class ShapeMismatch(Failure):
     """The env gave a value that it has no space for."""
 
     @property
@@ -272,9 +272,9 @@ class Misfit(Failure):
         return f"{self.problem} `rlops check` tries an env on its own."
 
 
-def misfit(what: str, value: Any, expected: object, error: Exception) -> Misfit:
+def misfit(what: str, value: Any, expected: object, error: Exception) -> ShapeMismatch:
     """The error for a value from the env that does not fit its space."""
     shown = f"of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"{value!r:.200}"
-    return Misfit(
+    return ShapeMismatch(
         f"The env returned {what} {shown}, which does not fit {expected} ({error}). Make the two agree."
     )

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rlops.envs.contract import Misfit, SlotEnv, by_listed_agent, derive_seed, slot_seeds
+from rlops.envs.contract import ShapeMismatch, SlotEnv, by_listed_agent, derive_seed, slot_seeds
 from rlops.envs.info import Numbers, concatenate_numbers
 from rlops.errors import Failure
 from rlops.sampling.columns import Columns
@@ -341,9 +341,9 @@ def no_legal_action(mask: Tensor, acts: Tensor, choices: list[int]) -> Tensor:
     return (acts & ~allows).nonzero()
 
 
-def empty_mask(env: SlotEnv, agent: int, where: str) -> Misfit:
+def empty_mask(env: SlotEnv, agent: int, where: str) -> ShapeMismatch:
     owner = f" of {env.agents[agent].name}" if env.multi_agent else ""
-    return Misfit(
+    return ShapeMismatch(
         f"The action_mask{owner} leaves no legal action in {where}. "
         "End the episode there, or keep one action, such as a pass, always legal."
     )

@@ -19,7 +19,7 @@ from rlops.config.policies import has_central_critic, network_of
 from rlops.config.schema import Config
 from rlops.envs import messages
 from rlops.envs.build import EnvShard, Model
-from rlops.envs.contract import AgentSpec, GlobalStateSpec, Misfit, SlotEnv, derive_seed
+from rlops.envs.contract import AgentSpec, GlobalStateSpec, ShapeMismatch, SlotEnv, derive_seed
 from rlops.envs.fault_origin import explain_env_error
 from rlops.envs.isolation import unusable
 from rlops.envs.messages import capture_env_metrics
@@ -152,7 +152,7 @@ class Worker:
             try:
                 self._meeting_needs(self._try_out)
                 break
-            except Misfit as error:
+            except ShapeMismatch as error:
                 raise UnusableEnv(str(error)) from None
             except (ConfigError, Failure):
                 raise

@@ -6,7 +6,7 @@ from gymnasium import spaces
 import rlops
 from rlops.config.loading import load_config
 from rlops.envs.build import EnvShard, build_env
-from rlops.envs.contract import Misfit
+from rlops.envs.contract import ShapeMismatch
 
 
 class Pays(rlops.BatchedEnv):
@@ -26,5 +26,5 @@ def test_an_array_of_rewards_that_are_not_numbers_is_refused(rewards):
     env = build_env(load_config(["env=batched", f"env.target={__name__}:Pays"]), EnvShard(2, 0))
     env.restart(np.arange(2), None)
     env.user_env(0).rewards = np.array(rewards)
-    with pytest.raises(Misfit, match="rewards"):
+    with pytest.raises(ShapeMismatch, match="rewards"):
         env.step([torch.zeros(2, dtype=torch.int64)])

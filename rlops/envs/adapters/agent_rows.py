@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from rlops.envs.contract import Misfit
+from rlops.envs.contract import ShapeMismatch
 from rlops.envs.options import EnvOptions, UnmetNeed
 
 _FIRST_SPARES, _MOST_SPARES = 4, 1024
@@ -33,7 +33,7 @@ class RowLayout:
 
     def require_policy(self, agent: Any) -> str:
         if (policy := self.policy_of(agent)) is None or policy not in self.spares:
-            raise Misfit(
+            raise ShapeMismatch(
                 f"The env named the agent {agent!r}. Add it to possible_agents, which has {self.listed}, or "
                 "give it a policy by a pattern that also matches one of those, "
                 "such as '+policies.all.agents=[*]'."
@@ -42,7 +42,7 @@ class RowLayout:
 
     def no_room(self) -> Exception:
         if self._count >= _MOST_SPARES:
-            return Misfit(
+            return ShapeMismatch(
                 f"Over {_MOST_SPARES} unlisted agents are in one episode at once. End those that leave."
             )
         return UnmetNeed(

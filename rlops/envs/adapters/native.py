@@ -10,7 +10,7 @@ import torch
 from rlops.envs.adapters.apis import with_info
 from rlops.envs.adapters.arrays import ManualResetEnv, declared_count
 from rlops.envs.batched import BatchedEnv, BatchedMultiAgentEnv
-from rlops.envs.contract import SINGLE_AGENT, Misfit
+from rlops.envs.contract import SINGLE_AGENT, ShapeMismatch
 from rlops.envs.options import EnvOptions
 from rlops.envs.own_rewards import RewardTap
 from rlops.errors import ConfigError
@@ -61,7 +61,7 @@ class NativeEnv(ManualResetEnv):
             self.env.acting = dict(zip(self._ids, self._as_env_array(self.frame.active.clone()), strict=True))
         result = self.env.step_slots(actions)
         if not (isinstance(result, tuple) and 3 <= len(result) <= 5):
-            raise Misfit(
+            raise ShapeMismatch(
                 f"{type(self.env).__name__}.step_slots must return (observations, rewards, terminated), "
                 "then truncated and info if it has them."
             )

@@ -16,7 +16,7 @@ from rlops.config.secrets import redact_text
 from rlops.envs.adapters import batched_group, slot_count
 from rlops.envs.adapters.apis import adapter_class
 from rlops.envs.build import EnvShard, Model, build_env, build_model, make_user_env
-from rlops.envs.contract import LocalEnv, Misfit
+from rlops.envs.contract import LocalEnv, ShapeMismatch
 from rlops.envs.layers import has_attribute
 from rlops.envs.options import EnvNeeds
 from rlops.envs.seeding import seed_globals
@@ -50,7 +50,7 @@ class CheckReport:
             yield
         except (ConfigError, Failure) as error:
             self.error = self.error or error
-            reason = (error.problem if isinstance(error, Misfit) else str(error)).removesuffix(".")
+            reason = (error.problem if isinstance(error, ShapeMismatch) else str(error)).removesuffix(".")
             self.problem(reason, f"{during}{reason}" + "." * ("\n" not in reason))
         except (Exception, SystemExit) as error:
             self.error = self.error or error
