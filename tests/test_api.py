@@ -18,6 +18,7 @@ import rlops
 from tests.array_env import Table
 from tests.commands import ROOT, TINY, Command
 from tests.envs.zoo import Spot
+from tests.forking.warm import script_path
 
 pytestmark = pytest.mark.usefixtures("project")
 
@@ -34,7 +35,8 @@ def cartpole_class():
 @pytest.mark.parametrize("scenario", ["strategies", "thread"])
 def test_a_script_trains_its_own_classes_and_its_process_is_left_alone(scenario):
     command = [sys.executable, ROOT / "tests" / "api_script.py", scenario]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    environment = os.environ | {"PYTHONPATH": script_path(ROOT)}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.stdout == "the script began\nthe script ended\n", done.stderr
 
 
