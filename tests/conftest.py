@@ -33,7 +33,9 @@ _NOT_ABOUT_THE_SENDER = re.compile(
     r"|training/test_(callbacks|diagnosis|learning|pairwise|resume|score)"
 )
 # These start each process as a new interpreter. All others fork it: see forking/warm.py.
-_ABOUT_PROCESSES = re.compile(r"(backends|processes)/|tracking/test_(system|tracker)|workers/test_subprocess")
+_ABOUT_PROCESSES = re.compile(
+    r"(backends|processes)/|tracking/test_(destination|system|tracker)|workers/test_subprocess"
+)
 
 
 def pytest_configure(config):
