@@ -209,14 +209,15 @@ def saved(tmp_path_factory):
             trainer.iterate()
         trainer.learners.write_state(folder)
         assert [each.name for each in folder.iterdir()] == ["learner.pt"]
-        trainer.learners.write_replay(folder)
-        return folder, all_rows(trainer.learners.replay.buffers["agent"])
+        trainer.source.write(folder)
+        return folder, all_rows(trainer.source.buffers["agent"])
 
 
 def resumed_from(folder, trainer):
     trainer.learners.read_state(folder, 192)
+    trainer.source.read(folder, 192)
     trainer.progress.env_steps = 192
-    return trainer.learners.replay.buffers["agent"]
+    return trainer.source.buffers["agent"]
 
 
 def test_a_resume_has_the_same_rows_and_learns_at_once(saved, tmp_path, caplog):
@@ -248,7 +249,7 @@ def test_without_a_usable_buffer_it_refills_before_it_learns(saved, tmp_path, ca
         assert said in caplog.text and "samples 128 steps" in caplog.text
         assert "learner/q_loss" not in trainer.iterate()
         # A second resume, halfway, still waits for the rest.
-        trainer.learners.write_replay(folder)
+        trainer.source.write(folder)
     with job_of(tmp_path, *DQN, *changes) as trainer:
         assert resumed_from(folder, trainer).rows == 64
         trainer.progress.env_steps += 64
@@ -273,7 +274,7 @@ def test_a_lack_of_memory_names_the_key_and_spoils_no_file(saved, tmp_path, monk
         resumed_from(folder, trainer)
         monkeypatch.setattr(frames.FrameStore, "_read", exhausted)
         with pytest.raises(MemoryError):
-            trainer.learners.write_replay(folder)
+            trainer.source.write(folder)
         assert {path: path.read_bytes() for path in folder.parent.rglob("*.*")} == before
         with pytest.raises(Failure, match=r"192 transitions.*algo\.replay_capacity"):
             trainer.iterate()
@@ -281,5 +282,5 @@ def test_a_lack_of_memory_names_the_key_and_spoils_no_file(saved, tmp_path, monk
 
 def test_an_algorithm_without_a_buffer_writes_none(tmp_path):
     with job_of(tmp_path / "run", "algo=ppo") as trainer:
-        trainer.learners.write_replay(tmp_path)
+        trainer.source.write(tmp_path)
     assert not list(tmp_path.glob("*.zip"))
