@@ -161,8 +161,13 @@ def test_an_unpacked_bundle_holds_all_that_the_job_needs(user, tmp_path):
 )
 def test_the_entrypoint_reports_its_exit_code(user, environment, command, code, message):
     (user / "echo.py").write_text("def main(args):\n    print(*args)\n    return 7\n")
-    (user / REQUEST_FILE).write_bytes(JobRequest("key", None, command, environment).encode())
-    output = run(sys.executable, "-m", "rlops.cli.job", expect=code)
+    (user / REQUEST_FILE).write_bytes(JobRequest("key", None, command, environment=environment).encode())
+    script = (
+        "import runpy; from rlops.cli.main import COMMANDS; "
+        f"COMMANDS[{command[0]!r}] = ({command[0] + ':main'!r}, ''); "
+        "runpy.run_module('rlops.cli.job', run_name='__main__')"
+    )
+    output = run(sys.executable, "-c", script, expect=code)
     assert message in output
     assert json.loads(output.rpartition("rlops-outcome: ")[2])["exit_code"] == code
 

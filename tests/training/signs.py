@@ -7,7 +7,7 @@ from gymnasium import spaces
 
 ARGS = (
     *(f"env.target={__name__}:Signs", "algo.train_batch_size=256", "algo.minibatch_size=64"),
-    *("algo.num_epochs=4", "algo.lr=0.01", "run.log_every_s=0"),
+    *("algo.num_epochs=4", "algo.lr=0.003", "run.log_every_s=0"),
 )
 
 
