@@ -4,6 +4,7 @@ import json
 import os
 import re
 import select
+import shutil
 import socket
 import socketserver
 import stat
@@ -144,10 +145,12 @@ def test_callbacks_from_outside_the_project_run_on_the_driver_and_the_workers(cl
     ],
 )
 def test_an_example_algorithm_trains_there_and_is_evaluated_here(cluster, tmp_path, file, name, args):
-    settings = f"algo={ROOT / 'examples' / file}:{name}", *args.split(), "stop.env_steps=512"
+    shutil.copy(ROOT / "examples" / file, cluster.project)
+    settings = f"algo={file}:{name}", *args.split(), "stop.env_steps=512"
     cluster.run(*LAUNCH, "cluster=ray", *settings, f"run.dir={tmp_path}/run")
-    run = cluster.mlflow.check_finished(read_result(tmp_path / "run")["mlflow_run_id"])
-    assert run["params"]["algo.name"] == name.lower() and "learner/total_loss" in run["metrics"]
+    run = cluster.mlflow.run(read_result(tmp_path / "run")["mlflow_run_id"])
+    assert (run["status"], run["params"]["algo.name"]) == ("FINISHED", name.lower())
+    assert "learner/total_loss" in run["metrics"]
     if name == "TD3":
         # Its network is in its file, which the job had in another place.
         evaluate = (sys.executable, "-m", "rlops.evaluate", f"run={tmp_path}/run", "episodes=1")
