@@ -155,13 +155,7 @@ class Algorithm(AlgoConfig):
 
     def move_target(self, target: Any, source: Any, tau: float) -> None:
         """Moves the weights of the module `target` the fraction `tau` of the way to those of `source`."""
-        import torch
-
-        with torch.no_grad():
-            if weights := list(target.parameters()):
-                torch._foreach_lerp_(weights, list(source.parameters()), tau)
-            for own, other in zip(target.buffers(), source.buffers(), strict=True):
-                own.copy_(other)
+        self._learner.move_target(target, source, tau)
 
     # What the learner calls.
 

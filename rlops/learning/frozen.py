@@ -12,10 +12,13 @@ class FrozenMethod(nn.Module):
     def __init__(self, module: nn.Module, name: str) -> None:
         super().__init__()
         self.inner, self._name = module, name
-        self._weights = {key: each for key, each in self.named_parameters() if each.requires_grad}
+        # With each alias of a shared weight, so that no call has to search for them.
+        weights = self.named_parameters(remove_duplicate=False)
+        self._weights = {key: each for key, each in weights if each.requires_grad}
 
     def forward(self, *arguments: Any) -> Any:
         return getattr(self.inner, self._name)(*arguments)
 
     def call(self, *arguments: Any) -> Any:
-        return functional_call(self, {key: each.detach() for key, each in self._weights.items()}, arguments)
+        detached = {key: each.detach() for key, each in self._weights.items()}
+        return functional_call(self, detached, arguments, tie_weights=False)

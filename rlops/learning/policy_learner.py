@@ -68,6 +68,7 @@ class PolicyLearner:
         self._is_prioritized = bool(settings.priority_exponents)
         self._is_bf16 = settings.precision == "bf16"
         self._tried: set[Any] = set()
+        self._moved: dict[Any, tuple[list[Any], list[Any], bool]] = {}
         self._frozen: dict[str, FrozenMethod] = {}
         self._is_stepping = False
         self.optimizers: dict[str, Optimizer] = {}
@@ -106,6 +107,7 @@ class PolicyLearner:
     def begin_iteration(self, minibatches: Minibatches, compiled: CompiledSteps | None) -> None:
         self.minibatches, self.compiled, self.td_errors = minibatches, compiled, []
         self.steps_of_loss.clear()
+        self._moved.clear()
         self.curves.clear()
 
     def step(self, minibatch: Columns, optimizers: Sequence[Optimizer], loss: Loss | None) -> None:
@@ -169,6 +171,18 @@ class PolicyLearner:
         if method not in self._frozen:
             self._frozen[method] = FrozenMethod(self.module, method)
         return self._frozen[method]
+
+    @torch.no_grad()
+    def move_target(self, target: torch.nn.Module, source: torch.nn.Module, tau: float) -> None:
+        # Listing a small network's tensors takes longer than moving them.
+        if (pair := (target, source)) not in self._moved:
+            has_buffers = any(True for _ in target.buffers())
+            self._moved[pair] = list(target.parameters()), list(source.parameters()), has_buffers
+        own, others, has_buffers = self._moved[pair]
+        if own:
+            torch._foreach_lerp_(own, others, tau)
+        for buffer, other in zip(target.buffers(), source.buffers(), strict=True) if has_buffers else ():
+            buffer.copy_(other)
 
     def curve(self, name: str) -> float:
         totals = torch.tensor(self.curves.totals().get(name, (0, 0)), dtype=torch.float64)
